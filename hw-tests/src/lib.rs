@@ -1,0 +1,1 @@
+//! The test network, the demo, end-to-end tests and comparisons.

@@ -1,0 +1,1 @@
+//! A strict software model of the Intel 82599, X540 and X550.

@@ -1,0 +1,1 @@
+//! Plugs the software card into the ixgbe driver's device trait.

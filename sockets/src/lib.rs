@@ -1,0 +1,1 @@
+//! TCP and UDP sockets with the API of std::net, served in userspace through usnetd.

@@ -1,0 +1,1 @@
+//! Many TCP connections on smoltcp, with no I/O and no clock.

@@ -1,0 +1,1 @@
+//! Shared-memory rings and control messages between usnetd and its services.

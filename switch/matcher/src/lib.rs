@@ -1,0 +1,1 @@
+//! Decides where each frame goes: frame and time in, verdict out.

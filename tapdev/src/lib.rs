@@ -1,0 +1,1 @@
+//! TAP and macvtap devices, addresses, routes and link events.

@@ -1,0 +1,1 @@
+//! Safe access to a PCI device through Linux's VFIO.
