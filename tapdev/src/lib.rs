@@ -1,1 +1,40 @@
 //! TAP and macvtap devices, addresses, routes and link events.
+//!
+//! - [`Tap`] carries frames to and from the kernel, or through a macvtap to a kernel-driven card.
+//! - [`Netlink`] reads and changes links, addresses and routes; a [`Watcher`] says when they changed.
+//! - [`kernel_sockets`] and [`multicast_groups`] tell what the kernel's own stack is waiting for.
+//! - [`peer_credentials`] and [`namespace_cookie`] tell whose a socket is.
+//!
+//! Everything acts on the network namespace that the calling thread was in when it was opened.
+
+mod error;
+mod macvtap;
+mod netlink;
+mod procfs;
+#[allow(unsafe_code)]
+mod sys;
+mod tap;
+mod virtio;
+
+pub use error::{Error, Result};
+pub use netlink::{Address, Link, Netlink, Route, RouteKind, Watcher};
+pub use procfs::{KernelSocket, SocketState, kernel_sockets, multicast_groups};
+pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials};
+pub use tap::{Tap, TapOptions};
+pub use virtio::Transport;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// Checks that Linux would give an interface exactly this name.
+pub fn check_name(name: &str) -> Result<()> {
+    let allowed = |byte: u8| byte.is_ascii_graphic() && !b"/:%".contains(&byte);
+    if (1..libc::IFNAMSIZ).contains(&name.len())
+        && name.bytes().all(allowed)
+        && !matches!(name, "." | "..")
+    {
+        Ok(())
+    } else {
+        Err(Error::InvalidName(name.to_owned()))
+    }
+}

@@ -1,0 +1,203 @@
+//! Interfaces.
+
+use std::fmt::Arguments;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoMacVtap, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
+    MacVtapMode,
+};
+
+use super::Netlink;
+use crate::error::Context;
+use crate::{Error, Mac, Result, check_name};
+
+/// A network interface, as it was when asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// The number by which addresses, routes and requests name it.
+    pub index: u32,
+    /// Its name.
+    pub name: String,
+    /// Its Ethernet address, if it has one.
+    pub mac: Option<Mac>,
+    /// The longest IP packet that it carries.
+    pub mtu: u32,
+    /// Whether it is switched on.
+    pub up: bool,
+    /// Whether it is switched on and its cable is plugged in.
+    pub carrier: bool,
+    /// The kind of a virtual interface, such as `tun`, `veth` or `macvtap`.
+    pub kind: Option<String>,
+    /// The bridge or bond that it is a port of.
+    pub master: Option<u32>,
+    /// Frames that the kernel received on it.
+    pub rx_packets: u64,
+    /// Frames that the kernel sent on it.
+    pub tx_packets: u64,
+    /// Bytes that the kernel received on it.
+    pub rx_bytes: u64,
+    /// Bytes that the kernel sent on it.
+    pub tx_bytes: u64,
+}
+
+impl Link {
+    fn parse(message: RouteNetlinkMessage) -> Option<Self> {
+        let NewLink(message) = message else {
+            return None;
+        };
+        let mut link = Self {
+            index: message.header.index,
+            up: message.header.flags.contains(LinkFlags::Up),
+            carrier: message.header.flags.contains(LinkFlags::LowerUp),
+            ..Self::default()
+        };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok(),
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Controller(index) => link.master = Some(index),
+                LinkAttribute::Stats64(stats) => {
+                    (link.rx_packets, link.rx_bytes) = (stats.rx_packets, stats.rx_bytes);
+                    (link.tx_packets, link.tx_bytes) = (stats.tx_packets, stats.tx_bytes);
+                }
+                LinkAttribute::LinkInfo(infos) => {
+                    link.kind = infos.iter().find_map(|info| match info {
+                        LinkInfo::Kind(kind) => Some(kind.to_string()),
+                        _ => None,
+                    });
+                }
+                _ => {}
+            }
+        }
+        Some(link)
+    }
+}
+
+fn by_index(index: u32) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message
+}
+
+fn by_name(name: &str) -> Result<LinkMessage> {
+    check_name(name)?;
+    let mut message = LinkMessage::default();
+    message.attributes.push(LinkAttribute::IfName(name.into()));
+    Ok(message)
+}
+
+impl Netlink {
+    /// All interfaces.
+    pub fn links(&mut self) -> Result<Vec<Link>> {
+        let messages = self.dump(&GetLink(by_index(0))).doing("list interfaces")?;
+        Ok(messages.into_iter().filter_map(Link::parse).collect())
+    }
+
+    /// The interface `name`, if there is one.
+    pub fn find_link(&mut self, name: &str) -> Result<Option<Link>> {
+        match self.request(GetLink(by_name(name)?), 0) {
+            Ok(messages) => Ok(messages.into_iter().find_map(Link::parse)),
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            Err(error) => Err(error).doing(format_args!("look up interface {name}")),
+        }
+    }
+
+    /// The interface `name`, which must exist.
+    pub fn link(&mut self, name: &str) -> Result<Link> {
+        self.find_link(name)?
+            .ok_or_else(|| Error::NoSuchLink(name.to_owned()))
+    }
+
+    /// Switches an interface on or off.
+    pub fn set_up(&mut self, index: u32, up: bool) -> Result<()> {
+        let mut message = by_index(index);
+        message.header.change_mask = LinkFlags::Up;
+        message.header.flags.set(LinkFlags::Up, up);
+        let state = if up { "up" } else { "down" };
+        let result = self.request(SetLink(message), 0).map(drop);
+        result.doing(format_args!("set interface {index} {state}"))
+    }
+
+    /// Sets an interface's MTU.
+    pub fn set_mtu(&mut self, index: u32, mtu: u32) -> Result<()> {
+        self.set(index, LinkAttribute::Mtu(mtu), format_args!("MTU {mtu}"))
+    }
+
+    /// Sets an interface's Ethernet address.
+    pub fn set_mac(&mut self, index: u32, mac: Mac) -> Result<()> {
+        let attribute = LinkAttribute::Address(mac.to_vec());
+        self.set(index, attribute, format_args!("the MAC address"))
+    }
+
+    /// Makes an interface a port of a bridge, or of none.
+    pub fn set_master(&mut self, index: u32, master: Option<u32>) -> Result<()> {
+        let attribute = LinkAttribute::Controller(master.unwrap_or(0));
+        self.set(index, attribute, format_args!("the bridge"))
+    }
+
+    /// Sets how many frames may wait to leave an interface: for a TAP, to be received from it.
+    pub fn set_queue_len(&mut self, index: u32, frames: u32) -> Result<()> {
+        let attribute = LinkAttribute::TxQueueLen(frames);
+        self.set(index, attribute, format_args!("the queue length"))
+    }
+
+    /// Moves an interface to another network namespace, where it arrives down and unconfigured.
+    pub fn move_to_namespace(&mut self, index: u32, namespace: BorrowedFd<'_>) -> Result<()> {
+        let attribute = LinkAttribute::NetNsFd(namespace.as_raw_fd());
+        self.set(index, attribute, format_args!("the namespace"))
+    }
+
+    fn set(&mut self, index: u32, attribute: LinkAttribute, what: Arguments<'_>) -> Result<()> {
+        let mut message = by_index(index);
+        message.attributes.push(attribute);
+        let result = self.request(SetLink(message), 0).map(drop);
+        result.doing(format_args!("set {what} on interface {index}"))
+    }
+
+    /// Deletes a virtual interface, with its addresses and routes, unless it is gone already.
+    pub fn delete_link(&mut self, index: u32) -> Result<()> {
+        self.ensure(DelLink(by_index(index)), 0, libc::ENODEV)
+            .doing(format_args!("delete interface {index}"))
+    }
+
+    /// Creates two interfaces joined by a cable.
+    pub fn add_veth(&mut self, name: &str, peer: &str) -> Result<(Link, Link)> {
+        let data = InfoData::Veth(InfoVeth::Peer(by_name(peer)?));
+        let link = self.add(name, InfoKind::Veth, Some(data), None)?;
+        Ok((link, self.link(peer)?))
+    }
+
+    /// Creates a bridge.
+    pub fn add_bridge(&mut self, name: &str) -> Result<Link> {
+        self.add(name, InfoKind::Bridge, None, None)
+    }
+
+    /// Creates a macvtap in passthru mode, which gets every frame that arrives on `lower`.
+    pub fn add_macvtap(&mut self, name: &str, lower: u32) -> Result<Link> {
+        let data = InfoData::MacVtap(vec![InfoMacVtap::Mode(MacVtapMode::Passthrough)]);
+        self.add(name, InfoKind::MacVtap, Some(data), Some(lower))
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        kind: InfoKind,
+        data: Option<InfoData>,
+        lower: Option<u32>,
+    ) -> Result<Link> {
+        let action = format!("create {kind} interface {name}");
+        let mut info = vec![LinkInfo::Kind(kind)];
+        info.extend(data.map(LinkInfo::Data));
+        let mut message = by_name(name)?;
+        message.attributes.push(LinkAttribute::LinkInfo(info));
+        message.attributes.extend(lower.map(LinkAttribute::Link));
+        self.request(NewLink(message), NLM_F_CREATE | NLM_F_EXCL)
+            .doing(action)?;
+        self.link(name)
+    }
+}

@@ -1,0 +1,144 @@
+//! Links, addresses and routes, by blocking rtnetlink requests.
+
+mod address;
+mod link;
+mod route;
+mod watcher;
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use rustix::net::RecvFlags;
+
+pub use self::address::Address;
+pub use self::link::Link;
+pub use self::route::{Route, RouteKind};
+pub use self::watcher::Watcher;
+use crate::Result;
+use crate::error::Context;
+
+/// Linux puts at most 32 KiB in one datagram, unless a single message is longer.
+const DATAGRAM_LEN: usize = 64 * 1024;
+/// How often a listing is tried while the kernel's tables keep changing under it.
+const DUMP_ATTEMPTS: usize = 8;
+
+/// A connection to the kernel's network configuration.
+#[derive(Debug)]
+pub struct Netlink {
+    socket: Socket,
+    sequence: u32,
+}
+
+#[derive(Default)]
+struct Answer {
+    messages: Vec<RouteNetlinkMessage>,
+    interrupted: bool,
+}
+
+impl Netlink {
+    /// Connects to the calling thread's network namespace, and stays with it.
+    pub fn open() -> Result<Self> {
+        Ok(Self {
+            socket: open_socket()?,
+            sequence: 0,
+        })
+    }
+
+    fn request(
+        &mut self,
+        message: RouteNetlinkMessage,
+        flags: u16,
+    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+        Ok(self.exchange(message, NLM_F_ACK | flags)?.messages)
+    }
+
+    /// Makes a change, counting it as made if the kernel answers `already`.
+    fn ensure(&mut self, message: RouteNetlinkMessage, flags: u16, already: i32) -> io::Result<()> {
+        match self.request(message, flags) {
+            Err(error) if error.raw_os_error() != Some(already) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let answer = self.exchange(message.clone(), NLM_F_DUMP)?;
+            if !answer.interrupted {
+                return Ok(answer.messages);
+            }
+        }
+        Err(io::ErrorKind::Interrupted.into())
+    }
+
+    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Answer> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = NetlinkMessage::from(message);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.header.sequence_number = self.sequence;
+        request.finalize();
+        let mut buffer = vec![0; DATAGRAM_LEN];
+        request.serialize(&mut buffer[..request.buffer_len()]);
+        self.socket.send(&buffer[..request.buffer_len()], 0)?;
+
+        let mut answer = Answer::default();
+        loop {
+            let (len, _) = rustix::io::retry_on_intr(|| {
+                rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::empty())
+            })?;
+            for bytes in split(&buffer[..len]) {
+                // One interface of a kind that the parser does not know must not hide the others.
+                let Ok(reply) = NetlinkMessage::deserialize(bytes) else {
+                    continue;
+                };
+                if reply.header.sequence_number != self.sequence {
+                    continue;
+                }
+                answer.interrupted |= reply.header.flags & NLM_F_DUMP_INTR != 0;
+                let code = match reply.payload {
+                    NetlinkPayload::InnerMessage(message) => {
+                        answer.messages.push(message);
+                        continue;
+                    }
+                    NetlinkPayload::Error(error) => error.raw_code(),
+                    NetlinkPayload::Done(done) => done.code,
+                    _ => continue,
+                };
+                return match code {
+                    0 => Ok(answer),
+                    _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+                };
+            }
+        }
+    }
+}
+
+/// The messages in a datagram, each of which starts with its length.
+fn split(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let len = u32::from_ne_bytes(*datagram.first_chunk()?) as usize;
+        let message = datagram.get(..len).filter(|_| len > 0)?;
+        datagram = datagram.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+fn open_socket() -> Result<Socket> {
+    let open = || -> io::Result<Socket> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        Ok(socket)
+    };
+    open().doing("open a netlink socket")
+}
+
+fn family(ip: IpAddr) -> AddressFamily {
+    match ip {
+        IpAddr::V4(_) => AddressFamily::Inet,
+        IpAddr::V6(_) => AddressFamily::Inet6,
+    }
+}
