@@ -1,0 +1,3 @@
+//! The whole system against the real Linux stack, in one binary because linking is slow.
+
+mod test_network;
