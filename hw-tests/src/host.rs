@@ -162,13 +162,18 @@ impl Host {
     pub fn join(&self, interface: &str, other: &Self, other_interface: &str) {
         let mut netlink = self.netlink();
         let (_, theirs) = netlink.add_veth(interface, other_interface).unwrap();
-        netlink.move_to_namespace(theirs.index, other.as_fd()).unwrap();
+        netlink
+            .move_to_namespace(theirs.index, other.as_fd())
+            .unwrap();
     }
 
     /// Changes one of this host's network settings, such as `net.ipv4.ip_forward`.
     #[track_caller]
     pub fn sysctl(&self, name: &str, value: &str) {
-        assert!(name.starts_with("net."), "{name} is shared by the whole machine");
+        assert!(
+            name.starts_with("net."),
+            "{name} is shared by the whole machine"
+        );
         let path = format!("/proc/sys/{}", name.replace('.', "/"));
         let written = self.run(|| fs::write(path, value));
         written.unwrap_or_else(|error| panic!("cannot set {name}: {error}"));

@@ -68,10 +68,10 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
 
 /// Runs a program's `main` in private namespaces, with the same arguments and terminal.
 ///
-/// The program also serves as `usnetd` there, so `cargo run` need not build a second binary.
-pub fn isolated_main(main: impl FnOnce() -> ExitCode) -> ExitCode {
+/// The program also serves as `usnetd` there, by calling `daemon`, so `cargo run` need not build a second binary.
+pub fn isolated_main(daemon: fn() -> ExitCode, main: impl FnOnce() -> ExitCode) -> ExitCode {
     if programs::called_as_daemon() {
-        return usnetd::main();
+        return daemon();
     }
     programs::serve_as_daemon();
     crate::process::keep_quiet();
@@ -160,9 +160,8 @@ fn spawn_further_in(copy: &mut Command) -> io::Result<Child> {
         become_root_in_user_namespace(copy);
         copy.env(HALFWAY, "1");
     }
-    let die_with_parent = || {
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(Into::into)
-    };
+    let die_with_parent =
+        || rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).map_err(Into::into);
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { copy.pre_exec(die_with_parent) }.spawn()
 }
@@ -201,7 +200,8 @@ fn settle() -> Result<()> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     mount_change("/", private).context("cannot make the mounts private")?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
-    mount("proc", "/proc", "proc", flags | MountFlags::NOEXEC, None).context("cannot mount /proc")?;
+    mount("proc", "/proc", "proc", flags | MountFlags::NOEXEC, None)
+        .context("cannot mount /proc")?;
     mount("tmpfs", "/run", "tmpfs", flags, c"mode=755").context("cannot mount /run")?;
     programs::install().context("cannot install the programs under test")?;
 

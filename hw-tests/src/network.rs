@@ -139,7 +139,9 @@ impl Network {
     /// Runs `usnetd` on the server with these arguments, split at spaces, and returns its output.
     #[track_caller]
     pub fn cli(&self, arguments: &str) -> String {
-        let output = self.server.output(&mut command(&format!("usnetd {arguments}")));
+        let output = self
+            .server
+            .output(&mut command(&format!("usnetd {arguments}")));
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "usnetd {arguments}: {errors}");
         String::from_utf8(output.stdout).unwrap()
@@ -171,7 +173,8 @@ impl Network {
     pub fn set_cable(&self, up: bool) {
         if up {
             let addresses = [format!("{CLIENT_V4}/24"), format!("{CLIENT_V6}/64")];
-            self.client.configure(CABLE, &[&addresses[0], &addresses[1]]);
+            self.client
+                .configure(CABLE, &[&addresses[0], &addresses[1]]);
         } else {
             let index = self.client.link(CABLE).index;
             self.client.netlink().set_up(index, false).unwrap();
@@ -201,7 +204,9 @@ impl Network {
         netlink.set_up(cable, false).unwrap();
         netlink.set_mac(cable, CLIENT_MAC).unwrap();
         netlink.set_queue_len(cable, CABLE_QUEUE).unwrap();
-        netlink.move_to_namespace(cable, self.client.as_fd()).unwrap();
+        netlink
+            .move_to_namespace(cable, self.client.as_fd())
+            .unwrap();
         self.set_cable(true);
         eventually("link", || self.server.link(KERNEL_INTERFACE).carrier);
         self.mac = self.server.link(KERNEL_INTERFACE).mac.unwrap();

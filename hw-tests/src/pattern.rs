@@ -64,7 +64,9 @@ impl Pattern {
 
     /// Moves past `count` words and returns the first of them.
     fn skip_words(&mut self, count: usize) -> u64 {
-        let word = self.key.wrapping_add((self.position / 8).wrapping_mul(STEP));
+        let word = self
+            .key
+            .wrapping_add((self.position / 8).wrapping_mul(STEP));
         self.position += 8 * count as u64;
         word
     }
@@ -87,7 +89,10 @@ pub fn send_pattern(mut to: impl Write, seed: u64, len: u64) {
     while let Some(chunk) = next_chunk(&mut buffer, len - pattern.position) {
         pattern.fill(chunk);
         if let Err(error) = to.write_all(chunk) {
-            panic!("cannot send up to byte {} of {len}: {error}", pattern.position);
+            panic!(
+                "cannot send up to byte {} of {len}: {error}",
+                pattern.position
+            );
         }
     }
 }
@@ -98,7 +103,10 @@ pub fn expect_pattern(mut from: impl Read, seed: u64, len: u64) {
     let (mut pattern, mut buffer) = (Pattern::new(seed), buffer_for(len));
     while let Some(chunk) = next_chunk(&mut buffer, len - pattern.position) {
         if let Err(error) = from.read_exact(chunk) {
-            panic!("cannot read on from byte {} of {len}: {error}", pattern.position);
+            panic!(
+                "cannot read on from byte {} of {len}: {error}",
+                pattern.position
+            );
         }
         pattern.check(chunk);
     }

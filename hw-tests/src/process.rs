@@ -239,5 +239,6 @@ fn cpu_time(pid: Pid) -> Duration {
         (failed, time)
     };
     assert!(!failed, "process {pid} has ended");
-    Duration::from_secs(time.tv_sec.cast_unsigned()) + Duration::from_nanos(time.tv_nsec.cast_unsigned())
+    Duration::from_secs(time.tv_sec.cast_unsigned())
+        + Duration::from_nanos(time.tv_nsec.cast_unsigned())
 }

@@ -59,7 +59,8 @@ pub(crate) fn plain_command(service: fn()) -> Command {
 type Caller = unsafe fn(*const ());
 
 fn calling(caller: Caller, service: *const ()) -> Command {
-    let distances = [caller as *const (), service].map(|to| to.addr().wrapping_sub(origin().addr()));
+    let distances =
+        [caller as *const (), service].map(|to| to.addr().wrapping_sub(origin().addr()));
     let mut command = isolation::same_command();
     command.env(ENTRY, serde_json::to_string(&distances).unwrap());
     command

@@ -29,7 +29,8 @@ impl Wire {
         };
         let (level, name) = (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING);
         // SAFETY: the option's value is the four bytes of `on`.
-        let failed = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4) };
+        let failed =
+            unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4) };
         assert_eq!(failed, 0, "cannot leave out outgoing frames");
         socket.bind(&address).expect("cannot bind a packet socket");
         Self(socket)
