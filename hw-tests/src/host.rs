@@ -1,8 +1,8 @@
 //! A network namespace, and running things in it.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::panic;
@@ -133,6 +133,20 @@ impl Host {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
         stream
+    }
+
+    /// Starts an echo server on this host's kernel, on threads of the test, and returns its address.
+    #[track_caller]
+    pub fn kernel_echo(&self, address: impl Into<SocketAddr>) -> SocketAddr {
+        let address = address.into();
+        let listener = self.run(|| TcpListener::bind(address)).unwrap();
+        let address = listener.local_addr().unwrap();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                thread::spawn(move || io::copy(&mut &stream, &mut &stream));
+            }
+        });
+        address
     }
 
     /// A netlink socket for this host's interfaces, addresses and routes.

@@ -1,4 +1,4 @@
-//! Well-formed packets, for tests to send as they are or to spoil.
+//! Well-formed packets, for tests to send as they are or to spoil, and ways to tell frames apart.
 //!
 //! Each is IPv4 or IPv6 as its addresses are. [`Network::frame`](crate::Network::frame) adds the
 //! Ethernet header.
@@ -98,6 +98,37 @@ pub fn arp_request(target: Ipv4Addr) -> Vec<u8> {
     let mut bytes = vec![0; request.buffer_len()];
     request.emit(&mut ArpPacket::new_unchecked(&mut bytes));
     from_client(EthernetAddress::BROADCAST.0, EthernetProtocol::Arp, &bytes)
+}
+
+/// Whether `text` is anywhere in `frame`.
+pub fn contains(frame: &[u8], text: &[u8]) -> bool {
+    frame.windows(text.len()).any(|window| window == text)
+}
+
+/// Whether a frame is ARP, neighbour discovery or MLD, which hosts exchange when they like.
+pub fn is_link_upkeep(frame: &[u8]) -> bool {
+    const HOP_BY_HOP: u8 = 0;
+    const ICMPV6: u8 = 58;
+    let byte = |at| frame.get(at).copied();
+    match (frame.get(12..14), byte(20)) {
+        (Some([0x08, 0x06]), _) => true,
+        (Some([0x86, 0xdd]), Some(ICMPV6)) => matches!(byte(54), Some(133..=136)),
+        (Some([0x86, 0xdd]), Some(HOP_BY_HOP)) => {
+            byte(54) == Some(ICMPV6) && matches!(byte(62), Some(130..=132 | 143))
+        }
+        _ => false,
+    }
+}
+
+/// Panics unless every frame [`is_link_upkeep`].
+#[track_caller]
+pub fn assert_only_link_upkeep(frames: &[Vec<u8>]) {
+    if let Some(frame) = frames.iter().find(|frame| !is_link_upkeep(frame)) {
+        panic!(
+            "an unexpected frame: {:02x?}",
+            &frame[..frame.len().min(96)]
+        );
+    }
 }
 
 pub(crate) fn from_client(to: [u8; 6], protocol: EthernetProtocol, payload: &[u8]) -> Vec<u8> {
