@@ -1,1 +1,35 @@
-//! Shared-memory rings and control messages between usnetd and its services.
+//! The link between usnetd and one service: frames in shared memory, requests on a socket.
+//!
+//! A channel is a sealed memory file that holds a pool of 4 KiB pages and four single-producer
+//! rings. The service offers empty pages on *fill* and gets them back, written, on *receive*; it
+//! queues frames on *transmit* and gets those pages back on *completion*.
+//!
+//! The two ends are not alike. A [`ServiceEnd`] trusts the switch and lends out slices of the
+//! pages. A [`SwitchEnd`] trusts nothing: it reads each descriptor and header once, into private
+//! memory, and touches pages only by copying.
+//!
+//! The [`control`] module has the messages by which a service gets a channel and claims ports.
+
+pub mod control;
+mod descriptor;
+mod doorbell;
+mod layout;
+mod region;
+mod ring;
+mod sent;
+mod service;
+mod switch;
+#[cfg(test)]
+mod tests;
+
+/// The primitives of [`ring`], which the loom test replaces with its own.
+mod sync {
+    pub(crate) use std::sync::atomic::{AtomicU64, fence};
+}
+
+pub use control::{Network, Route};
+pub use layout::{DEFAULT_PAGES, MAX_PAGES, MIN_PAGES, PAGE_SIZE};
+pub use region::{Buffer, Pool};
+pub use sent::{HEAD_LEN, Sent};
+pub use service::{ServiceEnd, Wait};
+pub use switch::{Broken, DeliverError, Handover, Loan, SwitchEnd, pair};

@@ -1,0 +1,203 @@
+//! What clients and the switch say to each other.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::Network;
+
+/// The version of the messages and of the channel's layout.
+pub const VERSION: u32 = 1;
+/// The most rules in one request.
+pub const MAX_RULES: usize = 128;
+
+/// A message from a client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Request {
+    /// Opens the conversation. The reply is [`Reply::Welcome`].
+    Hello {
+        /// The client's [`VERSION`].
+        version: u32,
+    },
+    /// Asks for the client's one channel. The reply is [`Reply::Attached`].
+    Attach {
+        /// The size of its pool.
+        pages: u32,
+    },
+    /// Claims all of these rules or none.
+    ///
+    /// The kernel decides who may have a port of a shared address, so each such rule comes with a
+    /// socket that is bound to it. If the request has no descriptors, the switch binds those
+    /// sockets, as far as the client's privileges and grants go, and sends them with its reply.
+    Claim {
+        /// At most [`MAX_RULES`].
+        rules: Vec<Rule>,
+    },
+    /// Gives up rules. Those that the client does not hold are passed over.
+    Release {
+        /// At most [`MAX_RULES`], each as it was claimed.
+        rules: Vec<Rule>,
+    },
+    /// Takes an address for this client alone.
+    AddAddress {
+        /// A unicast address that the kernel does not have.
+        address: IpAddr,
+    },
+    /// Asks for a multicast group's datagrams, on the client's own ports.
+    Join {
+        /// The group.
+        group: IpAddr,
+    },
+    /// Undoes [`Request::Join`].
+    Leave {
+        /// The group.
+        group: IpAddr,
+    },
+}
+
+/// A message from the switch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reply {
+    /// The switch speaks the client's version.
+    Welcome {
+        /// That version.
+        version: u32,
+        /// The network as it is now.
+        network: Network,
+    },
+    /// The channel is ready. The descriptors of a [`Handover`](crate::Handover) come with this.
+    Attached {
+        /// The size of its pool.
+        pages: u32,
+    },
+    /// The request was carried out.
+    Done,
+    /// The request changed nothing.
+    Refused(Refusal),
+    /// The network has changed. This answers no request.
+    Network(Network),
+}
+
+/// Why the switch refused a request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Refusal {
+    /// The kind of cause, for programs.
+    pub code: Code,
+    /// The cause and the remedy, for people.
+    pub message: String,
+}
+
+impl Refusal {
+    /// A refusal with these fields.
+    pub fn new(code: Code, message: impl ToString) -> Self {
+        Self {
+            code,
+            message: message.to_string(),
+        }
+    }
+}
+
+/// The kinds of [`Refusal`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Code {
+    /// The request is malformed, too large or out of order.
+    Invalid,
+    /// The switch does not speak the client's version.
+    Version,
+    /// The client lacks the privilege, grant or proof.
+    Denied,
+    /// Another stack has the port or address.
+    InUse,
+    /// The address is neither shared nor the client's own.
+    NoSuchAddress,
+    /// The client's user has reached a quota.
+    Quota,
+    /// Anything else, including the codes of later versions.
+    #[serde(other)]
+    Other,
+}
+
+impl From<Code> for io::ErrorKind {
+    fn from(code: Code) -> Self {
+        match code {
+            Code::Invalid => Self::InvalidInput,
+            Code::Version => Self::Unsupported,
+            Code::Denied => Self::PermissionDenied,
+            Code::InUse => Self::AddrInUse,
+            Code::NoSuchAddress => Self::AddrNotAvailable,
+            Code::Quota => Self::QuotaExceeded,
+            Code::Other => Self::Other,
+        }
+    }
+}
+
+/// Packets that a client wants to receive, and may answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rule {
+    /// The IP protocol number.
+    pub protocol: u8,
+    /// The local address. `0.0.0.0` and `::` mean every shared address of that family, and none
+    /// means those of both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// The local port, or none for the whole protocol.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// Only packets from these addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote: Option<IpNet>,
+    /// Only packets from this port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote_port: Option<u16>,
+    /// Only replies to what the client has sent.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replies_only: bool,
+    /// Only a share of the flows; other clients of the same user take the rest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
+}
+
+impl Rule {
+    /// Every packet of `protocol` for `address`.
+    pub fn protocol(protocol: u8, address: Option<IpAddr>) -> Self {
+        Self {
+            protocol,
+            address,
+            port: None,
+            remote: None,
+            remote_port: None,
+            replies_only: false,
+            shard: None,
+        }
+    }
+
+    /// Every packet of `protocol` for `port` on `address`.
+    pub fn port(protocol: u8, address: Option<IpAddr>, port: u16) -> Self {
+        Self {
+            port: Some(port),
+            ..Self::protocol(protocol, address)
+        }
+    }
+}
+
+/// One of several equal shares of a port's flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shard {
+    /// Which share, from 0.
+    pub index: u16,
+    /// How many there are.
+    pub count: u16,
+}
