@@ -1,0 +1,128 @@
+//! An open PCI function.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use vfio_bindings::bindings::vfio::{VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX};
+
+use crate::container::Container;
+use crate::memory::Bar;
+use crate::{DmaSpace, Error, PciAddress, PciDevice, PciId, Sysfs, ioctl};
+
+const COMMAND: u16 = 4;
+const COMMAND_MEMORY: u16 = 1 << 1;
+const COMMAND_BUS_MASTER: u16 = 1 << 2;
+
+/// A PCI function bound to vfio-pci, with BAR 0 mapped. Dropping it stops its DMA.
+#[derive(Debug)]
+pub struct Device {
+    id: PciId,
+    bar: Bar,
+    config_offset: u64,
+    file: File,
+    dma: DmaSpace,
+}
+
+impl Device {
+    /// Opens and resets the function at `address`, in an address space of its own.
+    pub fn open(address: PciAddress) -> Result<Self, Error> {
+        let device = Self::open_together(&[address])?.pop();
+        device.ok_or(Error::NoSuchDevice(address))
+    }
+
+    /// Opens functions that share one [`DmaSpace`], so that each can send what another received.
+    pub fn open_together(addresses: &[PciAddress]) -> Result<Vec<Self>, Error> {
+        let sysfs = Sysfs::default();
+        let entries = addresses.iter().map(|&address| sysfs.device(address));
+        let entries = entries.collect::<Result<Vec<_>, _>>()?;
+        let container = Container::open(&entries)?;
+        let files = entries.iter().map(|entry| container.open_device(entry));
+        let files = files.collect::<Result<Vec<_>, _>>()?;
+        let dma = container.into_dma_space()?;
+        (entries.iter().zip(files))
+            .map(|(entry, file)| Self::new(entry, file, dma.clone()))
+            .collect()
+    }
+
+    fn new(entry: &PciDevice, file: File, dma: DmaSpace) -> Result<Self, Error> {
+        let region = |index| {
+            ioctl::region_info(&file, index).map_err(Error::during("list the device's regions"))
+        };
+        let registers = region(VFIO_PCI_BAR0_REGION_INDEX)?;
+        let len = usize::try_from(registers.size).unwrap_or(usize::MAX);
+        let device = Self {
+            id: entry.id()?,
+            bar: Bar::map(file.as_fd(), registers.offset, len)
+                .map_err(Error::during("map the device's registers"))?,
+            config_offset: region(VFIO_PCI_CONFIG_REGION_INDEX)?.offset,
+            file,
+            dma,
+        };
+        device.set_bus_master(false)?;
+        Ok(device)
+    }
+
+    /// What it is.
+    pub fn id(&self) -> PciId {
+        self.id
+    }
+
+    /// The memory that it can reach.
+    pub fn dma_space(&self) -> &DmaSpace {
+        &self.dma
+    }
+
+    /// Reads the register at a byte offset in BAR 0.
+    pub fn read(&self, offset: u32) -> u32 {
+        self.bar.read(offset)
+    }
+
+    /// Writes the register at a byte offset in BAR 0.
+    pub fn write(&self, offset: u32, value: u32) {
+        self.bar.write(offset, value);
+    }
+
+    /// Reads a 16-bit register of configuration space.
+    pub fn read_config(&self, offset: u16) -> Result<u16, Error> {
+        let mut bytes = [0; 2];
+        (self.file)
+            .read_exact_at(&mut bytes, self.config_offset + u64::from(offset))
+            .map_err(Error::during("read configuration space"))?;
+        Ok(u16::from_le_bytes(bytes))
+    }
+
+    /// Allows or forbids DMA, and with it MSI-X.
+    pub fn set_bus_master(&self, on: bool) -> Result<(), Error> {
+        let others = match self.read_config(COMMAND)? {
+            // The device is not answering.
+            u16::MAX => 0,
+            command => command & !COMMAND_BUS_MASTER,
+        };
+        // Memory decoding stays on: without it, touching the BAR raises SIGBUS.
+        let command = others | COMMAND_MEMORY | if on { COMMAND_BUS_MASTER } else { 0 };
+        let position = self.config_offset + u64::from(COMMAND);
+        (self.file.write_all_at(&command.to_le_bytes(), position))
+            .map_err(Error::during("set bus mastering"))
+    }
+
+    /// Has MSI-X vector `n` signal the `n`th eventfd, in place of any given before.
+    pub fn set_interrupts(&self, eventfds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        // Vectors cannot be added while MSI-X is on. This fails, harmlessly, if it is off.
+        let _: io::Result<()> = ioctl::set_msix(&self.file, &[]);
+        ioctl::set_msix(&self.file, eventfds).map_err(Error::during("set up MSI-X"))
+    }
+
+    /// Resets the function.
+    pub fn reset(&self) -> Result<(), Error> {
+        ioctl::reset(&self.file).map_err(Error::during("reset the device"))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // Should this fail, the kernel still does it when the descriptor closes.
+        let _ = self.set_bus_master(false);
+    }
+}
