@@ -20,6 +20,9 @@ pub(crate) const RUN_PAGES: usize = MAX_FRAME_LEN.div_ceil(PAGE_SIZE);
 /// The most descriptors in one frame: a full run, after a header in a page of its own.
 pub(crate) const MAX_CHAIN: usize = RUN_PAGES + 1;
 
+/// How many entries ahead a page is fetched, to hide the time it takes from the other core.
+pub(crate) const PREFETCH_DISTANCE: u64 = 6;
+
 /// Shared indices lie 128 bytes apart, because processors fetch cache lines in pairs.
 const SPACING: usize = 128 / size_of::<u64>();
 const HEADER_WORDS: usize = PAGE_SIZE / size_of::<u64>();

@@ -13,7 +13,9 @@
 pub mod control;
 mod descriptor;
 mod doorbell;
+mod inlet;
 mod layout;
+mod outlet;
 mod region;
 mod ring;
 mod sent;
@@ -28,8 +30,10 @@ mod sync {
 }
 
 pub use control::{Network, Route};
+pub use inlet::{Inlet, Loan};
 pub use layout::{DEFAULT_PAGES, MAX_PAGES, MIN_PAGES, PAGE_SIZE};
+pub use outlet::{DeliverError, Outlet};
 pub use region::{Buffer, Pool};
 pub use sent::{HEAD_LEN, Sent};
 pub use service::{ServiceEnd, Wait};
-pub use switch::{Broken, DeliverError, Handover, Loan, SwitchEnd, pair};
+pub use switch::{Broken, Handover, SwitchEnd, pair};

@@ -10,7 +10,7 @@ use crate::region::Region;
 use crate::switch::Broken;
 
 /// How much of each sent frame the switch copies before it looks at it.
-pub const HEAD_LEN: usize = 256;
+pub const HEAD_LEN: usize = 128;
 
 /// The switch's private record of the frame that it is taking from the transmit ring.
 #[derive(Debug)]
@@ -55,8 +55,11 @@ impl Chain {
         }
         if self.spans.is_empty() {
             self.offload = descriptor.offload;
-            // A service cannot vouch for a checksum.
-            if self.offload.checksum == Checksum::Verified {
+            if self.offload.segment_size != 0 {
+                // Each segment will need a checksum of its own.
+                self.offload.checksum = Checksum::Pending;
+            } else if self.offload.checksum == Checksum::Verified {
+                // A service cannot vouch for a checksum.
                 self.offload.checksum = Checksum::Unverified;
             }
         }
@@ -84,13 +87,13 @@ impl Chain {
 ///
 /// Every way of reading it takes those first bytes from the copy, so the header that was checked
 /// is the header that is sent.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Sent<'a> {
     pub(crate) region: &'a Region,
-    pub(crate) chain: &'a Chain,
+    pub(crate) chain: &'a mut Chain,
 }
 
-impl<'a> Sent<'a> {
+impl Sent<'_> {
     /// The length of the whole frame.
     #[inline]
     pub fn len(&self) -> usize {
@@ -111,8 +114,20 @@ impl<'a> Sent<'a> {
 
     /// The private copy: the whole frame, or its first [`HEAD_LEN`] bytes.
     #[inline]
-    pub fn head(&self) -> &'a [u8] {
+    pub fn head(&self) -> &[u8] {
         &self.chain.head[..self.chain.len.min(HEAD_LEN)]
+    }
+
+    /// The private copy, to correct.
+    #[inline]
+    pub fn head_mut(&mut self) -> &mut [u8] {
+        &mut self.chain.head[..self.chain.len.min(HEAD_LEN)]
+    }
+
+    /// Cuts off padding beyond `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.chain.len = self.chain.len.min(len);
     }
 
     /// Fills `into` with the frame's bytes from position `from` on, as far as the frame goes.
@@ -131,8 +146,8 @@ impl<'a> Sent<'a> {
 
     /// Where in the pool those bytes of `wanted` lie that the head does not hold, in order.
     #[inline]
-    pub fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<'a> {
-        let wanted = wanted.start.max(HEAD_LEN)..wanted.end;
+    pub fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let wanted = wanted.start.max(HEAD_LEN)..wanted.end.min(self.len());
         let mut position = 0;
         self.chain.spans.iter().filter_map(move |span| {
             let first = position;
@@ -144,7 +159,7 @@ impl<'a> Sent<'a> {
 
     /// Those bytes of `wanted` that the head holds.
     #[inline]
-    pub(crate) fn head_part(&self, wanted: &Range<usize>) -> &'a [u8] {
+    pub(crate) fn head_part(&self, wanted: &Range<usize>) -> &[u8] {
         let head = self.head();
         head.get(wanted.start..wanted.end.min(head.len()))
             .unwrap_or_default()

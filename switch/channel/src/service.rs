@@ -9,12 +9,12 @@ use usnet_packet::{MAX_FRAME_LEN, Offload};
 use crate::descriptor::Descriptor;
 use crate::doorbell;
 use crate::layout::{
-    Layout, PAGE_SIZE, RUN_PAGES, RingName, SERVICE_ASLEEP, SWITCH_ASLEEP, WAKE_FOR_FRAMES,
-    WAKE_FOR_ROOM, staggered_offset,
+    Layout, PAGE_SIZE, PREFETCH_DISTANCE, RUN_PAGES, RingName, SERVICE_ASLEEP, SWITCH_ASLEEP,
+    WAKE_FOR_FRAMES, WAKE_FOR_ROOM, staggered_offset,
 };
 use crate::region::{Buffer, Pool, Region};
 use crate::ring::{Consumer, Producer};
-use crate::switch::{Handover, PREFETCH_DISTANCE};
+use crate::switch::Handover;
 
 /// What a service wants to be woken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

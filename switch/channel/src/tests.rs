@@ -66,6 +66,11 @@ fn send(service: &mut ServiceEnd, frame: &[u8], offload: Offload) -> bool {
     true
 }
 
+fn flush(switch: &mut SwitchEnd) {
+    switch.inlet.flush();
+    switch.outlet.flush();
+}
+
 fn whole(sent: &Sent<'_>) -> Vec<u8> {
     let mut frame = vec![0; sent.len()];
     sent.copy_to(0, &mut frame);
@@ -107,13 +112,13 @@ fn frames_of_any_length_cross_two_channels_in_order() {
             expected.push_back(frame);
         }
         while rng.u8(..4) > 0
-            && let Some(sent) = near.peek_sent().unwrap()
-            && far.deliver_sent(&sent, usize::MAX).is_ok()
+            && let Some(sent) = near.inlet.peek().unwrap()
+            && far.outlet.deliver_sent(&sent, offload).is_ok()
         {
-            near.finish().unwrap();
+            near.inlet.finish().unwrap();
         }
-        near.flush();
-        far.flush();
+        flush(&mut near);
+        flush(&mut far);
         while rng.u8(..4) > 0
             && let Some((buffer, got)) = receiver.receive()
         {
@@ -135,28 +140,28 @@ fn frames_of_any_length_cross_two_channels_in_order() {
 fn a_received_page_goes_back_edited_and_is_used_again() {
     let (mut switch, mut service) = channel();
     for round in (0..=255).cycle().take(4 * MIN_PAGES as usize) {
-        switch.deliver(&[round; 60], Offload::NONE).unwrap();
-        switch.flush();
+        switch.outlet.deliver(&[round; 60], Offload::NONE).unwrap();
+        flush(&mut switch);
         let (mut buffer, _) = service.receive().unwrap();
         assert!(service.pool().resize(&mut buffer, 61));
         assert!(!service.pool().resize(&mut buffer, PAGE_SIZE + 1));
         service.pool().bytes_mut(&mut buffer)[60] = round;
         service.send(buffer, Offload::NONE);
         service.flush();
-        assert_eq!(whole(&switch.peek_sent().unwrap().unwrap()), [round; 61]);
-        switch.finish().unwrap();
+        assert_eq!(whole(&switch.inlet.peek().unwrap().unwrap()), [round; 61]);
+        switch.inlet.finish().unwrap();
     }
-    switch.flush();
+    flush(&mut switch);
     assert!(service.is_drained());
 }
 
 #[test]
 fn a_service_that_does_not_read_fills_up() {
     let (mut switch, _service) = channel();
-    let taken = (0..).take_while(|_| switch.deliver(&[0; 60], Offload::NONE).is_ok());
+    let taken = (0..).take_while(|_| switch.outlet.deliver(&[0; 60], Offload::NONE).is_ok());
     assert_eq!(taken.count(), MIN_PAGES as usize / 2);
     assert_eq!(
-        switch.deliver(&[0; 60], Offload::NONE),
+        switch.outlet.deliver(&[0; 60], Offload::NONE),
         Err(DeliverError::Full)
     );
 }
@@ -165,34 +170,34 @@ fn a_service_that_does_not_read_fills_up() {
 fn lent_pages_return_only_when_repaid() {
     let (mut switch, mut service) = channel();
     send(&mut service, &[7; 9000], Offload::NONE);
-    switch.peek_sent().unwrap().unwrap();
-    let loan = switch.lend();
-    switch.flush();
+    switch.inlet.peek().unwrap().unwrap();
+    let loan = switch.inlet.lend();
+    flush(&mut switch);
     assert!(!service.is_drained());
-    switch.repay(loan).unwrap();
-    switch.flush();
+    switch.inlet.repay(loan).unwrap();
+    flush(&mut switch);
     assert!(service.is_drained());
 }
 
 #[test]
 fn each_arming_gives_one_signal() {
     let (mut switch, mut service) = channel();
-    let (at_switch, at_service) = (Watcher::new(&switch), Watcher::new(&service));
+    let (at_switch, at_service) = (Watcher::new(&switch.inlet), Watcher::new(&service));
     for _ in 0..3 {
-        assert!(switch.arm() && service.arm(Wait::Frames));
+        assert!(switch.inlet.arm() && service.arm(Wait::Frames));
         for expected in [true, false] {
             send(&mut service, &[0; 60], Offload::NONE);
             assert_eq!(at_switch.rang(), expected);
-            assert!(!switch.arm());
-            switch.peek_sent().unwrap().unwrap();
-            switch.finish().unwrap();
-            switch.flush();
+            assert!(!switch.inlet.arm());
+            switch.inlet.peek().unwrap().unwrap();
+            switch.inlet.finish().unwrap();
+            flush(&mut switch);
             assert!(
                 !at_service.rang(),
                 "woken for room that it did not wait for"
             );
-            switch.deliver(&[0; 60], Offload::NONE).unwrap();
-            switch.flush();
+            switch.outlet.deliver(&[0; 60], Offload::NONE).unwrap();
+            flush(&mut switch);
             assert_eq!(at_service.rang(), expected);
             assert!(!service.arm(Wait::Frames));
             let (buffer, _) = service.receive().unwrap();
@@ -218,14 +223,14 @@ fn a_header_rewritten_after_the_check_is_not_the_one_sent() {
         RingName::Transmit,
         &[entry(0, 0, 100, true), entry(0, 100, 900, false)],
     );
-    let sent = switch.peek_sent().unwrap().unwrap();
+    let sent = switch.inlet.peek().unwrap().unwrap();
     raw.write(0, &[2; 1000]);
     let expected = [vec![1; HEAD_LEN], vec![2; 1000 - HEAD_LEN]].concat();
     assert_eq!(whole(&sent), expected);
 
     let (mut other, mut receiver) = channel();
-    other.deliver_sent(&sent, 1000).unwrap();
-    other.flush();
+    other.outlet.deliver_sent(&sent, Offload::NONE).unwrap();
+    flush(&mut other);
     let (buffer, _) = receiver.receive().unwrap();
     assert_eq!(receiver.pool().bytes(&buffer), expected);
 }
@@ -239,7 +244,7 @@ fn a_service_cannot_vouch_for_a_checksum() {
         Offload::unsegmented(Checksum::Verified),
     );
     assert_eq!(
-        switch.peek_sent().unwrap().unwrap().offload(),
+        switch.inlet.peek().unwrap().unwrap().offload(),
         Offload::NONE
     );
 }
@@ -263,12 +268,12 @@ fn each_broken_rule_is_named() {
     for (entries, expected) in cases {
         let (mut switch, raw) = raw_channel();
         write_ring(&raw, RingName::Transmit, &entries);
-        assert_eq!(switch.peek_sent().err(), Some(expected));
+        assert_eq!(switch.inlet.peek().err(), Some(expected));
     }
     let (mut switch, raw) = raw_channel();
     write_ring(&raw, RingName::Fill, &[pages as u64]);
     assert_eq!(
-        switch.deliver(&[0; 60], Offload::NONE),
+        switch.outlet.deliver(&[0; 60], Offload::NONE),
         Err(Broken::OutsidePage.into())
     );
 }
@@ -292,20 +297,21 @@ fn no_ring_contents_make_the_switch_panic_or_leave_the_pool() {
         for _ in 0..100 {
             let word = &raw.words()[rng.usize(..raw.words().len())];
             word.store(rng.u64(..) >> rng.u32(..64), Relaxed);
-            if let Ok(Some(sent)) = switch.peek_sent() {
+            if let Ok(Some(sent)) = switch.inlet.peek() {
                 let spans: Vec<_> = sent.spans(0..sent.len()).collect();
                 assert!(spans.iter().all(|span| span.end <= raw.layout().pool_len()));
                 assert!(whole(&sent).len() <= MAX_FRAME_LEN);
-                taken += u32::from(switch.finish().is_ok());
+                taken += u32::from(switch.inlet.finish().is_ok());
             }
             let frame = [0; 9000];
             delivered += u32::from(
                 switch
+                    .outlet
                     .deliver(&frame[..rng.usize(..9000)], Offload::NONE)
                     .is_ok(),
             );
-            switch.flush();
-            switch.arm();
+            flush(&mut switch);
+            switch.inlet.arm();
         }
     }
     assert!(

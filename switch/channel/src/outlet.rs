@@ -1,0 +1,119 @@
+//! Frames from the switch to a service: the fill and receive rings.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use usnet_packet::Offload;
+
+use crate::descriptor::Descriptor;
+use crate::layout::{PAGE_SIZE, RingName, WAKE_FOR_FRAMES, staggered_offset};
+use crate::region::Region;
+use crate::ring::{BadIndex, Consumer, Producer};
+use crate::sent::Sent;
+use crate::switch::{Broken, Shared};
+
+/// Why a frame did not reach a service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeliverError {
+    /// The service has offered too few pages: it is slow or stopped.
+    #[error("the service has no free page")]
+    Full,
+    /// The service broke its rings.
+    #[error(transparent)]
+    Broken(#[from] Broken),
+}
+
+impl From<BadIndex> for DeliverError {
+    fn from(index: BadIndex) -> Self {
+        Self::Broken(index.into())
+    }
+}
+
+/// The half of a [`SwitchEnd`](crate::SwitchEnd) that copies frames into the service's pages.
+#[derive(Debug)]
+pub struct Outlet {
+    shared: Arc<Shared>,
+    fill: Consumer,
+    receive: Producer,
+}
+
+impl Outlet {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        let layout = shared.region.layout();
+        Self {
+            shared,
+            fill: Consumer::new(layout.ring(RingName::Fill)),
+            receive: Producer::new(layout.ring(RingName::Receive)),
+        }
+    }
+
+    /// Copies a frame to the service, which sees it after [`flush`](Self::flush).
+    #[inline]
+    pub fn deliver(&mut self, frame: &[u8], offload: Offload) -> Result<(), DeliverError> {
+        self.deliver_with(frame.len(), offload, |region, start, part| {
+            region.write(start, &frame[part]);
+        })
+    }
+
+    /// Copies another service's frame straight from its pages into this one's.
+    #[inline]
+    pub fn deliver_sent(&mut self, sent: &Sent<'_>, offload: Offload) -> Result<(), DeliverError> {
+        self.deliver_with(sent.len(), offload, |region, mut start, part| {
+            let head = sent.head_part(&part);
+            region.write(start, head);
+            start += head.len();
+            for span in sent.spans(part) {
+                region.copy_from(start, sent.region, span.start, span.len());
+                start += span.len();
+            }
+        })
+    }
+
+    /// Takes pages for `len` bytes, and has `copy` put each part of the frame at a pool position.
+    #[inline]
+    fn deliver_with(
+        &mut self,
+        len: usize,
+        offload: Offload,
+        copy: impl Fn(&Region, usize, Range<usize>),
+    ) -> Result<(), DeliverError> {
+        let region = &self.shared.region;
+        let (words, pages) = (region.words(), region.layout().pages);
+        let needed = len.div_ceil(PAGE_SIZE);
+        if !self.fill.has(words, needed)? || !self.receive.has_room(words, needed)? {
+            return Err(DeliverError::Full);
+        }
+        let mut done = 0;
+        while done < len {
+            let page = self
+                .fill
+                .pop(words)?
+                .and_then(|entry| usize::try_from(entry).ok());
+            let page = page
+                .filter(|&page| page < pages)
+                .ok_or(Broken::OutsidePage)?;
+            let part = done..len.min(done + PAGE_SIZE);
+            let descriptor = Descriptor {
+                page,
+                offset: staggered_offset(page, len),
+                len: part.len(),
+                offload,
+                more: part.end < len,
+            };
+            done = part.end;
+            copy(region, descriptor.start(), part);
+            self.receive.push(words, descriptor.encode());
+        }
+        Ok(())
+    }
+
+    /// Shows the service its new frames, and wakes it if it sleeps.
+    #[inline]
+    pub fn flush(&mut self) {
+        let words = self.shared.region.words();
+        self.fill.release(words);
+        if self.receive.publish(words) {
+            self.shared.wake_service(WAKE_FOR_FRAMES);
+        }
+    }
+}
