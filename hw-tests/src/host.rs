@@ -23,6 +23,7 @@ use crate::{PATIENCE, Process, Wire, eventually_some, isolation, programs, servi
 pub struct Host {
     namespace: Arc<File>,
     account: Option<(u32, u32)>,
+    environment: Vec<(String, String)>,
 }
 
 /// What an interface has carried, as its kernel counts it.
@@ -46,6 +47,7 @@ impl Host {
         Self {
             namespace: Arc::new(File::open("/proc/thread-self/ns/net").unwrap()),
             account: None,
+            environment: Vec::new(),
         }
     }
 
@@ -68,6 +70,13 @@ impl Host {
             account: Some((uid, gid)),
             ..self.clone()
         }
+    }
+
+    /// The same host, starting its programs and services with a variable set.
+    pub fn with_env(&self, name: &str, value: &str) -> Self {
+        let mut host = self.clone();
+        host.environment.push((name.into(), value.into()));
+        host
     }
 
     /// Runs `work` on a thread on this host. Sockets made there stay there, whoever uses them.
@@ -229,6 +238,7 @@ impl Host {
         if let Some((uid, gid)) = self.account {
             command.uid(uid).gid(gid);
         }
+        command.envs(self.environment.iter().cloned());
         command.env("PATH", programs::search_path())
     }
 }

@@ -153,6 +153,13 @@ fn spawn_further_in(copy: &mut Command) -> io::Result<Child> {
     let privileged = rustix::thread::capabilities(None)?
         .effective
         .contains(needed);
+    // A developer's own settings would lead the library to a daemon outside the test.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("USNET_") && !text.starts_with("USNET_TEST_") {
+            copy.env_remove(&name);
+        }
+    }
     if privileged || env::var_os(HALFWAY).is_some() {
         unshare(UnshareFlags::NEWPID | UnshareFlags::NEWNS | UnshareFlags::NEWNET)?;
         copy.env(INSIDE, "1");

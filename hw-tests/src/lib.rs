@@ -31,6 +31,7 @@ pub use network::{
 };
 pub use pattern::{Pattern, check_echo, expect_pattern, send_pattern};
 pub use process::{Process, command};
+pub use programs::is_installed;
 pub use rustix::process::Signal;
 pub use service::{hear, ready, tell};
 pub use wait::{PATIENCE, eventually, eventually_some};

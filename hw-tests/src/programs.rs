@@ -45,6 +45,11 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
+/// Whether hosts can run a program of this name.
+pub fn is_installed(program: &str) -> bool {
+    env::split_paths(&search_path()).any(|directory| directory.join(program).is_file())
+}
+
 /// Fills the directory with this program, the daemon and every `example-*`.
 pub(crate) fn install() -> io::Result<()> {
     fs::create_dir(DIRECTORY)?;
