@@ -1,0 +1,147 @@
+//! The owner's calls on a connection, with Linux's results.
+
+use std::net::Shutdown;
+
+use super::{Connection, News, Shared};
+use crate::Error;
+use crate::time::NEVER;
+
+impl Connection {
+    pub(crate) fn is_read_closed(&self) -> bool {
+        self.receiver.finished || self.read_shut || self.is_over()
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.receiver.unread > 0 || self.is_read_closed()
+    }
+
+    fn is_write_closed(&self) -> bool {
+        self.is_over() || self.sender.is_closed()
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.is_write_closed() || !self.is_opening() && self.sender.room() > 0
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.is_over() || self.sender.is_flushed() && !self.resets
+    }
+
+    pub(crate) fn take_error(&mut self) -> Option<Error> {
+        self.error.take().or_else(|| self.soft_error.take())
+    }
+
+    /// Whether there is data to read, rather than the end of the stream.
+    fn has_data(&mut self) -> Result<bool, Error> {
+        if self.receiver.unread > 0 || self.receiver.finished {
+            Ok(self.receiver.unread > 0)
+        } else if self.is_read_closed() {
+            self.error.take().map_or(Ok(false), Err)
+        } else {
+            Err(Error::WouldBlock)
+        }
+    }
+
+    pub(crate) fn read_with<R>(
+        &mut self,
+        shared: &mut Shared,
+        f: impl FnOnce(&[u8]) -> (usize, R),
+    ) -> Result<R, Error> {
+        if !self.has_data()? {
+            return Ok(f(&[]).1);
+        }
+        let result = self.receiver.read_with(&mut shared.host, f);
+        if self.is_resting {
+            self.receiver.park(&mut shared.host);
+        }
+        Ok(result)
+    }
+
+    pub(crate) fn read(&mut self, shared: &mut Shared, buffer: &mut [u8]) -> Result<usize, Error> {
+        let mut filled = 0;
+        loop {
+            filled += self.read_with(shared, |data| copy(data, &mut buffer[filled..]))?;
+            if filled == buffer.len() || self.receiver.unread == 0 {
+                return Ok(filled);
+            }
+        }
+    }
+
+    pub(crate) fn peek(&mut self, buffer: &mut [u8]) -> Result<usize, Error> {
+        self.has_data().map(|_| self.receiver.peek(buffer))
+    }
+
+    /// Whether reading has made a window update due.
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.receiver.ack_at == 0
+    }
+
+    fn check_writable(&mut self) -> Result<(), Error> {
+        if self.is_write_closed() {
+            Err(self.error.take().unwrap_or(Error::BrokenPipe))
+        } else if self.is_writable() {
+            Ok(())
+        } else {
+            self.writer_waits = true;
+            Err(Error::WouldBlock)
+        }
+    }
+
+    pub(crate) fn write_with<R>(
+        &mut self,
+        shared: &mut Shared,
+        f: impl FnOnce(&mut [u8]) -> (usize, R),
+    ) -> Result<R, Error> {
+        self.check_writable()?;
+        let result = self.sender.write_with(&mut shared.chunks, f);
+        self.writer_waits |= self.sender.room() == 0;
+        result
+    }
+
+    pub(crate) fn write(&mut self, shared: &mut Shared, data: &[u8]) -> Result<usize, Error> {
+        if data.is_empty() && !self.is_write_closed() && !self.is_opening() {
+            return Ok(0);
+        }
+        let mut taken = self.write_with(shared, |room| copy(data, room))?;
+        while taken < data.len()
+            && let Ok(more) = self.write_with(shared, |room| copy(&data[taken..], room))
+        {
+            taken += more;
+        }
+        Ok(taken)
+    }
+
+    pub(crate) fn shutdown(&mut self, shared: &mut Shared, how: Shutdown) -> Result<(), Error> {
+        if self.is_over() {
+            return Err(Error::NotConnected);
+        }
+        if self.is_opening() {
+            self.abort(shared, Error::ConnectionReset);
+            return Ok(());
+        }
+        self.news = News::ALL;
+        self.read_shut |= how != Shutdown::Write;
+        if how != Shutdown::Read && !self.sender.is_closed() {
+            self.receiver.close(&mut shared.host)?;
+            self.sender.close();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn close(&mut self, shared: &mut Shared) {
+        // Data that nobody read is lost, and a FIN would hide that from the peer (RFC 2525, 2.17).
+        let is_abortive = self.options.linger.is_some_and(|linger| linger.is_zero());
+        self.resets = is_abortive || self.receiver.unread > 0;
+        if !self.resets {
+            self.resets = self.shutdown(shared, Shutdown::Both).is_err();
+        }
+        (self.is_orphan, self.read_shut, self.waiting_since) = (true, true, NEVER);
+        self.news = News::default();
+    }
+}
+
+fn copy(from: &[u8], to: &mut [u8]) -> (usize, usize) {
+    let len = from.len().min(to.len());
+    to[..len].copy_from_slice(&from[..len]);
+    (len, len)
+}

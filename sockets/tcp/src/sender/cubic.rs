@@ -1,0 +1,108 @@
+//! The congestion window: CUBIC (RFC 9438), counted in bytes.
+
+use crate::time::{MILLISECOND, Micros, SECOND};
+
+/// The first flight, in segments (RFC 6928).
+const INITIAL_SEGMENTS: f64 = 10.0;
+const BETA: f64 = 0.7;
+/// Segments per second cubed.
+const C: f64 = 0.4;
+/// Makes the average rate that of Reno, given `BETA`.
+const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
+/// Slow start ends when this many samples in a row show a queue (after RFC 9406).
+const QUEUE_SAMPLES: u8 = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Cubic {
+    window: f64,
+    threshold: f64,
+    /// The window at the last loss, around which the curve is flat.
+    plateau: f64,
+    /// When the curve reaches the plateau, in seconds. Unset until growth starts.
+    plateau_at: Option<f64>,
+    /// The window that Reno would have.
+    reno: f64,
+    queue_samples: u8,
+}
+
+impl Cubic {
+    pub(super) fn new(mss: u32) -> Self {
+        Self {
+            window: INITIAL_SEGMENTS * f64::from(mss),
+            threshold: f64::INFINITY,
+            plateau: 0.0,
+            plateau_at: None,
+            reno: 0.0,
+            queue_samples: 0,
+        }
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "whole bytes are wanted")]
+    pub(super) fn window(&self) -> u32 {
+        self.window as u32
+    }
+
+    pub(super) fn in_slow_start(&self) -> bool {
+        self.window < self.threshold
+    }
+
+    /// `used` is how much was in flight after the last send. An unused window does not grow.
+    pub(super) fn on_delivered(&mut self, now: Micros, bytes: u32, used: u32, mss: u32) {
+        let (bytes, used, mss) = (f64::from(bytes), f64::from(used), f64::from(mss));
+        if self.in_slow_start() {
+            let limit = self.threshold.min(2.0 * used).max(self.window);
+            self.window = (self.window + bytes).min(limit);
+        } else if used + mss < 0.75 * self.window {
+            self.plateau_at = None;
+        } else {
+            self.follow_curve(now as f64 / SECOND as f64, bytes / self.window, mss);
+        }
+    }
+
+    /// `share` is the part of a window that was delivered.
+    fn follow_curve(&mut self, now: f64, share: f64, mss: f64) {
+        let plateau_at = *self.plateau_at.get_or_insert_with(|| {
+            self.reno = self.window;
+            self.plateau = self.plateau.max(self.window);
+            now + ((self.plateau - self.window) / (C * mss)).cbrt()
+        });
+        let curve = self.plateau + C * mss * (now - plateau_at).powi(3);
+        let target = curve.clamp(self.window, 1.5 * self.window);
+        self.reno += share * mss * if self.reno < self.plateau { ALPHA } else { 1.0 };
+        self.window += (target - self.window) * share.min(1.0);
+        self.window = self.window.max(self.reno);
+    }
+
+    pub(super) fn on_rtt(&mut self, sample: Micros, min: Micros, mss: u32) {
+        let margin = (min / 8).clamp(4 * MILLISECOND, 16 * MILLISECOND);
+        if self.threshold.is_finite() || sample < min + margin || self.window() < 16 * mss {
+            self.queue_samples = 0;
+        } else if self.queue_samples == QUEUE_SAMPLES {
+            self.threshold = self.window;
+        } else {
+            self.queue_samples += 1;
+        }
+    }
+
+    pub(super) fn on_loss(&mut self, mss: u32) {
+        // A window that is losing ground leaves some room to newcomers.
+        self.plateau = match self.window < self.plateau {
+            true => self.window * (1.0 + BETA) / 2.0,
+            false => self.window,
+        };
+        self.threshold = (self.window * BETA).max(f64::from(2 * mss));
+        (self.window, self.plateau_at) = (self.threshold, None);
+    }
+
+    pub(super) fn on_timeout(&mut self, mss: u32) {
+        (self.window, self.plateau_at) = (mss.into(), None);
+    }
+
+    /// What was learnt about the path fades by half with each timeout's worth of silence.
+    pub(super) fn after_idle(&mut self, timeouts: u64, mss: u32) {
+        let floor = self.window.min(INITIAL_SEGMENTS * f64::from(mss));
+        self.threshold = self.threshold.max(0.75 * self.window);
+        self.window = floor.max(self.window / f64::from(1 << timeouts.min(30)));
+        self.plateau_at = None;
+    }
+}

@@ -1,0 +1,84 @@
+//! Sequence numbers, which wrap around.
+
+use std::cmp::Ordering;
+use std::ops::{Add, AddAssign, Sub};
+
+/// Ordered by the shorter way round the circle. No operation panics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Seq(pub(crate) u32);
+
+impl Seq {
+    pub(crate) fn max(self, other: Self) -> Self {
+        if self < other { other } else { self }
+    }
+
+    pub(crate) fn min(self, other: Self) -> Self {
+        if self < other { self } else { other }
+    }
+
+    /// The distance from `earlier`, or 0 if that is in fact later.
+    pub(crate) fn since(self, earlier: Self) -> u32 {
+        (self.0.wrapping_sub(earlier.0).cast_signed().max(0)).cast_unsigned()
+    }
+
+    /// Whether this lies on the way from `first` to `last`, both included.
+    pub(crate) fn is_within(self, first: Self, last: Self) -> bool {
+        self.0.wrapping_sub(first.0) <= last.0.wrapping_sub(first.0)
+    }
+}
+
+impl PartialOrd for Seq {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.0.wrapping_sub(other.0).cast_signed().cmp(&0))
+    }
+}
+
+impl Add<u32> for Seq {
+    type Output = Self;
+
+    fn add(self, count: u32) -> Self {
+        Self(self.0.wrapping_add(count))
+    }
+}
+
+impl AddAssign<u32> for Seq {
+    fn add_assign(&mut self, count: u32) {
+        *self = *self + count;
+    }
+}
+
+impl Sub<u32> for Seq {
+    type Output = Self;
+
+    fn sub(self, count: u32) -> Self {
+        Self(self.0.wrapping_sub(count))
+    }
+}
+
+/// The sequence numbers from `start` up to, but without, `end`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) start: Seq,
+    pub(crate) end: Seq,
+}
+
+impl Span {
+    pub(crate) fn new(start: Seq, len: u32) -> Self {
+        let end = start + len;
+        Self { start, end }
+    }
+
+    pub(crate) fn len(self) -> u32 {
+        self.end.since(self.start)
+    }
+
+    /// Whether the two overlap or adjoin.
+    pub(crate) fn touches(self, other: Self) -> bool {
+        self.start <= other.end && other.start <= self.end
+    }
+}
+
+/// A length in memory as a length in sequence space. No buffer is large enough to saturate.
+pub(crate) fn count(len: usize) -> u32 {
+    u32::try_from(len).unwrap_or(u32::MAX)
+}

@@ -1,0 +1,94 @@
+//! Timers, and taking turns on the link.
+
+use std::time::Duration;
+
+use super::Tcp;
+use crate::connection::Turn;
+use crate::segment::Outgoing;
+use crate::time::NEVER;
+use crate::{Blocked, Link, Options};
+
+impl<T: Default> Tcp<T> {
+    /// Runs the timers that are due, and sends until there is nothing left or the link is full.
+    pub fn transmit(&mut self, now: Duration, link: &mut impl Link<T>) {
+        self.set_time(now);
+        self.run_timers();
+        while self.send_replies(link)
+            && let Some(id) = self.dirty.pop_front()
+        {
+            let Some(entry) = self.entry_mut(id) else {
+                continue;
+            };
+            entry.is_dirty = false;
+            let turn = self.contain(id.index, |entry, shared| {
+                (entry.connection).transmit(shared, link, &mut entry.context)
+            });
+            if !self.settle(id.index) {
+                continue;
+            }
+            let entry = &mut self.entries[id.index];
+            self.timers.set_by(id.index, entry.connection.deadline());
+            match turn {
+                Some(Ok(Turn::More)) => self.mark_dirty(id.index),
+                // To the back, or it would take all the room that a slow link ever has.
+                Some(Err(Blocked::Full)) => return self.mark_dirty(id.index),
+                Some(Err(Blocked::Unresolved)) if !entry.is_unresolved => {
+                    entry.is_unresolved = true;
+                    self.unresolved.push(id);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether [`Self::transmit`] may have something to send right now.
+    pub fn wants_transmit(&self) -> bool {
+        !self.dirty.is_empty() || !self.shared.replies.is_empty()
+    }
+
+    /// When [`Self::transmit`] next has a timer to run.
+    pub fn deadline(&self) -> Option<Duration> {
+        let buffers = (self.shared.host.buffers.deadline()).min(self.shared.chunks.deadline());
+        let deadline = (self.timers.deadline().min(self.time_wait.deadline())).min(buffers);
+        (deadline != NEVER).then(|| Duration::from_micros(deadline))
+    }
+
+    /// Gives another turn to the connections that met [`Blocked::Unresolved`].
+    pub fn retry_unresolved(&mut self) {
+        for id in std::mem::take(&mut self.unresolved) {
+            if let Some(entry) = self.entry_mut(id) {
+                entry.is_unresolved = false;
+                self.mark_dirty(id.index);
+            }
+        }
+    }
+
+    fn run_timers(&mut self) {
+        let now = self.shared.now;
+        self.shared.host.buffers.trim(now);
+        self.shared.chunks.trim(now);
+        self.time_wait.expire(now);
+        while let Some(index) = self.timers.pop(now) {
+            if self.entries[index].connection.deadline() <= now {
+                self.visit(index, |connection, shared| connection.on_timer(shared));
+            }
+            // Set here as well, since a full link may deny the connection its turn.
+            if let Some(entry) = self.entries.get(index).filter(|entry| entry.is_routed) {
+                (self.timers).set_by(index, entry.connection.deadline().max(now + 1));
+            }
+        }
+    }
+
+    /// Returns whether the link has room for more.
+    fn send_replies(&mut self, link: &mut impl Link<T>) -> bool {
+        while let Some((flow, header)) = self.shared.replies.front() {
+            match Outgoing::bare(flow, Options::default().ttl, header).send(link, None) {
+                Ok(()) => {}
+                Err(Blocked::Full) => return false,
+                Err(_) => self.shared.counters.replies_dropped += 1,
+            }
+            self.shared.replies.pop_front();
+        }
+        true
+    }
+}

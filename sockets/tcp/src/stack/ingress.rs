@@ -1,0 +1,167 @@
+//! Finding whom a segment is for: a connection, a TIME-WAIT record, a listener, or nobody.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use smoltcp::wire::TcpPacket;
+
+use super::{Holder, Tcp};
+use crate::connection::Connection;
+use crate::handshake::{self, COOKIE_LIFETIME};
+use crate::segment::{Control, Header, Segment};
+use crate::seq::Seq;
+use crate::time_wait::Record;
+use crate::{Flow, IcmpError};
+
+/// As much of a TCP header as an ICMP error is sure to quote.
+const QUOTED_LEN: usize = 8;
+
+impl<T: Default> Tcp<T> {
+    /// Handles a unicast segment whose checksum is good. It may come in several pieces, of which
+    /// the first holds the whole TCP header.
+    pub fn receive(
+        &mut self,
+        now: Duration,
+        source: IpAddr,
+        destination: IpAddr,
+        segment: &[&[u8]],
+    ) {
+        self.set_time(now);
+        let Some((flow, segment)) = Segment::parse(source, destination, segment) else {
+            self.shared.counters.malformed += 1;
+            return;
+        };
+        match self.find(&flow) {
+            Some(index) => self.deliver(index, &segment),
+            None => match self.time_wait.take(&flow) {
+                Some(record) => self.on_time_wait(&flow, record, &segment),
+                None => self.on_stranger(&flow, &segment, None),
+            },
+        }
+    }
+
+    /// Handles an ICMP error, given the addresses and the TCP header of the packet that it quotes.
+    pub fn receive_icmp(
+        &mut self,
+        now: Duration,
+        source: IpAddr,
+        destination: IpAddr,
+        quoted: &[u8],
+        error: IcmpError,
+    ) {
+        self.set_time(now);
+        let found = quoted.get(..QUOTED_LEN).and_then(|quoted| {
+            let tcp = TcpPacket::new_unchecked(quoted);
+            let flow = Flow::new((source, tcp.src_port()), (destination, tcp.dst_port()));
+            Some((self.find(&flow)?, Seq(tcp.seq_number().0.cast_unsigned())))
+        });
+        match found {
+            Some((index, seq)) => self.visit(index, |connection, shared| {
+                connection.on_icmp(shared, seq, error);
+            }),
+            None => self.shared.counters.icmp_ignored += 1,
+        }
+    }
+
+    fn find(&mut self, flow: &Flow) -> Option<usize> {
+        let recent = self.entries.get(self.recent);
+        if !recent.is_some_and(|entry| entry.is_routed && entry.connection.flow == *flow) {
+            self.recent = *self.flows.get(flow)?;
+        }
+        Some(self.recent)
+    }
+
+    fn deliver(&mut self, index: usize, segment: &Segment<'_>) {
+        let entry = &self.entries[index];
+        if let Holder::HalfOpen(listener) = entry.holder
+            && !self.listeners.all[listener].takes_connection()
+            && entry.connection.is_completed_by(segment)
+        {
+            self.shared.counters.backlog_full += 1;
+            return;
+        }
+        self.visit(index, |connection, shared| {
+            connection.on_segment(shared, segment);
+        });
+    }
+
+    fn on_time_wait(&mut self, flow: &Flow, record: Record, segment: &Segment<'_>) {
+        let header = &segment.header;
+        match (header.control, header.ack) {
+            // It cannot be from the old connection (RFC 1122, 4.2.2.13).
+            (Control::Syn, None) if header.seq >= record.theirs => {
+                return self.on_stranger(flow, segment, Some(record));
+            }
+            (Control::Rst, _) if header.seq == record.theirs => return,
+            // Answering a segment that takes up no sequence number could start a loop.
+            _ if segment.span().len() == 0 || header.control == Control::Rst => {}
+            _ => {
+                let ack = Header::new(Control::None, record.ours, Some(record.theirs), 0);
+                self.shared.reply(flow, ack);
+            }
+        }
+        self.shared.counters.unacceptable += 1;
+        self.time_wait.insert(self.shared.now, *flow, record);
+    }
+
+    fn on_stranger(&mut self, flow: &Flow, segment: &Segment<'_>, last: Option<Record>) {
+        let (header, now) = (&segment.header, self.shared.now);
+        let listener = self.listeners.find(flow.local);
+        match (listener, header.control, header.ack) {
+            (Some(listener), Control::Syn, None) => self.on_syn(listener, flow, header, last),
+            (Some(listener), Control::None | Control::Psh | Control::Fin, Some(ack))
+                if now < self.listeners.all[listener].cookies_until =>
+            {
+                self.on_cookie(listener, flow, ack - 1, segment);
+            }
+            (Some(_), _, None) => self.shared.counters.no_connection += 1,
+            _ => {
+                self.shared.counters.no_connection += 1;
+                self.shared.reply(flow, segment.refusal());
+            }
+        }
+    }
+
+    fn on_syn(&mut self, index: usize, flow: &Flow, syn: &Header, last: Option<Record>) {
+        let (now, is_full) = (self.shared.now, self.is_full());
+        let listener = &mut self.listeners.all[index];
+        if !listener.takes_syn() {
+            self.shared.counters.backlog_full += 1;
+        } else if is_full {
+            self.shared.counters.out_of_memory += 1;
+        } else if listener.needs_cookie() {
+            listener.cookies_until = now + COOKIE_LIFETIME;
+            let cookie = self.secret.cookie(now, flow, syn);
+            let answer = handshake::syn(&self.shared.config, flow, cookie, Some(syn));
+            self.shared.reply(flow, answer);
+            self.shared.counters.cookies_sent += 1;
+        } else {
+            let initial = self.secret.initial_seq(now, flow, last);
+            self.open_half(index, flow, initial, syn);
+        }
+    }
+
+    fn on_cookie(&mut self, listener: usize, flow: &Flow, cookie: Seq, segment: &Segment<'_>) {
+        match self.secret.redeem(self.shared.now, flow, &segment.header) {
+            // No reset: it may be a real client's second segment, whose first will come again.
+            None => self.shared.counters.no_connection += 1,
+            Some(_) if self.is_full() => self.shared.counters.out_of_memory += 1,
+            Some(_) if !self.listeners.all[listener].takes_connection() => {
+                self.shared.counters.backlog_full += 1;
+            }
+            Some(syn) => {
+                self.shared.counters.cookies_accepted += 1;
+                let index = self.open_half(listener, flow, cookie, &syn);
+                self.deliver(index, segment);
+            }
+        }
+    }
+
+    fn open_half(&mut self, index: usize, flow: &Flow, initial: Seq, syn: &Header) -> usize {
+        let listener = &mut self.listeners.all[index];
+        listener.half_open += 1;
+        let connection =
+            Connection::answer(&mut self.shared, *flow, listener.options, initial, syn);
+        self.insert(connection, T::default(), Holder::HalfOpen(index))
+    }
+}

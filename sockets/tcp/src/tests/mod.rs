@@ -1,0 +1,126 @@
+//! Tests of the whole crate on a virtual clock: against a scripted peer, and against itself.
+
+mod network;
+mod simulation;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use smoltcp::wire::{Ipv4Packet, Ipv6Packet};
+
+use crate::segment::{Header, Outgoing, Segment};
+use crate::{Blocked, Config, Flow, Link, Packet, Tcp};
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+fn config() -> Config {
+    Config::new([7; 16])
+}
+
+fn flow(local: &str, remote: &str) -> Flow {
+    let (local, remote) = (local.parse().unwrap(), remote.parse().unwrap());
+    Flow { local, remote }
+}
+
+fn reverse(flow: Flow) -> Flow {
+    let (local, remote) = (flow.remote, flow.local);
+    Flow { local, remote }
+}
+
+/// A segment on the wire. Its flow is as its sender sees it.
+#[derive(Clone, Debug)]
+struct Wired {
+    flow: Flow,
+    ttl: u8,
+    header: Header,
+    data: Vec<u8>,
+    segment_size: u16,
+}
+
+impl Wired {
+    /// Parses the packet, and checks its IP header on the way.
+    fn new(packet: &Packet<'_>) -> Self {
+        let bytes = packet.parts().concat();
+        let (from, to, ttl, tcp): (IpAddr, IpAddr, _, _) = if packet.flow.local.is_ipv4() {
+            let ip = Ipv4Packet::new_checked(&bytes[..]).unwrap();
+            assert!(ip.verify_checksum() && ip.dont_frag());
+            let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
+            (from, to, ip.hop_limit(), ip.payload())
+        } else {
+            let ip = Ipv6Packet::new_checked(&bytes[..]).unwrap();
+            let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
+            (from, to, ip.hop_limit(), ip.payload())
+        };
+        let pieces = [tcp];
+        let (flow, segment) = Segment::parse(from, to, &pieces).unwrap();
+        assert_eq!(reverse(flow), *packet.flow);
+        let data = packet.payload.concat();
+        assert_eq!(segment.payload.len as usize, data.len());
+        Self {
+            flow: *packet.flow,
+            ttl,
+            header: segment.header,
+            data,
+            segment_size: packet.offload.segment_size,
+        }
+    }
+
+    /// The TCP header and data.
+    fn bytes(&self) -> Vec<u8> {
+        struct Keep(Vec<u8>);
+        impl Link<()> for Keep {
+            fn send(&mut self, _: Option<&mut ()>, packet: &Packet<'_>) -> Result<(), Blocked> {
+                let ip_len = usize::from(packet.flow.header_len()) - 20;
+                self.0 = [&packet.headers[ip_len..], packet.payload[0]].concat();
+                Ok(())
+            }
+        }
+        let mut kept = Keep(Vec::new());
+        let mut outgoing = Outgoing::bare(&self.flow, self.ttl, &self.header);
+        outgoing.payload[0] = &self.data;
+        outgoing.send(&mut kept, None).unwrap();
+        kept.0
+    }
+
+    /// Hands it over in pages, as a ring would.
+    fn deliver(&self, now: Duration, to: &mut Tcp<()>) {
+        let bytes = self.bytes();
+        let pages: Vec<_> = bytes.chunks(4000).collect();
+        to.receive(now, self.flow.local.ip(), self.flow.remote.ip(), &pages);
+    }
+}
+
+/// A transmit ring that takes `room` more packets.
+struct Ring {
+    packets: Vec<Wired>,
+    room: usize,
+    /// What to say of packets for this address.
+    obstacle: Option<(IpAddr, Blocked)>,
+}
+
+impl Ring {
+    fn new(room: usize) -> Self {
+        Self {
+            packets: Vec::new(),
+            room,
+            obstacle: None,
+        }
+    }
+}
+
+impl Link<()> for Ring {
+    fn send(&mut self, _: Option<&mut ()>, packet: &Packet<'_>) -> Result<(), Blocked> {
+        match self.obstacle {
+            Some((address, blocked)) if address == packet.flow.remote.ip() => return Err(blocked),
+            _ => self.room = self.room.checked_sub(1).ok_or(Blocked::Full)?,
+        }
+        self.packets.push(Wired::new(packet));
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! A hierarchical timer wheel with one timer per connection.
+
+use crate::time::{Micros, NEVER};
+
+/// Timers fire up to this much late, and never early.
+const TICK: Micros = 128;
+const SLOT_BITS: u32 = 6;
+const SLOTS: usize = 1 << SLOT_BITS;
+/// Enough for any tick.
+const LEVELS: usize = 10;
+
+#[derive(Clone, Copy)]
+struct Timer {
+    at: Micros,
+    slot: usize,
+    position: usize,
+}
+
+const UNSET: Timer = Timer {
+    at: NEVER,
+    slot: 0,
+    position: 0,
+};
+
+/// A timer sits on the level of the highest digit in which its tick differs from the present one,
+/// and moves down when its slot comes up.
+pub(crate) struct Wheel {
+    tick: u64,
+    /// By key.
+    timers: Vec<Timer>,
+    /// The keys in each slot, level after level.
+    slots: Vec<Vec<usize>>,
+    occupied: [u64; LEVELS],
+    /// No later than the start of the first occupied slot.
+    earliest: Micros,
+}
+
+impl Wheel {
+    pub(crate) fn new() -> Self {
+        Self {
+            tick: 0,
+            timers: Vec::new(),
+            slots: vec![Vec::new(); LEVELS * SLOTS],
+            occupied: [0; LEVELS],
+            earliest: NEVER,
+        }
+    }
+
+    /// Makes `key` fire no later than `at`. An earlier setting stands: most deadlines only ever
+    /// recede, and one needless firing is cheaper than moving the timer for every packet.
+    pub(crate) fn set_by(&mut self, key: usize, at: Micros) {
+        if key >= self.timers.len() {
+            self.timers.resize(key + 1, UNSET);
+        }
+        if at < self.timers[key].at {
+            self.cancel(key);
+            self.insert(key, at);
+        }
+    }
+
+    fn insert(&mut self, key: usize, at: Micros) {
+        let tick = at.div_ceil(TICK).max(self.tick);
+        let level = ((tick ^ self.tick) | 1).ilog2() / SLOT_BITS;
+        let digit = usize::from((tick >> (level * SLOT_BITS)).to_le_bytes()[0]) % SLOTS;
+        let start = tick >> (level * SLOT_BITS) << (level * SLOT_BITS);
+        self.earliest = self.earliest.min(start.saturating_mul(TICK));
+        self.occupied[level as usize] |= 1 << digit;
+        let slot = level as usize * SLOTS + digit;
+        let position = self.slots[slot].len();
+        self.slots[slot].push(key);
+        self.timers[key] = Timer { at, slot, position };
+    }
+
+    pub(crate) fn cancel(&mut self, key: usize) {
+        let Some(timer) = self.timers.get_mut(key).filter(|timer| timer.at != NEVER) else {
+            return;
+        };
+        let Timer { slot, position, .. } = std::mem::replace(timer, UNSET);
+        let keys = &mut self.slots[slot];
+        keys.swap_remove(position);
+        if let Some(&moved) = keys.get(position) {
+            self.timers[moved].position = position;
+        } else if keys.is_empty() {
+            keys.shrink_to(SLOTS);
+            self.occupied[slot / SLOTS] &= !(1 << (slot % SLOTS));
+        }
+    }
+
+    /// When to call [`Self::pop`].
+    pub(crate) fn deadline(&self) -> Micros {
+        self.earliest
+    }
+
+    /// Takes a timer that is due.
+    pub(crate) fn pop(&mut self, now: Micros) -> Option<usize> {
+        while self.earliest <= now {
+            let first = self.first_slot();
+            self.earliest = first.map_or(NEVER, |(_, start)| start.saturating_mul(TICK));
+            let (slot, start) = first.filter(|_| self.earliest <= now)?;
+            self.tick = start;
+            // A whole slot moves down before any timer fires, so that lower levels stay earlier.
+            while let Some(&key) = self.slots[slot].last() {
+                let at = self.timers[key].at;
+                self.cancel(key);
+                if slot < SLOTS {
+                    return Some(key);
+                }
+                self.insert(key, at);
+            }
+        }
+        self.tick = self.tick.max(now / TICK);
+        None
+    }
+
+    /// The occupied slot that comes up next, and its first tick.
+    fn first_slot(&self) -> Option<(usize, u64)> {
+        let level = self.occupied.iter().position(|&slots| slots != 0)?;
+        let digit = self.occupied[level].trailing_zeros();
+        let shift = level * SLOT_BITS as usize;
+        let start = (self.tick >> shift & !(SLOTS as u64 - 1) | u64::from(digit)) << shift;
+        Some((level * SLOTS + digit as usize, start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timers_fire_once_and_on_time() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut wheel, mut model, mut now) = (Wheel::new(), [NEVER; 50], 0);
+        for _ in 0..50_000 {
+            let (key, scale) = (random.usize(..model.len()), random.u32(1..36));
+            match random.u8(..8) {
+                0 => {
+                    wheel.cancel(key);
+                    model[key] = NEVER;
+                }
+                1..5 => {
+                    let at = now + random.u64(..1 << scale);
+                    wheel.set_by(key, at);
+                    model[key] = model[key].min(at);
+                }
+                _ => {
+                    now += random.u64(..1 << (scale * 3 / 4));
+                    while let Some(key) = wheel.pop(now) {
+                        assert!(std::mem::replace(&mut model[key], NEVER) <= now);
+                    }
+                    assert!(wheel.deadline() > now);
+                }
+            }
+            let first = model.iter().min().unwrap().saturating_add(TICK);
+            assert!(wheel.deadline() <= first);
+        }
+    }
+}
