@@ -38,7 +38,7 @@ impl Tap {
         check_name(name)?;
         let fd = rustix::fs::open("/dev/net/tun", OPEN_FLAGS, Mode::empty())
             .doing("open /dev/net/tun, which the tun module provides")?;
-        let tap = Self::attach(fd, name, options.offloads)?;
+        let tap = Self::new(fd, name, options.offloads)?;
         if options.persistent {
             tap.set_persistent(true)?;
         }
@@ -47,32 +47,35 @@ impl Tap {
 
     /// Opens an interface made by [`Netlink::add_macvtap`](crate::Netlink::add_macvtap).
     pub fn open_macvtap(name: &str, offloads: bool) -> Result<Self> {
-        Self::attach(macvtap::open(name)?, name, offloads)
+        Self::new(macvtap::open(name)?, name, offloads)
     }
 
-    fn attach(fd: OwnedFd, name: &str, offloads: bool) -> Result<Self> {
-        let (header, features) = if offloads {
+    fn new(fd: OwnedFd, name: &str, offloads: bool) -> Result<Self> {
+        let name = name.to_owned();
+        let tap = Self { fd, name, offloads };
+        tap.attach()?;
+        Ok(tap)
+    }
+
+    /// Creates the interface again after it was deleted. Every clone of this handle follows.
+    pub fn attach(&self) -> Result<()> {
+        let (fd, name) = (self.as_fd(), &self.name);
+        let (header, features) = if self.offloads {
             let features = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
             (libc::IFF_VNET_HDR, features)
         } else {
             (0, 0)
         };
-        let flags = libc::IFF_TAP | libc::IFF_NO_PI | header;
-        if let Err(error) = sys::attach(fd.as_fd(), name, flags) {
+        if let Err(error) = sys::attach(fd, name, libc::IFF_TAP | libc::IFF_NO_PI | header) {
             return match error.raw_os_error() {
-                Some(libc::EBUSY) => Err(Error::Busy(name.to_owned())),
-                Some(libc::EINVAL) => Err(Error::NotTap(name.to_owned())),
+                Some(libc::EBUSY) => Err(Error::Busy(name.clone())),
+                Some(libc::EINVAL) => Err(Error::NotTap(name.clone())),
                 _ => Err(error).doing(format_args!("create interface {name}")),
             };
         }
-        sys::set_header_len(fd.as_fd(), virtio::HEADER_LEN)
-            .and_then(|()| sys::set_offloads(fd.as_fd(), features))
-            .doing(format_args!("set the offloads of {name}"))?;
-        Ok(Self {
-            fd,
-            name: name.to_owned(),
-            offloads,
-        })
+        sys::set_header_len(fd, virtio::HEADER_LEN)
+            .and_then(|()| sys::set_offloads(fd, features))
+            .doing(format_args!("set the offloads of {name}"))
     }
 
     /// The name that the interface was opened by.

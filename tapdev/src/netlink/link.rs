@@ -22,6 +22,8 @@ pub struct Link {
     pub index: u32,
     /// Its name.
     pub name: String,
+    /// A free-form description.
+    pub alias: Option<String>,
     /// Its Ethernet address, if it has one.
     pub mac: Option<Mac>,
     /// The longest IP packet that it carries.
@@ -59,6 +61,7 @@ impl Link {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok(),
+                LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Controller(index) => link.master = Some(index),
                 LinkAttribute::Stats64(stats) => {
@@ -115,12 +118,27 @@ impl Netlink {
 
     /// Switches an interface on or off.
     pub fn set_up(&mut self, index: u32, up: bool) -> Result<()> {
+        self.set_flag(index, LinkFlags::Up, up)
+    }
+
+    /// Makes an interface accept every multicast frame, or only those of groups that it joined.
+    pub fn set_all_multicast(&mut self, index: u32, on: bool) -> Result<()> {
+        self.set_flag(index, LinkFlags::Allmulti, on)
+    }
+
+    fn set_flag(&mut self, index: u32, flag: LinkFlags, on: bool) -> Result<()> {
         let mut message = by_index(index);
-        message.header.change_mask = LinkFlags::Up;
-        message.header.flags.set(LinkFlags::Up, up);
-        let state = if up { "up" } else { "down" };
+        message.header.change_mask = flag;
+        message.header.flags.set(flag, on);
+        let verb = if on { "set" } else { "clear" };
         let result = self.request(SetLink(message), 0).map(drop);
-        result.doing(format_args!("set interface {index} {state}"))
+        result.doing(format_args!("{verb} the flag {flag} on interface {index}"))
+    }
+
+    /// Sets the description that `ip link` shows.
+    pub fn set_alias(&mut self, index: u32, alias: &str) -> Result<()> {
+        let attribute = LinkAttribute::IfAlias(alias.into());
+        self.set(index, attribute, format_args!("the description"))
     }
 
     /// Sets an interface's MTU.
