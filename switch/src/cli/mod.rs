@@ -1,0 +1,125 @@
+//! The command line.
+
+mod logging;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Args, Parser};
+use usnet_vfio::PciAddress;
+
+use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Settings};
+use crate::setup::{self, Machine};
+
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// The exit status for a command line that cannot be understood. Any other failure gives 1.
+const USAGE: u8 = 2;
+
+/// A memory-safe switch that shares one network card and address between services and the kernel
+#[derive(Debug, Parser)]
+#[command(name = "usnetd", version)]
+enum Command {
+    /// Drive a card, and switch its frames between services and the kernel
+    Run {
+        #[command(flatten)]
+        options: Box<Options>,
+        /// Check the flags and the file, and exit
+        #[arg(long)]
+        check: bool,
+    },
+    /// List the cards and check that this machine can run them; changes nothing
+    Doctor {
+        /// Check only this card
+        #[arg(value_name = "PCI")]
+        address: Option<PciAddress>,
+    },
+    /// Record a card's driver, addresses, routes and MTU, and hand it to vfio-pci
+    Bind {
+        /// The card's address, such as 0000:03:00.0
+        #[arg(value_name = "PCI")]
+        address: PciAddress,
+        /// Go ahead although the card carries the default route, or is in a bridge or bond
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        records: Records,
+    },
+    /// Remove what usnetd configured, and give a card back to the kernel as it was
+    Unbind {
+        /// The card's PCI address, or whatever else --nic was
+        nic: Nic,
+        #[command(flatten)]
+        records: Records,
+    },
+}
+
+#[derive(Debug, Args)]
+struct Records {
+    /// Where the card's former configuration is kept
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
+    state_dir: PathBuf,
+}
+
+/// Does what `args` say, with `daemon` standing for `usnetd run`. A failure is one line on stderr.
+pub(crate) fn main<E: std::error::Error + 'static>(
+    args: impl IntoIterator<Item = OsString>,
+    daemon: impl FnOnce(Settings) -> Result<(), E>,
+) -> ExitCode {
+    let command = match Command::try_parse_from(args) {
+        Ok(command) => command,
+        Err(error) if is_help(&error) => error.exit(),
+        Err(error) => return fail(&summarize(&error), ExitCode::from(USAGE)),
+    };
+    logging::init();
+    match execute(command, daemon) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(&error.to_string(), ExitCode::FAILURE),
+    }
+}
+
+fn execute<E: std::error::Error + 'static>(
+    command: Command,
+    daemon: impl FnOnce(Settings) -> Result<(), E>,
+) -> Outcome {
+    let out = &mut io::stdout();
+    match command {
+        Command::Run { options, check } => {
+            let settings = Settings::load(*options)?;
+            if check {
+                writeln!(out, "The settings are valid: {settings}")?;
+            } else {
+                daemon(settings)?;
+            }
+        }
+        Command::Doctor { address } => setup::doctor(&Machine::default(), address, out)?,
+        Command::Bind {
+            address,
+            force,
+            records,
+        } => setup::bind(address, force, &records.state_dir, out)?,
+        Command::Unbind { nic, records } => setup::unbind(&nic, &records.state_dir, out)?,
+    }
+    Ok(())
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+}
+
+/// Clap's message and tips on one line, without the usage text.
+fn summarize(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let parts = text.trim_start_matches("error: ").split("\n\n");
+    let parts = parts.filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let parts = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
+    parts.collect::<Vec<_>>().join("; ")
+}
+
+fn fail(message: &str, status: ExitCode) -> ExitCode {
+    let _ = writeln!(io::stderr(), "usnetd: {}", logging::printable(message));
+    status
+}

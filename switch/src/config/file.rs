@@ -1,0 +1,126 @@
+//! Reading the TOML file, with errors that point at the line and suggest the fix.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::marker::PhantomData;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::Deserialize;
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
+
+use super::values::{BadValue, suggest};
+use super::{Error, Options};
+
+const MAX_LEN: u64 = 1 << 20;
+
+pub(super) fn read(path: &Path) -> Result<Options, Error> {
+    let text = read_text(path).map_err(|cause| Error::Read {
+        path: path.to_owned(),
+        cause,
+    })?;
+    toml::from_str(&text).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        Error::File {
+            path: path.to_owned(),
+            line: 1 + text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count(),
+            message: reword(error.message()),
+        }
+    })
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if File::open(path)?
+        .take(MAX_LEN + 1)
+        .read_to_end(&mut bytes)? as u64
+        > MAX_LEN
+    {
+        return Err(io::Error::other("it is longer than 1 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text; save it as such"))
+}
+
+/// Puts serde's messages in the terms of this file.
+fn reword(message: &str) -> String {
+    if let Some(rest) = message.strip_prefix("unknown field `")
+        && let Some((key, expected)) = rest.rsplit_once("`, expected")
+    {
+        let quoted = expected.split('`').skip(1).step_by(2);
+        let keys: Vec<&str> = quoted.filter(|key| !key.contains('_')).collect();
+        return format!("unknown key {key:?}; {}", suggest(key, &keys));
+    }
+    match message {
+        "invalid type: map, expected a sequence" => {
+            "this table can be repeated, so its name takes double brackets: [[...]]".into()
+        }
+        _ => message.replace("missing field", "missing key"),
+    }
+}
+
+/// Reads a string or an integer as the flag of the same name would be read.
+pub(super) struct Scalar<T>(pub(super) PhantomData<T>);
+
+impl<T: FromStr<Err = BadValue>> Visitor<'_> for Scalar<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string or a whole number")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+}
+
+macro_rules! deserialize_from_str {
+    ($($type:ty),*) => {$(
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                input.deserialize_any(super::file::Scalar(std::marker::PhantomData))
+            }
+        }
+    )*};
+}
+pub(super) use deserialize_from_str;
+
+/// Reads a list, whose brackets may be left out around a single value.
+pub(super) fn one_or_many<'de, D, T>(input: D) -> Result<Vec<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    struct List<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a value or a list of values")
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+            Ok(vec![T::deserialize(text.into_deserializer())?])
+        }
+
+        fn visit_i64<E: de::Error>(self, number: i64) -> Result<Vec<T>, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(items))
+        }
+    }
+
+    input.deserialize_any(List(PhantomData))
+}

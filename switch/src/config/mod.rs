@@ -1,0 +1,223 @@
+//! What `usnetd run` is told: flags and a TOML file, merged and checked into [`Settings`].
+
+mod accounts;
+mod file;
+mod options;
+mod policy;
+mod port_rule;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use ipnet::IpNet;
+
+pub(crate) use self::accounts::{Account, user_name};
+pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
+pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
+pub(crate) use self::port_rule::PortRule;
+pub(crate) use self::values::{Closed, Nic};
+
+/// The longest path that fits a Unix socket's address.
+const MAX_SOCKET_PATH: usize = 107;
+
+/// The settings cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{}:{line}: {message}", path.display())]
+    File {
+        path: PathBuf,
+        line: usize,
+        message: String,
+    },
+    #[error("no card is named: give --nic, or the key `nic` in the file given with --config")]
+    NoNic,
+    #[error("gateway {0} is in none of the addresses' networks; check it and their prefix lengths")]
+    GatewayOffLink(IpAddr),
+    #[error("gateway {0} is one of this host's addresses; give the router's")]
+    GatewayIsOurs(IpAddr),
+    #[error("gateways {0} and {1} are of one family; give one for IPv4 and one for IPv6")]
+    TwoGateways(IpAddr, IpAddr),
+    #[error("{0} is given twice; each needs its own")]
+    Duplicate(String),
+    #[error("IPv6 needs an MTU of at least 1280, not {0}")]
+    MtuTooSmallForIpv6(u32),
+    #[error("{cpus} CPUs are listed for {workers} workers; list one for each")]
+    CpuCount { cpus: usize, workers: usize },
+    #[error("socket path {0:?} must have 1 to {MAX_SOCKET_PATH} bytes")]
+    SocketPath(PathBuf),
+}
+
+/// Everything that the daemon was told, with defaults filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Settings {
+    pub(crate) nic: Nic,
+    /// The name of the kernel's interface.
+    pub(crate) interface: String,
+    pub(crate) addresses: Vec<IpNet>,
+    pub(crate) gateways: Vec<IpAddr>,
+    pub(crate) mtu: Option<u32>,
+    pub(crate) socket: PathBuf,
+    pub(crate) legacy_socket: Option<PathBuf>,
+    pub(crate) state_dir: PathBuf,
+    pub(crate) allow_group: Option<u32>,
+    pub(crate) user: Option<Account>,
+    pub(crate) closed: Closed,
+    pub(crate) cleanup_on_exit: bool,
+    pub(crate) workers: usize,
+    pub(crate) busy_poll: bool,
+    /// The CPU of each worker, or nothing if they are not pinned.
+    pub(crate) cpus: Vec<usize>,
+    pub(crate) kernel_ports: Vec<PortRule>,
+    pub(crate) grants: Vec<Grant>,
+    pub(crate) quotas: Quotas,
+    pub(crate) endpoints: Vec<Endpoint>,
+    flags: Options,
+}
+
+impl Settings {
+    /// Reads the file that `flags` name, if any, and lets the flags win over it.
+    pub(crate) fn load(flags: Options) -> Result<Self, Error> {
+        let options = match &flags.config {
+            Some(path) => flags.clone().or(file::read(path)?),
+            None => flags.clone(),
+        };
+        let cpus: Vec<usize> = options.cpus.iter().map(|cpu| cpu.0).collect();
+        let settings = Self {
+            nic: options.nic.ok_or(Error::NoNic)?,
+            interface: options.interface.unwrap_or_default().0,
+            addresses: options.address.iter().map(|address| address.0).collect(),
+            gateways: options.gateway.iter().map(|gateway| gateway.0).collect(),
+            mtu: options.mtu.map(|mtu| mtu.0),
+            socket: options
+                .socket
+                .unwrap_or_else(usnet_channel::control::socket_path),
+            legacy_socket: options.legacy_socket,
+            state_dir: options.state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
+            allow_group: options.allow_group.map(|group| group.0),
+            user: options.user,
+            closed: options.closed.unwrap_or_default(),
+            cleanup_on_exit: options.cleanup_on_exit.unwrap_or(false),
+            workers: options.workers.map_or(cpus.len().max(1), |count| count.0),
+            busy_poll: options.busy_poll.unwrap_or(false),
+            cpus,
+            kernel_ports: options.kernel_port,
+            grants: options.grant,
+            quotas: Quotas::new(options.quota),
+            endpoints: options.endpoint,
+            flags,
+        };
+        settings.check_addresses()?;
+        settings.check_names()?;
+        match (settings.cpus.len(), settings.workers) {
+            (cpus, workers) if cpus != 0 && cpus != workers => {
+                Err(Error::CpuCount { cpus, workers })
+            }
+            _ => Ok(settings),
+        }
+    }
+
+    /// Reads the file again. Only kernel ports, grants and quotas change while the daemon runs.
+    pub(crate) fn reload(&self) -> Result<Self, Error> {
+        let fresh = Self::load(self.flags.clone())?;
+        let reloaded = Self {
+            kernel_ports: fresh.kernel_ports.clone(),
+            grants: fresh.grants.clone(),
+            quotas: fresh.quotas.clone(),
+            ..self.clone()
+        };
+        if reloaded != fresh {
+            log::warn!("changes to anything but kernel-port, grant and quota wait for a restart");
+        }
+        Ok(reloaded)
+    }
+
+    fn check_addresses(&self) -> Result<(), Error> {
+        let ips = || self.addresses.iter().map(IpNet::addr);
+        let endpoints = self
+            .endpoints
+            .iter()
+            .filter_map(|endpoint| endpoint.address);
+        distinct(ips().chain(endpoints).map(|ip| format!("address {ip}")))?;
+        for (at, &gateway) in self.gateways.iter().enumerate() {
+            let same_family = |ip: &IpAddr| ip.is_ipv4() == gateway.is_ipv4();
+            if let Some(other) = self.gateways[..at].iter().copied().find(same_family) {
+                return Err(Error::TwoGateways(other, gateway));
+            }
+            if ips().any(|ip| ip == gateway) {
+                return Err(Error::GatewayIsOurs(gateway));
+            }
+            // A host with a lone /32 or /128 has its router outside its network.
+            let reaches = |net: &IpNet| {
+                net.contains(&gateway)
+                    || (same_family(&net.addr()) && net.prefix_len() == net.max_prefix_len())
+            };
+            if ips().any(|ip| same_family(&ip))
+                && !is_link_local(gateway)
+                && !self.addresses.iter().any(reaches)
+            {
+                return Err(Error::GatewayOffLink(gateway));
+            }
+        }
+        match self.mtu {
+            Some(mtu @ ..1280) if ips().any(|ip| ip.is_ipv6()) => {
+                Err(Error::MtuTooSmallForIpv6(mtu))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_names(&self) -> Result<(), Error> {
+        if self.nic.interface() == Some(&self.interface) {
+            return Err(Error::Duplicate(format!(
+                "interface name {}",
+                self.interface
+            )));
+        }
+        let endpoints = self.endpoints.iter().map(|endpoint| &endpoint.path);
+        let mut paths = endpoints.chain([&self.socket]).chain(&self.legacy_socket);
+        distinct(
+            paths
+                .clone()
+                .map(|path| format!("socket {}", path.display())),
+        )?;
+        match paths.find(|path| !(1..=MAX_SOCKET_PATH).contains(&path.as_os_str().len())) {
+            Some(path) => Err(Error::SocketPath(path.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} as {}", self.nic, self.interface)?;
+        self.addresses
+            .iter()
+            .try_for_each(|net| write!(f, ", address {net}"))?;
+        self.gateways
+            .iter()
+            .try_for_each(|ip| write!(f, ", gateway {ip}"))?;
+        self.kernel_ports
+            .iter()
+            .try_for_each(|rule| write!(f, ", kernel port {rule}"))?;
+        let (grants, endpoints) = (self.grants.len(), self.endpoints.len());
+        write!(f, "; grants: {grants}, endpoints: {endpoints}")
+    }
+}
+
+/// Whether `ip` is in fe80::/10, which every IPv6 link has without being told.
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+fn distinct(mut names: impl Iterator<Item = String>) -> Result<(), Error> {
+    let mut seen = HashSet::new();
+    let repeated = names.find(|name| !seen.insert(name.clone()));
+    repeated.map_or(Ok(()), |name| Err(Error::Duplicate(name)))
+}

@@ -1,0 +1,140 @@
+//! The flags of `usnetd run`, which are also the keys of its file.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::accounts::Group;
+use super::file::one_or_many;
+use super::policy::QuotaEntry;
+use super::values::{Cidr, Cpu, Interface, Mtu, Unicast, Workers};
+use super::{Account, Closed, Endpoint, Grant, Nic, PortRule};
+
+/// Under `/run`, because a binding does not outlive a reboot either.
+pub(crate) const DEFAULT_STATE_DIR: &str = "/run/usnetd";
+
+/// Settings as given in one place, before merging and defaults.
+#[derive(Clone, Debug, Default, PartialEq, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct Options {
+    /// The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE
+    #[arg(long)]
+    pub(super) nic: Option<Nic>,
+
+    /// An address to share between the kernel and the services; repeatable [default: those that
+    /// the card had before `usnetd bind`]
+    #[arg(long, value_name = "CIDR")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) address: Vec<Cidr>,
+
+    /// The default router; once for IPv4 and once for IPv6
+    #[arg(long, value_name = "IP")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) gateway: Vec<Unicast>,
+
+    /// A port of the kernel's to open to the wire, such as tcp:22, udp:123:192.0.2.0/24 or gre;
+    /// repeatable
+    #[arg(long, value_name = "PROTOCOL:PORT[:REMOTE_CIDR]")]
+    #[serde(alias = "kernel_port", deserialize_with = "one_or_many")]
+    pub(super) kernel_port: Vec<PortRule>,
+
+    /// What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing)
+    /// [default: reject]
+    #[arg(long, value_name = "reject|drop")]
+    pub(super) closed: Option<Closed>,
+
+    /// The name of the kernel's interface [default: usnet0]
+    #[arg(long, value_name = "NAME")]
+    pub(super) interface: Option<Interface>,
+
+    /// The MTU, up to 9000 [default: what the interface had, or 1500]
+    #[arg(long, value_name = "BYTES")]
+    pub(super) mtu: Option<Mtu>,
+
+    /// The control socket [default: $USNET_SOCKET, or /run/usnetd/control]
+    #[arg(long, value_name = "PATH")]
+    pub(super) socket: Option<PathBuf>,
+
+    /// Also serve the original usnetd's datagram protocol, on this socket
+    #[arg(long, value_name = "PATH")]
+    #[serde(alias = "legacy_socket")]
+    pub(super) legacy_socket: Option<PathBuf>,
+
+    /// The group whose members may attach services
+    #[arg(long, value_name = "GROUP")]
+    #[serde(alias = "allow_group")]
+    pub(super) allow_group: Option<Group>,
+
+    /// Become this user after start-up
+    #[arg(long, value_name = "USER[:GROUP]")]
+    pub(super) user: Option<Account>,
+
+    /// Remove the kernel's interface on exit, instead of keeping it for a restart
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", hide_possible_values = true)]
+    #[serde(alias = "cleanup_on_exit")]
+    pub(super) cleanup_on_exit: Option<bool>,
+
+    /// Forwarding threads, each with a queue pair [default: 1, or one for each of --cpus]
+    #[arg(long, value_name = "N")]
+    pub(super) workers: Option<Workers>,
+
+    /// Pin the forwarding threads to these CPUs, in order
+    #[arg(long, value_name = "CPU,...", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) cpus: Vec<Cpu>,
+
+    /// Never sleep: spend a core on each forwarding thread, for the lowest latency
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", hide_possible_values = true)]
+    #[serde(alias = "busy_poll")]
+    pub(super) busy_poll: Option<bool>,
+
+    /// Where `usnetd bind` keeps its records [default: /run/usnetd]
+    #[arg(long, value_name = "DIR")]
+    #[serde(alias = "state_dir")]
+    pub(super) state_dir: Option<PathBuf>,
+
+    /// A TOML file with any of these settings, and grants, quotas and endpoints; flags win over it
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub(super) config: Option<PathBuf>,
+
+    #[arg(skip)]
+    pub(super) grant: Vec<Grant>,
+    #[arg(skip)]
+    pub(super) quota: Vec<QuotaEntry>,
+    #[arg(skip)]
+    pub(super) endpoint: Vec<Endpoint>,
+}
+
+impl Options {
+    /// Fills what these flags leave open from `file`. A list is replaced, not extended.
+    pub(super) fn or(self, file: Self) -> Self {
+        fn list<T>(flags: Vec<T>, file: Vec<T>) -> Vec<T> {
+            if flags.is_empty() { file } else { flags }
+        }
+        Self {
+            nic: self.nic.or(file.nic),
+            address: list(self.address, file.address),
+            gateway: list(self.gateway, file.gateway),
+            kernel_port: list(self.kernel_port, file.kernel_port),
+            closed: self.closed.or(file.closed),
+            interface: self.interface.or(file.interface),
+            mtu: self.mtu.or(file.mtu),
+            socket: self.socket.or(file.socket),
+            legacy_socket: self.legacy_socket.or(file.legacy_socket),
+            allow_group: self.allow_group.or(file.allow_group),
+            user: self.user.or(file.user),
+            cleanup_on_exit: self.cleanup_on_exit.or(file.cleanup_on_exit),
+            workers: self.workers.or(file.workers),
+            cpus: list(self.cpus, file.cpus),
+            busy_poll: self.busy_poll.or(file.busy_poll),
+            state_dir: self.state_dir.or(file.state_dir),
+            config: self.config,
+            grant: file.grant,
+            quota: file.quota,
+            endpoint: file.endpoint,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+use std::io::Write;
+
+use clap::{Args, CommandFactory, Parser};
+use proptest::prelude::*;
+use tempfile::NamedTempFile;
+
+use super::*;
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    options: Options,
+}
+
+fn load_file(flags: &str, file: &NamedTempFile) -> Result<Settings, String> {
+    let line = format!("run --config {} {flags}", file.path().display());
+    let flags = Flags::try_parse_from(line.split_whitespace()).map_err(|e| e.to_string())?;
+    Settings::load(flags.options).map_err(|error| error.to_string())
+}
+
+fn load(flags: &str, text: &str) -> Result<Settings, String> {
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+    load_file(flags, &file)
+}
+
+#[test]
+fn every_flag_is_a_key() {
+    Flags::command().debug_assert();
+    let command = Options::augment_args(clap::Command::new("run"));
+    for flag in command.get_arguments().filter_map(|arg| arg.get_long()) {
+        let error = load("", &format!("{flag} = 1.5")).unwrap_err();
+        assert_eq!(error.contains("unknown key"), flag == "config", "{error}");
+    }
+}
+
+#[test]
+fn flags_win_and_the_file_fills_in() {
+    let file = "\u{feff}nic = 'TAP: a '\r\naddress = '192.0.2.1/24'\r\nbusy-poll = true\r\n\r\n\
+                kernel_port = ['TCP:22']\r\nclosed = 'Drop'\r\ncpus = [2, 3]\r\nuser = 'root'\r\n";
+    let settings = load("--kernel-port udp:53 --busy-poll=false", file).unwrap();
+    assert_eq!(settings.nic, Nic::Tap("a".into()));
+    assert_eq!(settings.addresses, ["192.0.2.1/24".parse().unwrap()]);
+    assert_eq!(settings.kernel_ports, ["udp:53".parse().unwrap()]);
+    assert_eq!((settings.busy_poll, settings.closed), (false, Closed::Drop));
+    assert_eq!((settings.workers, &*settings.interface), (2, "usnet0"));
+    assert_eq!(settings.user, Some(Account { uid: 0, gid: 0 }));
+}
+
+#[test]
+fn errors_name_the_line_and_the_fix() {
+    for (text, expected) in [
+        (
+            "\n\nadress = 1",
+            ":3: unknown key \"adress\"; did you mean `address`?",
+        ),
+        ("kernel_ports = []", "did you mean `kernel-port`?"),
+        (
+            "closed = 'dorp'",
+            ":1: unknown answer \"dorp\"; did you mean `drop`?",
+        ),
+        ("nic = 'modle:x'", "did you mean `model`?"),
+        ("nic = 'eth0'", "macvtap:IFACE"),
+        (
+            "address = [\n'192.0.2.1/24',\n'192.0.2.3']",
+            ":3: 192.0.2.3 lacks its prefix",
+        ),
+        ("address = '192.0.2.0/24'", "names a whole network"),
+        ("kernel-port = 22", "as in tcp:22"),
+        ("kernel-port = 'tcp:65536'", "from 1 to 65535"),
+        ("kernel-port = 'sctp:9'", "leave out the port"),
+        ("user = 4294967295", "is not in /etc/passwd"),
+        ("\n[[grant]]\nports = 'tcp:80'", ":2: a grant needs either"),
+        (
+            "[[grant]]\nuser = 1\nport = 'tcp:80'",
+            ":3: unknown key \"port\"; did you mean `ports`?",
+        ),
+        ("[quota]\nflows = 1", "double brackets"),
+        (
+            "address = '192.0.2.1/25'\ngateway = '192.0.2.200'",
+            "in none of the addresses'",
+        ),
+        ("gateway = ['192.0.2.2', '192.0.2.3']", "of one family"),
+        (
+            "socket = '/a'\nlegacy-socket = '/a'",
+            "socket /a is given twice",
+        ),
+        ("workers = 2\ncpus = 1", "1 CPUs are listed for 2 workers"),
+        ("interface = 'a'", "interface name a is given twice"),
+        (&"#".repeat(2 << 20), "longer than 1 MiB"),
+        (&format!("cpus = {}", "[".repeat(100_000)), ":1: "),
+    ] {
+        let error = load("--nic tap:a", text).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+        assert_eq!(error.lines().count(), 1, "{error}");
+    }
+}
+
+#[test]
+fn a_users_quota_wins_over_everybodys() {
+    let file = "[[quota]]\nuser = 7\nflows = 1\n[[quota]]\nflows = 2\nclaims = 3";
+    let quotas = load("--nic tap:a", file).unwrap().quotas;
+    assert_eq!((quotas.of(7).flows, quotas.of(7).claims), (1, 3));
+    assert_eq!((quotas.of(8).flows, quotas.of(8).channels), (2, 1024));
+}
+
+#[test]
+fn a_reload_changes_only_the_policy() {
+    let file = NamedTempFile::new().unwrap();
+    let settings = load_file("--nic tap:a", &file).unwrap();
+    std::fs::write(&file, "mtu = 9000\nkernel-port = 'tcp:22'").unwrap();
+    let reloaded = settings.reload().unwrap();
+    assert_eq!((reloaded.mtu, reloaded.kernel_ports.len()), (None, 1));
+}
+
+#[test]
+fn port_rules_take_remote_addresses_and_ports() {
+    for (text, canonical) in [
+        (" Tcp : 22 ", "tcp:22"),
+        ("tcp:22:192.0.2.9/24", "tcp:22:192.0.2.0/24"),
+        ("udp:123:192.0.2.9:123", "udp:123:192.0.2.9/32:123"),
+        ("tcp:22:2001:db8::1:22", "tcp:22:2001:db8::1:22/128"),
+        ("tcp:22:[2001:db8::1]:22", "tcp:22:2001:db8::1/128:22"),
+        ("gre:2001:db8::/32", "gre:2001:db8::/32"),
+        ("proto253", "proto253"),
+    ] {
+        assert_eq!(text.parse::<PortRule>().unwrap().to_string(), canonical);
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_port_rule_reads_back_as_it_prints(
+        text in "(tcp|udp|gre|proto[0-9]{1,3})(:([0-9]{1,5}|192.0.2.1|2001:db8::|\\PC)(/[0-9]{1,3})?){0,3}"
+    ) {
+        if let Ok(rule) = text.parse::<PortRule>() {
+            prop_assert_eq!(rule.to_string().parse::<PortRule>().unwrap(), rule);
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The kernel's interface, `usnet0`: setting it up, following it, repairing it and removing it.
+//!
+//! The interface is the source of truth. What the settings ask for is put back when it goes
+//! missing; whatever else appears there, from DHCP, a router or an administrator, is followed.
+
+mod backoff;
+mod plan;
+pub(crate) mod record;
+mod takeover;
+mod view;
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use usnet_channel::Network;
+use usnet_tapdev::{Link, Mac, Netlink, Tap, TapOptions, Watcher};
+
+use self::backoff::Backoff;
+pub(crate) use self::plan::Plan;
+use self::record::Snapshot;
+pub(crate) use self::takeover::Takeover;
+use self::view::View;
+use crate::config::Nic;
+
+/// Notices come in bursts, and each look lists every route.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// Older kernels do not announce multicast groups, so those are also read this often.
+const GROUP_INTERVAL: Duration = Duration::from_secs(1);
+
+const TAP_OPTIONS: TapOptions = TapOptions {
+    persistent: true,
+    offloads: true,
+};
+
+/// The host's network configuration could not be read or changed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Network(#[from] usnet_tapdev::Error),
+    #[error("cannot use {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("{} is not a record that this usnetd can read ({reason}); use the usnetd that wrote it, or delete it", path.display())]
+    Record { path: PathBuf, reason: String },
+    #[error("a running usnetd holds {0}; stop it first")]
+    InUse(Nic),
+    #[error("{0} is not an Ethernet interface of its own; name one that is in no bridge or bond")]
+    Unsuitable(String),
+}
+
+impl Error {
+    fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        let path = path.into();
+        |cause| Self::File { path, cause }
+    }
+}
+
+/// What becomes of the interface when its [`Kernel`] is dropped.
+enum Exit {
+    Keep,
+    Remove,
+    /// It is an earlier daemon's, and goes back to how it was found.
+    Restore(Snapshot),
+}
+
+/// Looks after the kernel's interface. Call [`poll`](Self::poll) when this is readable, and at
+/// its [`deadline`](Self::deadline).
+pub(crate) struct Kernel {
+    plan: Plan,
+    mac: Mac,
+    tap: Tap,
+    netlink: Netlink,
+    watcher: Watcher,
+    carrier: bool,
+    network: Network,
+    all_addresses: Vec<IpNet>,
+    groups: Vec<IpAddr>,
+    resumed: bool,
+    last_look: Instant,
+    next_look: Option<Instant>,
+    next_groups: Instant,
+    repairs: Backoff,
+    exit: Exit,
+}
+
+impl Kernel {
+    /// Creates the interface, or adopts an earlier daemon's, and configures it with its carrier off.
+    /// Until [`commit`](Self::commit), dropping the result undoes all of that.
+    pub(crate) fn set_up(plan: Plan, mac: Mac) -> Result<(Self, Tap), Error> {
+        let (mut netlink, watcher) = (Netlink::open()?, Watcher::open()?);
+        let exit = match netlink.find_link(&plan.interface)? {
+            Some(link) => Exit::Restore(Snapshot::take(&mut netlink, &link)?),
+            None => Exit::Remove,
+        };
+        let now = Instant::now();
+        let mut kernel = Self {
+            tap: Tap::open(&plan.interface, TAP_OPTIONS)?,
+            plan,
+            mac,
+            netlink,
+            watcher,
+            carrier: false,
+            network: Network::default(),
+            all_addresses: Vec::new(),
+            groups: Vec::new(),
+            resumed: matches!(exit, Exit::Restore(_)),
+            last_look: now,
+            next_look: None,
+            next_groups: now,
+            repairs: Backoff::new(now),
+            exit,
+        };
+        let link = kernel.prepare()?;
+        let view = View::read(&mut kernel.netlink, link.clone())?;
+        kernel.plan.remove_stale(&mut kernel.netlink, &view)?;
+        let view = View::read(&mut kernel.netlink, link)?;
+        for fix in kernel.plan.fixes(&view, mac) {
+            fix.apply(&mut kernel.netlink, view.link.index)?;
+        }
+        kernel.look(now)?;
+        kernel.read_groups(now);
+        let tap = kernel.tap.try_clone()?;
+        Ok((kernel, tap))
+    }
+
+    /// Sets what is set only once on a new interface.
+    fn prepare(&mut self) -> Result<Link, Error> {
+        self.tap.set_carrier(self.carrier)?;
+        let index = self.netlink.link(&self.plan.interface)?.index;
+        self.netlink.set_alias(index, &alias(&self.plan.nic))?;
+        self.netlink.set_mtu(index, self.plan.mtu)?;
+        Ok(self.netlink.link(&self.plan.interface)?)
+    }
+
+    /// Start-up has succeeded: from now on the interface outlives the daemon, unless told otherwise.
+    pub(crate) fn commit(&mut self) {
+        self.exit = if self.plan.remove_on_exit {
+            Exit::Remove
+        } else {
+            Exit::Keep
+        };
+    }
+
+    /// Shows the card's link on the interface. The next [`poll`](Self::poll) reports the change.
+    pub(crate) fn set_carrier(&mut self, up: bool) {
+        if std::mem::replace(&mut self.carrier, up) != up {
+            self.next_look = Some(self.last_look);
+            if let Err(error) = self.tap.set_carrier(up) {
+                log::warn!("{error}");
+            }
+        }
+    }
+
+    /// Follows and repairs. Returns whether the network, the addresses or the groups changed.
+    pub(crate) fn poll(&mut self, now: Instant) -> bool {
+        if self.watcher.changed().unwrap_or(true) {
+            self.look_by(self.last_look + MIN_INTERVAL);
+        }
+        let mut changed = false;
+        if self.next_look.take_if(|due| *due <= now).is_some() {
+            self.last_look = now;
+            self.next_groups = now;
+            changed = self.look(now).unwrap_or_else(|error| {
+                log::warn!("{error}");
+                self.look_by(now + GROUP_INTERVAL);
+                false
+            });
+        }
+        changed | (self.next_groups <= now && self.read_groups(now))
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.next_look
+            .map_or(self.next_groups, |due| due.min(self.next_groups))
+    }
+
+    /// The interface, as services are told of it.
+    pub(crate) fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// The interface's addresses, with those that duplicate address detection has not passed.
+    pub(crate) fn all_addresses(&self) -> &[IpNet] {
+        &self.all_addresses
+    }
+
+    /// Whether an earlier daemon had left the interface, so that connections may be under way.
+    pub(crate) fn resumed(&self) -> bool {
+        self.resumed
+    }
+
+    /// What the card's interface was called under the kernel's driver.
+    pub(crate) fn former_name(&self) -> Option<&str> {
+        self.plan.former_name.as_deref()
+    }
+
+    /// The multicast groups that the kernel has joined on the interface.
+    pub(crate) fn groups(&self) -> &[IpAddr] {
+        &self.groups
+    }
+
+    fn look_by(&mut self, time: Instant) {
+        self.next_look = Some(self.next_look.map_or(time, |due| due.min(time)));
+    }
+
+    fn look(&mut self, now: Instant) -> Result<bool, Error> {
+        let mut view = self.read_view()?;
+        if !self.plan.fixes(&view, self.mac).is_empty() {
+            if self.repairs.allows(now) {
+                self.repair(&view, now);
+                view = self.read_view()?;
+            }
+            self.look_by(self.repairs.next().max(now + MIN_INTERVAL));
+        }
+        let network = view.network(self.mac, self.carrier);
+        if network.addresses != self.network.addresses {
+            log::info!(
+                "{} has the addresses {:?}",
+                network.interface,
+                network.addresses
+            );
+        }
+        let all_addresses: Vec<IpNet> = view.addresses.iter().map(|address| address.net).collect();
+        let changed = network != self.network || all_addresses != self.all_addresses;
+        (self.network, self.all_addresses) = (network, all_addresses);
+        Ok(changed)
+    }
+
+    fn read_view(&mut self) -> Result<View, Error> {
+        let link = match self.netlink.find_link(&self.plan.interface)? {
+            Some(link) => link,
+            None => {
+                log::warn!("{} is gone; creating it again", self.plan.interface);
+                self.tap.attach()?;
+                self.tap.set_persistent(true)?;
+                self.prepare()?
+            }
+        };
+        View::read(&mut self.netlink, link)
+    }
+
+    fn repair(&mut self, view: &View, now: Instant) {
+        let name = &self.plan.interface;
+        for fix in self.plan.fixes(view, self.mac) {
+            match fix.apply(&mut self.netlink, view.link.index) {
+                Ok(()) => log::warn!("{name} was changed from outside; restored {fix}"),
+                Err(error) => log::warn!("{name} lacks {fix}: {error}"),
+            }
+        }
+        let pause = self.repairs.record(now);
+        if !pause.is_zero() {
+            log::warn!(
+                "{name} keeps being changed, so the next repair waits {pause:?}; \
+                 tell the network manager to leave it alone"
+            );
+        }
+    }
+
+    fn read_groups(&mut self, now: Instant) -> bool {
+        self.next_groups = now + GROUP_INTERVAL;
+        usnet_tapdev::multicast_groups(self.network.index)
+            .is_ok_and(|groups| std::mem::replace(&mut self.groups, groups) != self.groups)
+    }
+
+    fn leave(&mut self) -> Result<(), Error> {
+        let Some(link) = self.netlink.find_link(&self.plan.interface)? else {
+            return Ok(());
+        };
+        match &self.exit {
+            Exit::Keep => Ok(()),
+            Exit::Restore(before) if !matches!(self.plan.nic, Nic::Macvtap(_)) => {
+                let view = View::read(&mut self.netlink, link)?;
+                view.remove_ours(&mut self.netlink, |_| true, |_| true)?;
+                before.restore(&mut self.netlink, &view.link)
+            }
+            _ => Ok(self.netlink.delete_link(link.index)?),
+        }
+    }
+}
+
+impl AsFd for Kernel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watcher.as_fd()
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        if let Err(error) = self.leave() {
+            log::error!("{error}");
+        }
+    }
+}
+
+/// The description that ties an interface to its card, for `ip link` and for `usnetd unbind`.
+fn alias(nic: &Nic) -> String {
+    format!("usnetd {nic}")
+}
+
+/// Removes the interface that a daemon on `nic` left behind, and says whether there was one.
+pub(crate) fn remove_interface(nic: &Nic) -> Result<bool, Error> {
+    let alias = Some(alias(nic));
+    let Some(link) = Netlink::open()?
+        .links()?
+        .into_iter()
+        .find(|link| link.alias == alias)
+    else {
+        return Ok(false);
+    };
+    match Tap::open(&link.name, TAP_OPTIONS) {
+        Err(usnet_tapdev::Error::Busy(_)) => return Err(Error::InUse(nic.clone())),
+        result => result?.set_persistent(false)?,
+    }
+    Ok(true)
+}

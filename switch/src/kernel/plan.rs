@@ -1,0 +1,185 @@
+//! What the interface should have, and the steps from what it has to that.
+
+use std::fmt;
+
+use ipnet::IpNet;
+use usnet_tapdev::{Address, Mac, Netlink, Route};
+
+use super::Error;
+use super::record::{Record, Snapshot};
+use super::view::View;
+use crate::config::{Nic, Settings, is_link_local};
+
+/// The `proto` of the daemon's addresses and routes, by which the next daemon knows them.
+pub(super) const MARK: u8 = 117;
+pub(super) const MAX_MTU: u32 = 9000;
+const DEFAULT_MTU: u32 = 1500;
+
+/// What the settings and the card's record ask of the kernel's interface.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) mtu: u32,
+    /// What the card's interface was called under the kernel's driver.
+    pub(crate) former_name: Option<String>,
+    pub(super) nic: Nic,
+    pub(super) interface: String,
+    pub(super) remove_on_exit: bool,
+    addresses: Vec<IpNet>,
+    /// One per destination, those on the link first.
+    routes: Vec<Route>,
+}
+
+impl Plan {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
+        let record = Record::load(&settings.state_dir, &settings.nic)?;
+        let former = record.and_then(|record| record.interface);
+        let present = Netlink::open()?.find_link(&settings.interface)?;
+        let mtu = (settings.mtu)
+            .or(present.map(|link| link.mtu))
+            .or(former.as_ref().map(|former| former.mtu));
+        let mut plan = Self {
+            mtu: mtu.unwrap_or(DEFAULT_MTU).min(MAX_MTU),
+            former_name: former.as_ref().map(|former| former.name.clone()),
+            nic: settings.nic.clone(),
+            interface: settings.interface.clone(),
+            remove_on_exit: settings.cleanup_on_exit || matches!(settings.nic, Nic::Macvtap(_)),
+            addresses: settings.addresses.clone(),
+            routes: Vec::new(),
+        };
+        let inherited = match former {
+            Some(former) if plan.addresses.is_empty() => plan.inherit(former),
+            _ => Vec::new(),
+        };
+        for net in plan.addresses.clone() {
+            if net.prefix_len() < net.max_prefix_len() {
+                plan.add_route(Route::on_link(0, net));
+            }
+        }
+        for &gateway in &settings.gateways {
+            let mut route = Route::default_via(0, gateway);
+            let near = plan.addresses.iter().any(|net| net.contains(&gateway));
+            route.onlink = !near && !is_link_local(gateway);
+            plan.add_route(route);
+        }
+        inherited
+            .into_iter()
+            .for_each(|route| plan.add_route(route));
+        plan.routes.sort_by_key(|route| route.gateway.is_some());
+        Ok(plan)
+    }
+
+    /// Takes over the addresses that the card had, and returns its routes.
+    fn inherit(&mut self, former: Snapshot) -> Vec<Route> {
+        for address in &former.addresses {
+            if address.lifetime.is_some() {
+                log::warn!(
+                    "{} was leased to {}, and nothing renews it: run the DHCP client on {}",
+                    address.net,
+                    former.name,
+                    self.interface
+                );
+            }
+            self.addresses.push(address.net);
+        }
+        former.routes
+    }
+
+    fn add_route(&mut self, mut route: Route) {
+        if self.routes.iter().any(|other| compete(other, &route)) {
+            return;
+        }
+        route.protocol = MARK;
+        // The lowest there is: to IPv6, 0 means 1024.
+        route.metric = u32::from(route.destination.addr().is_ipv6());
+        route
+            .source
+            .take_if(|ip| !self.addresses.iter().any(|net| net.addr() == *ip));
+        self.routes.push(route);
+    }
+
+    /// Deletes what an earlier daemon configured and this one was not asked for. A daemon that
+    /// was given no address carries on with what it finds.
+    pub(super) fn remove_stale(&self, netlink: &mut Netlink, view: &View) -> Result<(), Error> {
+        let planned = |route: &Route| self.routes.iter().find(|ours| compete(ours, route));
+        let replaces_all = !self.addresses.is_empty();
+        view.remove_ours(
+            netlink,
+            |address| replaces_all && !self.addresses.contains(&address.net),
+            |route| planned(route).map_or(replaces_all, |ours| ours.gateway != route.gateway),
+        )
+    }
+
+    /// What must be done, in order, for `view` to be as planned.
+    pub(super) fn fixes(&self, view: &View, mac: Mac) -> Vec<Fix> {
+        let link = &view.link;
+        let mut fixes = Vec::new();
+        fixes.extend((link.mac != Some(mac)).then_some(Fix::Mac(mac)));
+        fixes.extend((link.mtu > MAX_MTU).then_some(Fix::Mtu));
+        fixes.extend((!link.up).then_some(Fix::Up));
+        let present = |ip| {
+            view.addresses
+                .iter()
+                .any(|address| address.net.addr() == ip)
+        };
+        let missing = self.addresses.iter().filter(|net| !present(net.addr()));
+        fixes.extend(missing.copied().map(Fix::Address));
+        let losing = self.routes.iter().filter(|route| !wins(view, route));
+        fixes.extend(losing.copied().map(Fix::Route));
+        fixes
+    }
+}
+
+fn compete(a: &Route, b: &Route) -> bool {
+    (a.table, a.destination) == (b.table, b.destination)
+}
+
+/// Whether the best route to this one's destination leads through the interface, whoever added it.
+/// Daemons on several cards do not fight over first place.
+fn wins(view: &View, route: &Route) -> bool {
+    let rivals = view.routes.iter().filter(|other| compete(other, route));
+    let mut rivals = rivals.filter(|other| other.protocol != MARK || view.leads_here(other));
+    rivals.next().is_some_and(|best| view.leads_here(best))
+}
+
+/// One step towards the plan.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Fix {
+    Mac(Mac),
+    Mtu,
+    Up,
+    Address(IpNet),
+    Route(Route),
+}
+
+impl Fix {
+    pub(super) fn apply(self, netlink: &mut Netlink, index: u32) -> usnet_tapdev::Result<()> {
+        match self {
+            Self::Mac(mac) => netlink.set_mac(index, mac),
+            Self::Mtu => netlink.set_mtu(index, MAX_MTU),
+            Self::Up => netlink.set_up(index, true),
+            Self::Address(net) => {
+                let mut address = Address::new(index, net);
+                address.protocol = MARK;
+                netlink.add_address(&address)
+            }
+            Self::Route(mut route) => {
+                route.link = Some(index);
+                // Only a new route goes before others of the same metric.
+                netlink.delete_route(&route)?;
+                netlink.add_route(&route)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Fix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mac(_) => f.write_str("the card's MAC address"),
+            Self::Mtu => write!(f, "an MTU of at most {MAX_MTU}"),
+            Self::Up => f.write_str("the state up"),
+            Self::Address(net) => write!(f, "the address {net}"),
+            Self::Route(route) => write!(f, "the route to {route}"),
+        }
+    }
+}
