@@ -1,0 +1,248 @@
+//! Receiving.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::buffer::CAPACITY;
+use super::ring::{Ring, Word, read_barrier, write_barrier};
+use super::{ETHERNET_HEADER_LEN, Interrupt, Port, longest_frame_like};
+use crate::{Error, Packet, Pool, reg};
+
+// The second word of a descriptor, as the card writes it back.
+const DONE: u64 = 1 << 0;
+const END_OF_FRAME: u64 = 1 << 1;
+const TRANSPORT_CHECKED: u64 = 1 << 5;
+const FRAME_ERROR: u64 = 1 << 29;
+const TRANSPORT_BAD: u64 = 1 << 30;
+const IPV4_BAD: u64 = 1 << 31;
+
+/// The descriptor that the card wrote back for a frame's last page.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Received {
+    rss: u64,
+    status: u64,
+}
+
+impl Received {
+    #[inline]
+    pub(super) fn is_checksum_verified(self) -> bool {
+        self.status & (TRANSPORT_CHECKED | TRANSPORT_BAD | IPV4_BAD) == TRANSPORT_CHECKED
+    }
+
+    #[inline]
+    pub(super) fn rss_hash(self) -> Option<u32> {
+        (self.rss & 0xF != 0).then_some((self.rss >> 32) as u32)
+    }
+
+    #[inline]
+    fn len(self) -> usize {
+        usize::from((self.status >> 32 & 0xFFFF) as u16)
+    }
+}
+
+/// One of a card's receive queues.
+pub struct RxQueue {
+    port: Arc<Port>,
+    index: u32,
+    pub(super) ring: Arc<Mutex<RxRing>>,
+    pub(super) interrupt: Arc<Interrupt>,
+}
+
+impl RxQueue {
+    pub(super) fn new(
+        port: &Arc<Port>,
+        index: u32,
+        len: usize,
+        pool: &mut Pool,
+    ) -> Result<Self, Error> {
+        let ring = RxRing {
+            descriptors: Ring::new(port.device.dma_space(), len)?,
+            pages: (0..len).map_while(|_| pool.take_page()).collect(),
+            next: 0,
+            frame: Assembly::Idle,
+            is_running: false,
+        };
+        Ok(Self {
+            port: Arc::clone(port),
+            index,
+            ring: Arc::new(Mutex::new(ring)),
+            interrupt: Arc::new(Interrupt::new()?),
+        })
+    }
+
+    /// Appends whole frames to `batch`, and returns how many. It looks at no more than `limit`
+    /// pages, each of which it replaces from `pool`; frames stay in the ring while that is empty.
+    ///
+    /// # Panics
+    /// If the pool is not in the card's DMA space.
+    pub fn receive(
+        &mut self,
+        pool: &mut Pool,
+        batch: &mut VecDeque<Packet>,
+        limit: usize,
+    ) -> usize {
+        let Ok(mut ring) = self.ring.try_lock() else {
+            return 0;
+        };
+        let ring = &mut *ring;
+        assert!(
+            pool.space() == ring.descriptors.space(),
+            "the pool belongs to another card"
+        );
+        if !ring.is_running {
+            return 0;
+        }
+        let (first_slot, before) = (ring.next, batch.len());
+        let ordinary = ETHERNET_HEADER_LEN..=self.port.longest_frame().min(CAPACITY);
+        for _ in 0..limit.min(ring.descriptors.len() - 1) {
+            let Some(mut page) = ring.take_filled(pool) else {
+                break;
+            };
+            let received = page.0.received;
+            if received.status & (END_OF_FRAME | FRAME_ERROR) == END_OF_FRAME
+                && ordinary.contains(&received.len())
+                && matches!(ring.frame, Assembly::Idle)
+            {
+                page.0.len = received.len();
+                batch.push_back(page);
+            } else {
+                batch.extend(ring.frame.add(page, pool, &self.port));
+            }
+        }
+        if ring.next != first_slot {
+            write_barrier();
+            let tail = reg::RX_RING.tail.at(self.index);
+            self.port.device.write(tail.0, ring.tail());
+        }
+        batch.len() - before
+    }
+
+    /// Asks for one interrupt, at the next frame received or sent by this queue pair. Returns
+    /// false if frames are waiting already. The interrupt makes the descriptor readable.
+    pub fn arm(&mut self) -> bool {
+        // If the card is being reset, the descriptor is signalled when that is over.
+        match self.ring.try_lock() {
+            Ok(ring) if ring.is_running => {
+                self.port.device.write(reg::EIMS.0, 1 << self.index);
+                ring.descriptors.read(ring.next, Word::Second) & DONE == 0
+            }
+            _ => true,
+        }
+    }
+
+    /// Sleeps until this queue pair may have something to do, or for `timeout`.
+    pub fn wait(&mut self, timeout: Duration) {
+        if self.arm() {
+            self.interrupt.wait(timeout);
+            self.interrupt.clear();
+        }
+    }
+}
+
+impl AsFd for RxQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.interrupt.as_fd()
+    }
+}
+
+/// A ring with a page behind every descriptor, always.
+pub(super) struct RxRing {
+    pub(super) descriptors: Ring,
+    pages: Box<[Packet]>,
+    /// The slot that the card fills next.
+    next: usize,
+    frame: Assembly,
+    pub(super) is_running: bool,
+}
+
+impl RxRing {
+    /// Makes every page ready for a card that starts at slot 0.
+    pub(super) fn rewind(&mut self) {
+        for (slot, page) in self.pages.iter().enumerate() {
+            offer(&self.descriptors, slot, page);
+        }
+        self.next = 0;
+        self.frame = Assembly::Idle;
+        write_barrier();
+    }
+
+    /// One slot is always kept from the card, because a full ring would look like an empty one.
+    pub(super) fn tail(&self) -> u32 {
+        self.descriptors.register_value(self.next.wrapping_sub(1))
+    }
+
+    #[inline]
+    fn take_filled(&mut self, pool: &mut Pool) -> Option<Packet> {
+        let slot = self.next;
+        let status = self.descriptors.read(slot, Word::Second);
+        if status & DONE == 0 {
+            return None;
+        }
+        read_barrier();
+        let rss = self.descriptors.read(slot, Word::First);
+        let held = self.pages.get_mut(slot)?;
+        let mut filled = mem::replace(held, pool.take_page()?);
+        offer(&self.descriptors, slot, held);
+        self.next = self.descriptors.wrap(slot + 1);
+        filled.0.received = Received { rss, status };
+        Some(filled)
+    }
+}
+
+#[inline]
+fn offer(descriptors: &Ring, slot: usize, page: &Packet) {
+    descriptors.write(slot, Word::First, page.0.buffer.iova());
+    descriptors.write(slot, Word::Second, 0);
+}
+
+/// A frame that spans descriptors, so far.
+enum Assembly {
+    Idle,
+    Begun(Packet),
+    /// It was dropped, and so are its remaining pages.
+    Discarded,
+}
+
+impl Assembly {
+    /// Takes any page that is not simply a good frame, and believes none of the card's lengths.
+    #[inline(never)]
+    fn add(&mut self, mut page: Packet, pool: &mut Pool, port: &Port) -> Option<Packet> {
+        let received = page.0.received;
+        let is_last = received.status & END_OF_FRAME != 0;
+        page.0.len = received.len().min(CAPACITY);
+        let if_dropped = if is_last { Self::Idle } else { Self::Discarded };
+        let mut frame = match mem::replace(self, if_dropped) {
+            Self::Idle => page,
+            Self::Begun(mut frame) => {
+                frame.append(page);
+                frame
+            }
+            Self::Discarded => {
+                pool.put(page);
+                return None;
+            }
+        };
+
+        let is_sound = if is_last {
+            received.status & FRAME_ERROR == 0 && (1..=CAPACITY).contains(&received.len())
+        } else {
+            received.len() == CAPACITY
+        };
+        if !is_sound || frame.len() < ETHERNET_HEADER_LEN {
+            port.rx_errors.add(1);
+        } else if frame.frame_len() > longest_frame_like(&frame, port.longest_frame()) {
+            port.rx_too_long.add(1);
+        } else if is_last {
+            frame.0.received = received;
+            return Some(frame);
+        } else {
+            *self = Self::Begun(frame);
+            return None;
+        }
+        pool.put(frame);
+        None
+    }
+}

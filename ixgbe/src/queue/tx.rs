@@ -1,0 +1,301 @@
+//! Transmitting.
+
+use std::collections::VecDeque;
+use std::iter;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use super::buffer::CAPACITY;
+use super::offload::Plan;
+use super::ring::{Ring, Word, read_barrier, write_barrier};
+use super::{ETHERNET_HEADER_LEN, Port, longest_frame_like};
+use crate::{Error, Packet, Pool, reg};
+
+// The second word of a data descriptor.
+const DATA: u64 = 3 << 20 | 1 << 25 | 1 << 29;
+const END_OF_FRAME: u64 = 1 << 24;
+const REPORT: u64 = 1 << 27;
+const DONE: u64 = 1 << 32;
+const PAYLOAD_LEN_SHIFT: u32 = 46;
+
+/// Ethernet's minimum without the CRC.
+const SHORTEST_FRAME: usize = 60;
+
+/// The queue hangs if 40 descriptors pass without a request for a report.
+const REPORT_INTERVAL: usize = 32;
+
+/// One of a card's transmit queues.
+pub struct TxQueue {
+    port: Arc<Port>,
+    index: u32,
+    pub(super) ring: Arc<Mutex<TxRing>>,
+    room: usize,
+}
+
+impl TxQueue {
+    /// The most descriptors that one packet may take: one for each page and foreign range, and one
+    /// for an offload request.
+    pub const MAX_DESCRIPTORS: usize = 38;
+
+    pub(super) fn new(port: &Arc<Port>, index: u32, len: usize) -> Result<Self, Error> {
+        let ring = TxRing {
+            descriptors: Ring::new(port.device.dma_space(), len)?,
+            packets: iter::repeat_with(|| None).take(len).collect(),
+            abandoned: Vec::new(),
+            reports: VecDeque::with_capacity(len),
+            oldest: 0,
+            unreported: 0,
+            next: 0,
+            last_command: 0,
+            context: None,
+            is_running: false,
+        };
+        Ok(Self {
+            port: Arc::clone(port),
+            index,
+            ring: Arc::new(Mutex::new(ring)),
+            room: len - 1,
+        })
+    }
+
+    /// Whether the link was up at the last [`Card::upkeep`](crate::Card::upkeep).
+    #[inline]
+    pub fn is_link_up(&self) -> bool {
+        self.port.is_link_up.load(Relaxed)
+    }
+
+    /// The free descriptors after the last [`Self::send`] or [`Self::reclaim`].
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    /// Sends from the front of `batch` until the ring is full, and returns how many it sent.
+    /// Packets that have left the card by now are put in `pool`.
+    ///
+    /// Short frames are padded. A packet that the card cannot send, or any packet while the link
+    /// is down, is counted and put in `pool` too.
+    pub fn send(&mut self, pool: &mut Pool, batch: &mut VecDeque<Packet>) -> usize {
+        let Ok(mut ring) = self.ring.try_lock() else {
+            return 0;
+        };
+        let ring = &mut *ring;
+        ring.reclaim(pool);
+        if !ring.is_running || !self.is_link_up() {
+            self.port.tx_link_down.add(batch.len());
+            batch.drain(..).for_each(|packet| pool.put(packet));
+        }
+
+        let longest = self.port.longest_frame();
+        let ordinary = SHORTEST_FRAME..=longest.min(CAPACITY);
+        let mut sent = 0;
+        while ring.room() > 0
+            && let Some(packet) = batch.pop_front()
+        {
+            let page = &*packet.0;
+            if !packet.is_chained()
+                && page.offload.is_none()
+                && ordinary.contains(&page.len)
+                && packet.is_in(ring.descriptors.space())
+            {
+                ring.push_ordinary(packet);
+            } else {
+                match ring.push_any(packet, longest) {
+                    Ok(()) => {}
+                    Err(Refused::NoRoom(packet)) => {
+                        batch.push_front(packet);
+                        break;
+                    }
+                    Err(Refused::Invalid(packet)) => {
+                        self.port.tx_invalid.add(1);
+                        pool.put(packet);
+                        continue;
+                    }
+                }
+            }
+            sent += 1;
+        }
+
+        if sent > 0 {
+            // Reporting on each batch's last packet lets an idle queue return every page.
+            ring.request_report();
+            write_barrier();
+            let tail = reg::TX_RING.tail.at(self.index);
+            (self.port.device).write(tail.0, ring.descriptors.register_value(ring.next));
+        }
+        self.room = ring.room();
+        sent
+    }
+
+    /// Puts the packets that have left the card in `pool`.
+    pub fn reclaim(&mut self, pool: &mut Pool) {
+        if let Ok(mut ring) = self.ring.try_lock() {
+            ring.reclaim(pool);
+            self.room = ring.room();
+        }
+    }
+}
+
+enum Refused {
+    NoRoom(Packet),
+    Invalid(Packet),
+}
+
+/// Positions count descriptors from the start without wrapping: `oldest <= unreported <= next`.
+pub(super) struct TxRing {
+    pub(super) descriptors: Ring,
+    /// Each packet, at the slot of its last descriptor.
+    packets: Box<[Option<Packet>]>,
+    /// Packets that a reset took from the card.
+    abandoned: Vec<Packet>,
+    /// The positions at which the card will report that it is done.
+    reports: VecDeque<usize>,
+    oldest: usize,
+    unreported: usize,
+    next: usize,
+    /// The second word of the descriptor before `next`.
+    last_command: u64,
+    /// The offload context that the card will have when it gets to `next`.
+    context: Option<[u64; 2]>,
+    pub(super) is_running: bool,
+}
+
+impl TxRing {
+    /// Empties the ring once the card has stopped. Returns how many packets it had not reported on.
+    pub(super) fn abandon(&mut self) -> usize {
+        let reported = self.reports.iter().take_while(|&&at| self.is_done(at));
+        let first_unsent = reported.last().map_or(self.oldest, |at| at + 1);
+        let slots = (first_unsent..self.next).map(|at| self.descriptors.wrap(at));
+        let unsent = slots.filter(|&slot| self.packets[slot].is_some()).count();
+
+        self.abandoned
+            .extend(self.packets.iter_mut().filter_map(Option::take));
+        self.reports.clear();
+        (self.oldest, self.unreported, self.next) = (0, 0, 0);
+        self.context = None;
+        unsent
+    }
+
+    /// One slot stays empty, because a full ring would look like an empty one.
+    #[inline]
+    fn room(&self) -> usize {
+        self.descriptors.len() - 1 - (self.next - self.oldest)
+    }
+
+    #[inline]
+    fn is_done(&self, position: usize) -> bool {
+        self.descriptors.read(position, Word::Second) & DONE != 0
+    }
+
+    fn reclaim(&mut self, pool: &mut Pool) {
+        while let Some(packet) = self.abandoned.pop() {
+            pool.put(packet);
+        }
+        while let Some(&report) = self.reports.front()
+            && self.is_done(report)
+        {
+            read_barrier();
+            self.reports.pop_front();
+            for position in self.oldest..report + 1 {
+                if let Some(packet) = self.packets[self.descriptors.wrap(position)].take() {
+                    pool.put(packet);
+                }
+            }
+            self.oldest = report + 1;
+        }
+    }
+
+    #[inline]
+    fn push_ordinary(&mut self, packet: Packet) {
+        self.begin(1);
+        let len = packet.0.len as u64;
+        let command = DATA | END_OF_FRAME | len | len << PAYLOAD_LEN_SHIFT;
+        self.push_descriptor([packet.0.buffer.iova(), command]);
+        self.hold(packet);
+    }
+
+    #[inline(never)]
+    fn push_any(&mut self, mut packet: Packet, longest: usize) -> Result<(), Refused> {
+        let Some(plan) = self.plan(&mut packet, longest) else {
+            return Err(Refused::Invalid(packet));
+        };
+        let new_context = plan.context.filter(|_| plan.context != self.context);
+        let spans = packet.spans().count();
+        let needed = spans + usize::from(new_context.is_some());
+        if spans >= TxQueue::MAX_DESCRIPTORS {
+            return Err(Refused::Invalid(packet));
+        } else if needed > self.room() {
+            return Err(Refused::NoRoom(packet));
+        }
+
+        self.begin(needed);
+        if let Some(context) = new_context {
+            self.push_descriptor(context);
+            self.context = new_context;
+        }
+        let command = DATA | plan.flags | (plan.payload_len as u64) << PAYLOAD_LEN_SHIFT;
+        for (number, (address, len)) in (1..).zip(packet.spans()) {
+            let end = if number == spans { END_OF_FRAME } else { 0 };
+            self.push_descriptor([address, command | end | len as u64]);
+        }
+        self.hold(packet);
+        Ok(())
+    }
+
+    /// Pads a short frame. `None` for a packet that would hang the queue or exceed the MTU.
+    fn plan(&self, packet: &mut Packet, longest: usize) -> Option<Plan> {
+        let first_page_len = packet.len();
+        if first_page_len < ETHERNET_HEADER_LEN || !packet.is_in(self.descriptors.space()) {
+            return None;
+        }
+        let mut frame_len = packet.frame_len();
+        let segments = packet
+            .0
+            .offload
+            .is_some_and(|offload| offload.is_segmented());
+        if frame_len < SHORTEST_FRAME && !segments && packet.0.spans.is_empty() {
+            // The card would pad too, but hangs below 17 bytes.
+            packet.0.len = SHORTEST_FRAME;
+            packet[frame_len..].fill(0);
+            frame_len = SHORTEST_FRAME;
+        }
+        let plan = match packet.0.offload {
+            Some(offload) => offload.plan(first_page_len, frame_len)?,
+            None => Plan::plain(frame_len),
+        };
+        (17..=longest_frame_like(packet, longest))
+            .contains(&plan.wire_len)
+            .then_some(plan)
+    }
+
+    /// A report can be requested only at the end of a packet, so it is done before the next begins.
+    #[inline]
+    fn begin(&mut self, descriptors: usize) {
+        if self.next - self.unreported + descriptors > REPORT_INTERVAL {
+            self.request_report();
+        }
+    }
+
+    /// Marks the last descriptor written, which the card has not been told of yet.
+    fn request_report(&mut self) {
+        if self.unreported < self.next {
+            let last = self.next - 1;
+            (self.descriptors).write(last, Word::Second, self.last_command | REPORT);
+            self.reports.push_back(last);
+            self.unreported = self.next;
+        }
+    }
+
+    #[inline]
+    fn push_descriptor(&mut self, [first, second]: [u64; 2]) {
+        let slot = self.next;
+        (self.next, self.last_command) = (slot + 1, second);
+        self.descriptors.write(slot, Word::First, first);
+        self.descriptors.write(slot, Word::Second, second);
+    }
+
+    #[inline]
+    fn hold(&mut self, packet: Packet) {
+        self.packets[self.descriptors.wrap(self.next - 1)] = Some(packet);
+    }
+}

@@ -1,0 +1,103 @@
+//! From any state to a quiet, freshly reset card. Start-up, recovery and shutdown all pass here.
+
+use std::time::Duration;
+
+use crate::bus::{Bus, micros, millis};
+use crate::semaphore::{self, Resource};
+use crate::{Error, reg};
+
+/// PCI Express Device Status, in configuration space.
+const DEVICE_STATUS: u16 = 0xAA;
+const TRANSACTIONS_PENDING: u16 = 1 << 5;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub(crate) fn reset(bus: &Bus) -> Result<(), Error> {
+    log::debug!("stopping receive, transmit and interrupts");
+    stop(bus)?;
+    log::debug!("waiting for DMA to end");
+    if !disable_master(bus)? {
+        // The first reset ends the stuck request, and the second undoes what that left behind.
+        log::warn!("the card's DMA does not end; resetting it twice");
+        drain_bus(bus)?;
+        pulse(bus)?;
+    }
+    log::debug!("resetting");
+    pulse(bus)?;
+    mask_interrupts(bus);
+    log::debug!("waiting for the card to load its NVM");
+    bus.wait("the card to load its NVM", SECOND, || {
+        bus.has(reg::EEC, reg::EEC_AUTO_READ_DONE)
+    })?;
+    bus.wait("the DMA engine to start", SECOND, || {
+        bus.has(reg::RDRXCTL, reg::RDRXCTL_DMA_READY)
+    })?;
+    match bus.read(reg::FWSM)? & reg::FWSM_ERROR {
+        0 => {}
+        error => log::warn!("the card's firmware reports error {}", error >> 19),
+    }
+    Ok(())
+}
+
+fn stop(bus: &Bus) -> Result<(), Error> {
+    bus.clear(reg::RXCTRL, reg::RXCTRL_ENABLE)?;
+    mask_interrupts(bus);
+    bus.read(reg::EICR)?;
+    for control in reg::TX_RING.control.iter() {
+        bus.write(control, reg::RING_FLUSH);
+    }
+    for control in reg::RX_RING.control.iter() {
+        bus.modify(control, reg::RING_ENABLE, reg::RING_FLUSH)?;
+    }
+    bus.settle(millis(2))
+}
+
+fn mask_interrupts(bus: &Bus) {
+    bus.write(reg::EIMC, u32::MAX);
+    bus.write_table(reg::EIMC_EX, &[u32::MAX; 2]);
+}
+
+/// A reset in the middle of a bus transaction can hang the machine.
+fn disable_master(bus: &Bus) -> Result<bool, Error> {
+    bus.set(reg::CTRL, reg::CTRL_MASTER_DISABLE)?;
+    bus.poll(millis(80), || {
+        Ok(!bus.has(reg::STATUS, reg::STATUS_MASTER_ENABLED)?)
+    })
+}
+
+fn drain_bus(bus: &Bus) -> Result<(), Error> {
+    bus.poll(millis(90), || {
+        Ok(bus.device.read_config(DEVICE_STATUS)? & TRANSACTIONS_PENDING == 0)
+    })?;
+    // Loopback keeps what is flushed off the wire.
+    let mac = bus.read(reg::HLREG0)?;
+    bus.write(reg::HLREG0, mac | reg::HLREG0_LOOPBACK);
+    bus.settle(millis(3))?;
+    bus.set(reg::GCR_EXT, reg::GCR_EXT_CLEAR_BUFFERS)?;
+    bus.settle(micros(20))?;
+    bus.clear(reg::GCR_EXT, reg::GCR_EXT_CLEAR_BUFFERS)?;
+    bus.write(reg::HLREG0, mac);
+    Ok(())
+}
+
+fn pulse(bus: &Bus) -> Result<(), Error> {
+    let assert = |kind| {
+        bus.set(reg::CTRL, kind)?;
+        // No register may be touched for 1 ms. The second is for the write, which is not flushed.
+        bus.sleep(millis(2));
+        Ok(())
+    };
+    if !bus.is_82599() {
+        semaphore::holding(bus, Resource::Phy, || assert(reg::CTRL_RESET))?;
+    } else if bus.has(reg::LINKS, reg::LINKS_UP)? {
+        // A management controller may be using the link, so it is left up.
+        assert(reg::CTRL_RESET)?;
+    } else {
+        assert(reg::CTRL_LINK_RESET)?;
+    }
+    bus.wait("the reset to end", SECOND, || {
+        Ok(!bus.has(reg::CTRL, reg::CTRL_RESET | reg::CTRL_LINK_RESET)?)
+    })?;
+    bus.sleep(millis(if bus.is_82599() { 50 } else { 100 }));
+    Ok(())
+}
