@@ -1,1 +1,162 @@
-//! Plugs the software card into the ixgbe driver's device trait.
+//! Plugs the software card into the ixgbe driver's device trait, so that neither knows the other.
+//!
+//! ```
+//! use usnet_ixgbe::{Card, Config};
+//! use usnet_ixgbe_slot::{Slot, model};
+//!
+//! let mut spec = model::Spec::new(model::Kind::Sfp);
+//! spec.clock = model::Clock::manual();
+//! let slot = Slot::new(spec)?;
+//! let (card, _queues) = Card::start(slot.clone(), &Config::default())?;
+//! assert!(card.link().is_up());
+//! slot.card().assert_clean();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use usnet_ixgbe::{Device, Error};
+pub use usnet_ixgbe_model as model;
+use usnet_vfio::{Access, DmaSpace, Iommu, Memory, PciId};
+
+/// A software card, as a [`Device`]. The driver's delays pass on the card's clock.
+pub struct Slot {
+    card: model::Card,
+    id: PciId,
+    dma: DmaSpace,
+    clock: model::Clock,
+    epoch: Instant,
+}
+
+impl Slot {
+    /// Powers on a card behind an IOMMU of its own.
+    pub fn new(spec: model::Spec) -> io::Result<Arc<Self>> {
+        Ok(Self::together(vec![spec])?.remove(0))
+    }
+
+    /// Powers on cards that share one address space, as the devices of one VFIO container do.
+    pub fn together(specs: Vec<model::Spec>) -> io::Result<Vec<Arc<Self>>> {
+        let cards = specs.iter().cloned().map(model::Card::new);
+        let cards = cards.collect::<io::Result<Vec<_>>>()?;
+        let ranges = cards.first().map(model::Card::iova_ranges);
+        let iommu = SharedIommu {
+            cards: cards.clone(),
+            locked_limit: specs
+                .iter()
+                .map(|spec| spec.locked_limit)
+                .min()
+                .unwrap_or(0),
+        };
+        let dma = DmaSpace::new(iommu, ranges.unwrap_or_default());
+        let slots = cards.into_iter().zip(specs).map(|(card, spec)| Self {
+            id: PciId {
+                vendor: config_word(&card, 0),
+                device: config_word(&card, 2),
+            },
+            card,
+            dma: dma.clone(),
+            clock: spec.clock,
+            epoch: Instant::now(),
+        });
+        Ok(slots.map(Arc::new).collect())
+    }
+
+    /// The card, for its cable and its faults.
+    pub fn card(&self) -> &model::Card {
+        &self.card
+    }
+}
+
+impl Device for Slot {
+    fn id(&self) -> PciId {
+        self.id
+    }
+
+    fn read(&self, offset: u32) -> u32 {
+        self.card.read(offset)
+    }
+
+    fn write(&self, offset: u32, value: u32) {
+        self.card.write(offset, value);
+    }
+
+    fn read_config(&self, offset: u16) -> Result<u16, Error> {
+        Ok(config_word(&self.card, offset))
+    }
+
+    fn set_bus_master(&self, on: bool) -> Result<(), Error> {
+        self.card.set_bus_master(on);
+        Ok(())
+    }
+
+    fn set_interrupts(&self, eventfds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        for vector in 0..model::Card::VECTORS {
+            let eventfd = eventfds.get(vector).map(BorrowedFd::try_clone_to_owned);
+            let eventfd = eventfd
+                .transpose()
+                .map_err(usnet_vfio::Error::during("set up MSI-X"))?;
+            self.card.set_vector(vector, eventfd);
+        }
+        Ok(())
+    }
+
+    fn reset(&self) -> Result<(), Error> {
+        self.card.reset_function();
+        Ok(())
+    }
+
+    fn dma_space(&self) -> &DmaSpace {
+        &self.dma
+    }
+
+    fn now(&self) -> Instant {
+        self.epoch + self.clock.now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        self.clock.sleep(duration);
+    }
+}
+
+fn config_word(card: &model::Card, offset: u16) -> u16 {
+    let mut bytes = [0; 2];
+    card.read_config(offset.into(), &mut bytes);
+    u16::from_le_bytes(bytes)
+}
+
+/// Keeps the same mappings in the IOMMU of each card.
+struct SharedIommu {
+    cards: Vec<model::Card>,
+    locked_limit: u64,
+}
+
+impl Iommu for SharedIommu {
+    fn map(&self, iova: u64, memory: &Memory, access: Access) -> io::Result<()> {
+        let access = match access {
+            Access::Read => model::Access::Read,
+            Access::ReadWrite => model::Access::ReadWrite,
+        };
+        let len = memory.size() as u64;
+        for card in &self.cards {
+            if let Err(refusal) = card.map(memory.as_fd(), 0, iova, len, access) {
+                self.unmap(iova, len)?;
+                return Err(refusal.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn unmap(&self, iova: u64, len: u64) -> io::Result<()> {
+        self.cards.iter().for_each(|card| card.unmap(iova, len));
+        Ok(())
+    }
+
+    fn locked_limit(&self) -> u64 {
+        self.locked_limit
+    }
+}
