@@ -37,6 +37,21 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// Each total under its field's name.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        macro_rules! named {
+            ($($field:ident),*) => {{
+                let Self { $($field),* } = *self;
+                [$((stringify!($field), $field)),*].into_iter()
+            }};
+        }
+        named! {
+            rx_packets, rx_bytes, rx_missed, rx_ring_full, rx_errors, rx_too_long,
+            tx_packets, tx_bytes, tx_invalid, tx_link_down,
+            link_faults, link_changes, resets
+        }
+    }
+
     /// Adds the card's counters, which reading clears. At line rate the first sticks after 55 s.
     pub(crate) fn collect(&mut self, bus: &Bus) -> Result<(), Error> {
         self.rx_packets += sum(bus, [reg::GPRC])?;

@@ -92,6 +92,13 @@ impl Packet {
         self.spans().map(|(_, len)| len).sum()
     }
 
+    /// The most transmit descriptors that it takes: one for each page and foreign range, and one
+    /// for an offload request.
+    #[inline]
+    pub fn descriptors(&self) -> usize {
+        self.chain().count() + self.0.spans.len() + usize::from(self.0.offload.is_some())
+    }
+
     /// The bytes in each of its pages.
     pub fn pages(&self) -> impl Iterator<Item = &[u8]> {
         self.chain().map(Deref::deref)

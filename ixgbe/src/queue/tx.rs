@@ -33,8 +33,7 @@ pub struct TxQueue {
 }
 
 impl TxQueue {
-    /// The most descriptors that one packet may take: one for each page and foreign range, and one
-    /// for an offload request.
+    /// The limit on [`Packet::descriptors`].
     pub const MAX_DESCRIPTORS: usize = 38;
 
     pub(super) fn new(port: &Arc<Port>, index: u32, len: usize) -> Result<Self, Error> {
@@ -222,7 +221,7 @@ impl TxRing {
         let new_context = plan.context.filter(|_| plan.context != self.context);
         let spans = packet.spans().count();
         let needed = spans + usize::from(new_context.is_some());
-        if spans >= TxQueue::MAX_DESCRIPTORS {
+        if packet.descriptors() > TxQueue::MAX_DESCRIPTORS {
             return Err(Refused::Invalid(packet));
         } else if needed > self.room() {
             return Err(Refused::NoRoom(packet));
