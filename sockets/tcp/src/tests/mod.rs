@@ -1,7 +1,12 @@
 //! Tests of the whole crate on a virtual clock: against a scripted peer, and against itself.
 
+mod closing;
+mod guards;
 mod network;
+mod opening;
+mod peer;
 mod simulation;
+mod transfer;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,7 +14,7 @@ use std::time::Duration;
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet};
 
 use crate::segment::{Header, Outgoing, Segment};
-use crate::{Blocked, Config, Flow, Link, Packet, Tcp};
+use crate::{Blocked, Config, Flow, IcmpError, Link, Packet, Tcp};
 
 const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -86,6 +91,12 @@ impl Wired {
         outgoing.payload[0] = &self.data;
         outgoing.send(&mut kept, None).unwrap();
         kept.0
+    }
+
+    /// Tells its sender of an ICMP error about it.
+    fn bounce(&self, now: Duration, sender: &mut Tcp<()>, error: IcmpError) {
+        let (from, to) = (self.flow.local.ip(), self.flow.remote.ip());
+        sender.receive_icmp(now, from, to, &self.bytes()[..8], error);
     }
 
     /// Hands it over in pages, as a ring would.

@@ -200,10 +200,8 @@ impl Network {
         match happening {
             Happening::Arrival(packet) => packet.deliver(self.now, tcp),
             Happening::TooBig(packet) => {
-                let (from, to) = (packet.flow.local.ip(), packet.flow.remote.ip());
                 let mtu = count(self.scenario.path_mtu);
-                let error = IcmpError::PacketTooBig { mtu };
-                tcp.receive_icmp(self.now, from, to, &packet.bytes()[..8], error);
+                packet.bounce(self.now, tcp, IcmpError::PacketTooBig { mtu });
             }
             Happening::Waking(id) => {
                 applications.get_mut(&id).unwrap().is_asleep = false;

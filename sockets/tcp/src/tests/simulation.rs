@@ -67,7 +67,6 @@ fn loss_on_a_lan_rarely_needs_a_timeout() {
         ..Scenario::default()
     };
     let outcome = scenario.run();
-    println!("{:?} {:?}", outcome.duration, outcome.counters);
     assert_eq!(outcome.counters.timeouts, 0);
     assert!(outcome.duration < ms(250), "{:?}", outcome.duration);
 }
@@ -83,7 +82,6 @@ fn loss_on_a_wan_costs_no_more_than_it_costs_reno() {
     // Mathis: a window of sqrt(1.5 / loss) segments in each round trip.
     let reno = ms(20).mul_f64(f64::from(40 << 20) / 1460.0 / (1.5 / 0.001_f64).sqrt());
     let duration = scenario.run().duration;
-    println!("{duration:?} {reno:?}");
     assert!(duration < reno.mul_f64(1.1), "{duration:?}");
     assert!(duration > reno / 3, "loss must slow it: {duration:?}");
 }
@@ -112,7 +110,6 @@ fn reordering_is_not_mistaken_for_loss_for_long() {
         scenario.run().duration
     };
     let (clean, reordered) = (run(0.0), run(0.02));
-    println!("{clean:?} {reordered:?}");
     assert!(reordered < 4 * clean, "{reordered:?} against {clean:?}");
 }
 
