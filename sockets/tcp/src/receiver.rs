@@ -109,6 +109,11 @@ impl Receiver {
             || self.next.is_within(span.start, span.end - 1) && span.len() > 0
     }
 
+    /// Whether the segment is old by no more than a window.
+    pub(crate) fn is_recent(&self, span: Span) -> bool {
+        span.end.is_within(self.next - self.space, self.next)
+    }
+
     pub(crate) fn note_duplicate(&mut self, span: Span) {
         if self.sack && span.end <= self.next {
             let earlier = self.duplicate.filter(|earlier| earlier.end == span.start);

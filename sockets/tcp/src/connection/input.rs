@@ -3,8 +3,8 @@
 use super::{Connection, Shared};
 use crate::engine::{FIN_ACKED, Input, Phase, SYN_ACKED};
 use crate::receiver::Urgency;
-use crate::segment::{Control, Header, Segment};
-use crate::seq::Seq;
+use crate::segment::{Control, Header, Payload, Segment};
+use crate::seq::{Seq, Span};
 use crate::time::{MILLISECOND, Micros, NEVER};
 use crate::{Error, IcmpError, handshake};
 
@@ -112,10 +112,48 @@ impl Connection {
         Ok(())
     }
 
+    /// Screens out all that a blind attacker could send (RFC 5961), and handles the rest.
     fn on_synchronised(&mut self, shared: &mut Shared, segment: &Segment<'_>) -> Result<(), Error> {
-        let Some(ack) = self.screen(shared, segment) else {
-            return Ok(());
-        };
+        let (header, span) = (&segment.header, segment.span());
+        let is_in_window = self.receiver.accepts(span);
+        let oldest_ack = self.sender.unacked - self.sender.max_window;
+        match (header.control, header.ack) {
+            (Control::Rst, _) if self.is_reset_by(header.seq) => {
+                let error = match self.phase() {
+                    Phase::CloseWait => Error::BrokenPipe,
+                    _ => Error::ConnectionReset,
+                };
+                self.end(shared, Some(error));
+            }
+            (Control::Rst, _) if !is_in_window => shared.counters.unacceptable += 1,
+            (Control::Rst | Control::Syn, _) => self.challenge(shared),
+            (_, None) => shared.counters.unacceptable += 1,
+            (_, Some(ack)) if !ack.is_within(oldest_ack, self.sender.next) => {
+                self.challenge(shared);
+            }
+            (_, Some(ack)) if is_in_window => return self.on_genuine(shared, ack, segment),
+            (_, Some(ack)) => {
+                self.answer_stray(shared, span);
+                // Without this, two ends that both retransmit might never hear each other.
+                if self.receiver.is_recent(span) && ack > self.sender.unacked {
+                    let payload = Payload::default();
+                    let header = Header {
+                        control: Control::None,
+                        ..*header
+                    };
+                    return self.on_genuine(shared, ack, &Segment { header, payload });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn on_genuine(
+        &mut self,
+        shared: &mut Shared,
+        ack: Seq,
+        segment: &Segment<'_>,
+    ) -> Result<(), Error> {
         let (now, was_fin_acked) = (shared.now, self.sender.is_fin_acked());
         (self.heard_at, self.keepalives, self.is_resting) = (now, 0, false);
         if self.sender.on_ack(now, &mut shared.chunks, ack, segment) {
@@ -153,35 +191,14 @@ impl Connection {
         Ok(())
     }
 
-    /// Deals with resets, and with all that a blind attacker could send (RFC 5961). Returns the
-    /// acknowledgement number of a segment that deserves more attention.
-    fn screen(&mut self, shared: &mut Shared, segment: &Segment<'_>) -> Option<Seq> {
-        let (header, span) = (&segment.header, segment.span());
-        let is_in_window = self.receiver.accepts(span);
-        let oldest_ack = self.sender.unacked - self.sender.max_window;
-        match (header.control, header.ack) {
-            (Control::Rst, _) if self.is_reset_by(header.seq) => {
-                let error = match self.phase() {
-                    Phase::CloseWait => Error::BrokenPipe,
-                    _ => Error::ConnectionReset,
-                };
-                self.end(shared, Some(error));
-            }
-            (Control::Rst, _) if !is_in_window => shared.counters.unacceptable += 1,
-            (Control::Rst | Control::Syn, _) => self.challenge(shared),
-            (_, None) => shared.counters.unacceptable += 1,
-            // A retransmission or a probe: its sender waits for an answer, and cannot loop on it.
-            _ if !is_in_window && span.len() > 0 => {
-                shared.counters.unacceptable += 1;
-                self.receiver.note_duplicate(span);
-                self.receiver.ack_at = 0;
-            }
-            (_, Some(ack)) if is_in_window && ack.is_within(oldest_ack, self.sender.next) => {
-                return Some(ack);
-            }
-            _ => self.challenge(shared),
+    fn answer_stray(&mut self, shared: &mut Shared, span: Span) {
+        if span.len() == 0 {
+            return self.challenge(shared);
         }
-        None
+        // A retransmission or a probe: its sender waits for an answer, and cannot loop on it.
+        shared.counters.unacceptable += 1;
+        self.receiver.note_duplicate(span);
+        self.receiver.ack_at = 0;
     }
 
     /// Some systems reset with the sequence number of their FIN, and Linux accepts that too.

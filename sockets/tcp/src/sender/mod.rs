@@ -153,9 +153,13 @@ impl Sender {
     }
 
     /// The sequence number for a segment without data: one that a shrunk window still accepts.
+    /// A window that seems to have shrunk by less than its unit has only been rounded.
     pub(crate) fn bare_seq(&self) -> Seq {
-        let fin_sent = self.fin.is_some_and(|fin| fin < self.next);
-        (self.next).min(self.unacked + self.window + u32::from(fin_sent && !self.is_flushed()))
+        let edge = self.unacked + self.window;
+        match self.next.since(edge) >> self.shift {
+            0 => self.next,
+            _ => edge,
+        }
     }
 
     /// Chooses a packet of at most `max_len` bytes of data, or one segment if that is more.

@@ -233,3 +233,21 @@ fn peeks_and_closures_see_the_same_stream() {
     bench.tcp.write_with(id, fill).unwrap();
     assert_eq!(bench.output()[0].data, b"ok");
 }
+
+#[test]
+fn a_window_that_was_only_rounded_does_not_move_our_acknowledgements_back() {
+    let (mut bench, mut peer, id) = Bench::connected();
+    bench.send(id, 1000);
+    peer.window = 1000 >> 7;
+    let ack = bench.exchange(peer.data(0, b"x"));
+    assert_eq!(ack[0].header.seq, peer.stack_start + 1000);
+}
+
+#[test]
+fn a_retransmission_still_acknowledges() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.inject(peer.data(0, b"twice"));
+    bench.send(id, 10);
+    bench.inject(peer.segment(Control::Psh, 0, 10, b"twice"));
+    assert!(bench.tcp.is_flushed(id));
+}
