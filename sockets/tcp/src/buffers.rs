@@ -20,6 +20,8 @@ use crate::time::{Micros, NEVER, SECOND};
 
 /// One for each bit of [`Region::cold`].
 const BUFFERS_PER_MAPPING: usize = u64::BITS as usize;
+/// Buffers are a multiple of this, so that no two share a page on x86-64 or ARM.
+const MAX_PAGE_SIZE: usize = 64 << 10;
 const KEEP_WARM: Micros = SECOND;
 /// Bounds the time that one call spends in system calls.
 const TRIM_BATCH: usize = 256;
@@ -106,7 +108,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(size: usize) -> Self {
         Self {
-            size: size.next_multiple_of(rustix::param::page_size()),
+            size: size.next_multiple_of(MAX_PAGE_SIZE),
             warm: VecDeque::new(),
             regions: BTreeMap::new(),
             now: 0,

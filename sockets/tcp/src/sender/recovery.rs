@@ -146,7 +146,7 @@ impl Sender {
             return;
         }
         let mss = self.path.mss;
-        if let Some(sample) = delivery.rtt {
+        if let Some(sample) = delivery.rtt() {
             self.rtt.sample(now, sample);
             self.congestion.on_rtt(sample, self.rtt.min, mss);
         }

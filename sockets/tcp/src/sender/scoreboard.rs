@@ -30,9 +30,17 @@ struct Record {
 #[derive(Default)]
 pub(super) struct Delivery {
     pub(super) bytes: u32,
-    pub(super) rtt: Option<Micros>,
+    rtt: Option<Micros>,
+    /// A retransmission may have caused it, long after the rest had arrived (Karn's rule).
+    is_ambiguous: bool,
     /// Something that was given up for lost arrived without being sent again.
     pub(super) loss_was_false: bool,
+}
+
+impl Delivery {
+    pub(super) fn rtt(&self) -> Option<Micros> {
+        self.rtt.filter(|_| !self.is_ambiguous)
+    }
 }
 
 #[derive(Default)]
@@ -154,6 +162,7 @@ impl Scoreboard {
             return;
         }
         delivery.bytes += record.span.len();
+        delivery.is_ambiguous |= record.resent;
         let elapsed = now - record.sent_at;
         if record.resent && elapsed < rtt.min {
             // Too soon: it was the first copy that arrived.
