@@ -111,7 +111,9 @@ impl AsFd for Memory {
 }
 
 fn whole_pages(len: usize) -> usize {
-    len.next_multiple_of(rustix::param::page_size())
+    // SAFETY: the call takes and returns plain integers.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    len.next_multiple_of(page.try_into().unwrap_or(4096))
 }
 
 /// A device's 32-bit little-endian registers.

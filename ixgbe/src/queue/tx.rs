@@ -40,7 +40,7 @@ impl TxQueue {
         let ring = TxRing {
             descriptors: Ring::new(port.device.dma_space(), len)?,
             packets: iter::repeat_with(|| None).take(len).collect(),
-            abandoned: Vec::new(),
+            abandoned: VecDeque::new(),
             reports: VecDeque::with_capacity(len),
             oldest: 0,
             unreported: 0,
@@ -146,7 +146,7 @@ pub(super) struct TxRing {
     /// Each packet, at the slot of its last descriptor.
     packets: Box<[Option<Packet>]>,
     /// Packets that a reset took from the card.
-    abandoned: Vec<Packet>,
+    abandoned: VecDeque<Packet>,
     /// The positions at which the card will report that it is done.
     reports: VecDeque<usize>,
     oldest: usize,
@@ -164,11 +164,13 @@ impl TxRing {
     pub(super) fn abandon(&mut self) -> usize {
         let reported = self.reports.iter().take_while(|&&at| self.is_done(at));
         let first_unsent = reported.last().map_or(self.oldest, |at| at + 1);
-        let slots = (first_unsent..self.next).map(|at| self.descriptors.wrap(at));
-        let unsent = slots.filter(|&slot| self.packets[slot].is_some()).count();
-
-        self.abandoned
-            .extend(self.packets.iter_mut().filter_map(Option::take));
+        let mut unsent = 0;
+        for position in self.oldest..self.next {
+            if let Some(packet) = self.packets[self.descriptors.wrap(position)].take() {
+                self.abandoned.push_back(packet);
+                unsent += usize::from(position >= first_unsent);
+            }
+        }
         self.reports.clear();
         (self.oldest, self.unreported, self.next) = (0, 0, 0);
         self.context = None;
@@ -187,7 +189,7 @@ impl TxRing {
     }
 
     fn reclaim(&mut self, pool: &mut Pool) {
-        while let Some(packet) = self.abandoned.pop() {
+        while let Some(packet) = self.abandoned.pop_front() {
             pool.put(packet);
         }
         while let Some(&report) = self.reports.front()

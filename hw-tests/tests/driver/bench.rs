@@ -1,0 +1,131 @@
+//! A driver on a software card, with the test at the far end of the cable and in charge of time.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use usnet_ixgbe::{Card, Config, Device, Queue};
+use usnet_ixgbe_slot::Slot;
+use usnet_ixgbe_slot::model::{self, Clock, Kind, Spec};
+
+use crate::frames::{bytes_of, raw};
+
+pub(crate) fn spec(kind: Kind) -> Spec {
+    let mut spec = Spec::new(kind);
+    spec.clock = Clock::manual();
+    spec
+}
+
+pub(crate) fn slot(kind: Kind, adjust: impl FnOnce(&mut Spec)) -> Arc<Slot> {
+    let mut spec = spec(kind);
+    adjust(&mut spec);
+    Slot::new(spec).unwrap()
+}
+
+/// Short rings, which wrap and fill sooner.
+pub(crate) fn small() -> Config {
+    let mut config = Config::default();
+    (config.rx_ring, config.tx_ring, config.spare_pages) = (64, 64, 128);
+    config
+}
+
+pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
+    let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())).unwrap() == 1
+}
+
+/// Checks the card's rules after the driver has shut down.
+struct Referee(model::Card);
+
+impl Drop for Referee {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.assert_clean();
+        }
+    }
+}
+
+pub(crate) struct Bench {
+    pub(crate) queues: Vec<Queue>,
+    pub(crate) card: Card,
+    pub(crate) slot: Arc<Slot>,
+    pub(crate) model: model::Card,
+    _referee: Referee,
+}
+
+impl Bench {
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self::on(&slot(kind, |_| {}))
+    }
+
+    pub(crate) fn on(slot: &Arc<Slot>) -> Self {
+        Self::with(slot, &small())
+    }
+
+    pub(crate) fn with(slot: &Arc<Slot>, config: &Config) -> Self {
+        let (card, queues) = Card::start(slot.clone(), config).unwrap();
+        Self {
+            queues,
+            card,
+            slot: Arc::clone(slot),
+            model: slot.card().clone(),
+            _referee: Referee(slot.card().clone()),
+        }
+    }
+
+    /// Lets time pass, with upkeep as often as the driver asks for it.
+    pub(crate) fn run_for(&mut self, seconds: u64) {
+        let end = self.slot.now() + Duration::from_secs(seconds);
+        while self.slot.now() < end {
+            self.slot.sleep(Card::UPKEEP_INTERVAL);
+            self.card.upkeep().unwrap();
+        }
+    }
+
+    /// Offers frames to the first queue, and tells how many it put in the ring.
+    pub(crate) fn offer(&mut self, frames: &[Vec<u8>]) -> usize {
+        let Queue { tx, pool, .. } = &mut self.queues[0];
+        let mut batch = frames
+            .iter()
+            .map(|frame| pool.copy_of(frame).unwrap())
+            .collect();
+        tx.send(pool, &mut batch)
+    }
+
+    /// What has reached the far end of the cable.
+    pub(crate) fn sent(&self) -> Vec<Vec<u8>> {
+        let mut frames = Vec::new();
+        while self.model.transmit(|frame| frames.push(frame.to_vec())) > 0 {}
+        frames
+    }
+
+    pub(crate) fn received(&mut self, queue: usize) -> Vec<Vec<u8>> {
+        let Queue { rx, pool, .. } = &mut self.queues[queue];
+        let mut batch = VecDeque::new();
+        rx.receive(pool, &mut batch, usize::MAX);
+        batch.iter().map(bytes_of).collect()
+    }
+
+    /// The first queue's pages that are in no ring and with nobody else.
+    pub(crate) fn free_pages(&mut self) -> usize {
+        let Queue { tx, pool, .. } = &mut self.queues[0];
+        tx.reclaim(pool);
+        pool.available()
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_passes_traffic(&mut self) {
+        assert!(
+            self.card.link().is_up(),
+            "{}: link is down",
+            self.card.model()
+        );
+        let frame = [raw(self.card.mac(), 1, 100)];
+        self.model.receive(&frame[0]);
+        assert_eq!(self.received(0), frame);
+        assert_eq!(self.offer(&frame), 1);
+        assert_eq!(self.sent(), frame);
+    }
+}

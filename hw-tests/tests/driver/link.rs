@@ -1,0 +1,156 @@
+//! Link, modules and PHYs.
+
+use std::time::Duration;
+
+use usnet_ixgbe::{Device, Link, Speed};
+use usnet_ixgbe_slot::model::{self, Fault, Kind, Module};
+
+use crate::bench::{Bench, is_readable, slot};
+use crate::frames::raw;
+
+#[test]
+fn start_up_does_not_wait_for_a_slow_link() {
+    for kind in Kind::ALL {
+        let slot = slot(kind, |spec| spec.link_delay = Duration::from_secs(8));
+        let started = slot.now();
+        let mut bench = Bench::on(&slot);
+        assert!(slot.now() - started < Duration::from_secs(1));
+        assert_eq!(bench.card.link(), Link::Down);
+        bench.run_for(9);
+        bench.assert_passes_traffic();
+    }
+}
+
+#[test]
+fn without_link_frames_are_counted_and_a_change_interrupts() {
+    let mut bench = Bench::on(&slot(Kind::Sfp, |spec| spec.partner = None));
+    let free = bench.free_pages();
+    assert_eq!(bench.offer(&vec![raw([2; 6], 0, 60); 5]), 0);
+    bench.run_for(60);
+    let stats = bench.card.stats();
+    assert_eq!((stats.tx_link_down, stats.resets), (5, 0));
+    assert_eq!(bench.free_pages(), free);
+
+    for partner in [Some(model::Speed::G10), None, Some(model::Speed::G10)] {
+        assert!(!is_readable(&bench.card));
+        bench.model.set_partner(partner);
+        assert!(is_readable(&bench.card));
+        bench.card.upkeep().unwrap();
+        assert_eq!(bench.card.link().is_up(), partner.is_some());
+    }
+    assert_eq!(bench.card.stats().link_changes, 3);
+    bench.assert_passes_traffic();
+}
+
+#[test]
+fn each_module_gets_its_settings_and_speed() {
+    for port in [0, 1] {
+        for (module, settings, partner, speed) in [
+            (Module::DirectAttach, 3, model::Speed::G10, Speed::G10),
+            (Module::ActiveCable, 5, model::Speed::G10, Speed::G10),
+            (Module::Sr, 5, model::Speed::G10, Speed::G10),
+            (Module::Sx, 5, model::Speed::G1, Speed::G1),
+            (Module::DualSpeed, 5, model::Speed::G10, Speed::G10),
+            (Module::DualSpeed, 5, model::Speed::G1, Speed::G1),
+        ] {
+            let mut bench = Bench::on(&slot(Kind::Sfp, |spec| {
+                (spec.port, spec.module, spec.partner) = (port, Some(module), Some(partner));
+            }));
+            bench.run_for(2);
+            assert_eq!(bench.card.link(), Link::Up(speed), "{module:?}");
+            assert_eq!(
+                bench.model.analogue_settings(),
+                Some(settings + u16::from(port))
+            );
+            bench.assert_passes_traffic();
+        }
+    }
+}
+
+#[test]
+fn a_dual_speed_module_follows_a_slow_partner_that_changes_speed() {
+    let mut bench = Bench::on(&slot(Kind::Sfp, |spec| {
+        (spec.module, spec.link_delay) = (Some(Module::DualSpeed), Duration::from_secs(2));
+    }));
+    for (partner, speed) in [
+        (model::Speed::G10, Speed::G10),
+        (model::Speed::G1, Speed::G1),
+        (model::Speed::G10, Speed::G10),
+    ] {
+        bench.model.set_partner(Some(partner));
+        bench.run_for(15);
+        assert_eq!(bench.card.link(), Link::Up(speed));
+    }
+    assert_eq!(bench.card.stats().link_changes, 5);
+}
+
+#[test]
+fn third_party_optics_plugged_into_a_dark_port_come_up() {
+    let slot = slot(Kind::Sfp, |spec| spec.module = None);
+    slot.card().inject(Fault::LeftDark);
+    let mut bench = Bench::on(&slot);
+    bench.run_for(5);
+    assert_eq!(bench.card.link(), Link::Down);
+
+    bench.model.inject(Fault::RubbishModuleReads(2));
+    bench.model.set_module(Some(Module::ThirdPartySr));
+    assert!(is_readable(&bench.card));
+    bench.card.upkeep().unwrap();
+    assert_eq!(bench.model.analogue_settings(), Some(5));
+    bench.assert_passes_traffic();
+
+    // Swapped between two looks, so that only the interrupt tells.
+    bench.model.set_module(Some(Module::DirectAttach));
+    bench.run_for(1);
+    assert_eq!(bench.model.analogue_settings(), Some(3));
+    assert_eq!(bench.card.stats().resets, 0);
+}
+
+#[test]
+fn crosstalk_in_an_empty_cage_is_not_link() {
+    let slot = slot(Kind::Sfp, |spec| spec.module = None);
+    slot.card().inject(Fault::Crosstalk);
+    assert_eq!(Bench::on(&slot).card.link(), Link::Down);
+}
+
+#[test]
+fn copper_that_linux_powered_down_negotiates_each_speed() {
+    for kind in [Kind::X540, Kind::X550] {
+        for (partner, speed) in [
+            (model::Speed::G10, Speed::G10),
+            (model::Speed::G1, Speed::G1),
+            (model::Speed::M100, Speed::M100),
+        ] {
+            let slot = slot(kind, |spec| spec.partner = Some(partner));
+            slot.card().inject(Fault::LeftDark);
+            assert_eq!(Bench::on(&slot).card.link(), Link::Up(speed));
+        }
+    }
+}
+
+#[test]
+fn a_management_controller_keeps_its_link() {
+    for kind in Kind::ALL {
+        let slot = slot(kind, |_| {});
+        // The controller's link is up already; the card's rules forbid touching it.
+        drop(Bench::on(&slot));
+        slot.card().inject(Fault::Managed);
+        let mut bench = Bench::on(&slot);
+        bench.run_for(3);
+        bench.assert_passes_traffic();
+    }
+}
+
+#[test]
+fn firmware_that_holds_the_semaphores_only_delays_a_new_module() {
+    let mut bench = Bench::on(&slot(Kind::Sfp, |spec| spec.module = None));
+    bench
+        .model
+        .inject(Fault::FirmwareHolds(Duration::from_secs(10)));
+    bench.model.set_module(Some(Module::Sr));
+    bench.run_for(5);
+    assert_eq!(bench.model.analogue_settings(), None);
+    bench.run_for(10);
+    assert_eq!(bench.model.analogue_settings(), Some(5));
+    bench.assert_passes_traffic();
+}

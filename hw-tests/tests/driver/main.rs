@@ -1,0 +1,28 @@
+//! The driver on the software card, on a virtual clock. Every test ends by checking that none of
+//! the card's rules was broken.
+
+mod bench;
+mod frames;
+mod link;
+mod loopback;
+mod memory;
+mod recovery;
+mod start;
+mod traffic;
+
+use usnet_ixgbe_slot::Slot;
+use usnet_ixgbe_slot::model::Kind;
+
+/// The checks that `physical.rs` runs on a real card.
+#[test]
+fn every_kind_of_card_passes_the_loopback_checks() {
+    for kind in Kind::ALL {
+        let slot = Slot::new(bench::spec(kind)).unwrap();
+        let mut port = loopback::Loopback::start(slot.clone()).unwrap();
+        for (name, check) in loopback::CHECKS {
+            check(&mut port).unwrap_or_else(|error| panic!("{kind:?}: {name}: {error:#}"));
+        }
+        drop(port);
+        slot.card().assert_clean();
+    }
+}

@@ -1,0 +1,133 @@
+//! Link loss, transmit hangs and cards that vanish.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use usnet_hw_tests::eventually;
+use usnet_ixgbe::{Error, Link, Queue};
+use usnet_ixgbe_slot::model::{Fault, Kind, Speed};
+
+use crate::bench::{Bench, is_readable};
+use crate::frames::raw;
+
+fn burst() -> Vec<Vec<u8>> {
+    vec![raw([2; 6], 0, 1000); 100]
+}
+
+#[test]
+fn link_loss_with_a_full_ring_costs_one_reset_and_no_page() {
+    for kind in Kind::ALL {
+        let mut bench = Bench::new(kind);
+        let free = bench.free_pages();
+        bench.model.set_partner(None);
+        assert_eq!(bench.offer(&burst()), 63);
+        for _ in 0..30 {
+            bench.run_for(1);
+            bench.offer(&burst());
+        }
+        assert_eq!(bench.free_pages(), free);
+        bench.model.set_partner(Some(Speed::G10));
+        bench.run_for(1);
+        let stats = bench.card.stats();
+        assert_eq!((stats.resets, stats.tx_link_down), (1, 63 + 30 * 100));
+        bench.assert_passes_traffic();
+    }
+}
+
+#[test]
+fn a_transmit_hang_is_reset_and_the_settings_and_totals_survive() {
+    for kind in Kind::ALL {
+        let mut bench = Bench::new(kind);
+        bench.card.set_mtu(9000).unwrap();
+        bench.assert_passes_traffic();
+        let free = bench.free_pages();
+        bench.model.inject(Fault::TransmitHang);
+        bench.offer(&burst());
+        bench.run_for(3);
+        assert_eq!(bench.card.stats().resets, 0);
+
+        bench.queues[0].rx.wait(std::time::Duration::ZERO);
+        bench.run_for(3);
+        assert!(
+            is_readable(&bench.queues[0].rx),
+            "a sleeping queue must arm again"
+        );
+        let stats = bench.card.stats();
+        assert_eq!(
+            (stats.resets, stats.rx_packets, stats.tx_packets),
+            (1, 1, 1)
+        );
+        assert_eq!(bench.free_pages(), free);
+        bench.assert_passes_traffic();
+        bench.model.receive(&raw(bench.card.mac(), 0, 9014));
+        assert_eq!(bench.received(0).len(), 1);
+    }
+}
+
+#[test]
+fn a_full_ring_that_moves_is_not_a_hang() {
+    let mut bench = Bench::new(Kind::Sfp);
+    for round in 0..30 {
+        // A different number each time, or the head would seem to stand still.
+        while bench.offer(&vec![raw([2; 6], 0, 1000 + 17 * round); 100]) > 0 {}
+        bench.run_for(1);
+        bench.model.transmit(|_| {});
+    }
+    assert_eq!(bench.card.stats().resets, 0);
+}
+
+#[test]
+fn a_card_that_vanishes_and_returns_is_started_again() {
+    for kind in Kind::ALL {
+        let mut bench = Bench::new(kind);
+        let free = bench.free_pages();
+        bench.model.inject(Fault::GoneAfter(0));
+        bench.offer(&burst());
+        assert!(matches!(bench.card.upkeep(), Err(Error::Gone)));
+        assert_eq!(bench.card.link(), Link::Failed);
+        assert_eq!(bench.offer(&burst()), 0);
+        assert_eq!(bench.free_pages(), free);
+
+        bench.model.inject(Fault::Returned);
+        bench.run_for(3);
+        bench.assert_passes_traffic();
+        assert_eq!(bench.card.stats().rx_packets, 0, "all ones is not a count");
+    }
+}
+
+#[test]
+fn resets_do_not_trouble_a_queue_on_another_thread() {
+    let mut bench = Bench::new(Kind::Backplane);
+    let free = bench.free_pages();
+    let mut queue = bench.queues.remove(0);
+    let (is_over, forwarded) = (AtomicBool::new(false), AtomicUsize::new(0));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let (Queue { rx, tx, pool, .. }, mut batch) = (&mut queue, VecDeque::new());
+            while !is_over.load(Ordering::Relaxed) {
+                rx.receive(pool, &mut batch, 32);
+                forwarded.fetch_add(tx.send(pool, &mut batch), Ordering::Relaxed);
+                rx.wait(std::time::Duration::from_micros(100));
+            }
+        });
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            for _ in 0..20 {
+                bench.model.inject(Fault::TransmitHang);
+                let resets = bench.card.stats().resets;
+                eventually("a reset", || {
+                    bench.model.receive(&raw(bench.card.mac(), 0, 60));
+                    bench.run_for(6);
+                    bench.card.stats().resets > resets
+                });
+            }
+        }));
+        is_over.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+    assert!(forwarded.into_inner() >= 20);
+    bench.queues.push(queue);
+    bench.received(0);
+    bench.sent();
+    assert_eq!(bench.free_pages(), free);
+    bench.assert_passes_traffic();
+}
