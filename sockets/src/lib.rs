@@ -1,1 +1,65 @@
-//! TCP and UDP sockets with the API of std::net, served in userspace through usnetd.
+//! TCP and UDP sockets with the API of [`std::net`], served in userspace through usnetd.
+//!
+//! A service changes only its import:
+//!
+//! ```no_run
+//! use std::io::Write;
+//! use usnet_sockets::TcpListener;
+//!
+//! for stream in TcpListener::bind("[::]:8080")?.incoming() {
+//!     stream?.write_all(b"no kernel code has seen your packets\n")?;
+//! }
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! Remote traffic goes through a shared-memory channel to the daemon, and is handled by safe Rust
+//! in this process. Traffic within the host goes through the kernel's loopback as before.
+//!
+//! These calls use one global stack, which the `USNET_*` environment variables set up. [`Stack`]
+//! makes others. `docs/sockets.md` lists the variables and the few differences from `std::net`.
+
+mod address;
+mod blocking;
+mod builder;
+mod control;
+mod counters;
+mod engine;
+mod error;
+mod ip;
+mod kernel;
+mod readiness;
+mod resolve;
+mod runtime;
+mod settings;
+mod stack;
+mod tcp;
+mod udp;
+
+/// The library's own sockets. They are also at the root, unless the `host` feature puts std's there.
+pub mod userspace {
+    pub use crate::address::ToSocketAddrs;
+    pub use crate::tcp::{Incoming, TcpListener, TcpStream};
+    pub use crate::udp::UdpSocket;
+}
+
+pub use std::net::{
+    AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV4, SocketAddrV6,
+};
+#[cfg(feature = "host")]
+pub use std::net::{Incoming, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+
+pub use builder::StackBuilder;
+pub use error::Error;
+pub use ipnet::IpNet;
+pub use stack::Stack;
+pub use udp::{Batch, Datagram};
+#[cfg(not(feature = "host"))]
+#[doc(inline)]
+pub use userspace::*;
+pub use usnet_tcp::{Counters as TcpCounters, Keepalive};
+
+/// A number that no peer can predict: a keyed hash, under a key that differs each time.
+fn random() -> u32 {
+    use std::hash::{BuildHasher, RandomState};
+    (RandomState::new().hash_one(()) >> 32) as u32
+}

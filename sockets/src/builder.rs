@@ -1,0 +1,143 @@
+//! The settings of an explicit [`Stack`].
+
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rustix::io::Errno;
+use usnet_channel::ServiceEnd;
+use usnet_channel::control::Shard;
+
+use crate::engine::Interest;
+use crate::engine::device::Device;
+use crate::error::Error;
+use crate::runtime::Mode;
+use crate::runtime::poller::Token;
+use crate::settings::{Attachment, Settings};
+use crate::stack::Stack;
+
+const DHCP_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Builds a [`Stack`]. By default it shares the host's addresses through usnetd.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct StackBuilder(Settings);
+
+impl StackBuilder {
+    /// Attaches to the daemon that listens at `path`.
+    pub fn control_socket(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.attachment = Attachment::Daemon(path.into());
+        self
+    }
+
+    /// Uses no daemon, but the TAP interface `name`, which is created if need be. The kernel is the
+    /// host at its other end.
+    pub fn tap(mut self, name: &str) -> Self {
+        self.0.attachment = Attachment::Tap(name.to_owned());
+        self
+    }
+
+    /// Uses no daemon, and takes `interface` away from the kernel for as long as the stack lasts.
+    pub fn macvtap(mut self, interface: &str) -> Self {
+        self.0.attachment = Attachment::Macvtap(interface.to_owned());
+        self
+    }
+
+    /// Adds an address of the stack's own, in place of the shared ones. The daemon asks for root
+    /// or a grant.
+    pub fn address(mut self, address: IpNet) -> Self {
+        self.0.addresses.push(address);
+        self
+    }
+
+    /// Adds a default route.
+    pub fn gateway(mut self, gateway: IpAddr) -> Self {
+        self.0.gateways.push(gateway);
+        self
+    }
+
+    /// Gets an IPv4 address and a gateway by DHCP, on a TAP or macvtap. Building waits up to 30
+    /// seconds for the first lease.
+    pub fn dhcp(mut self) -> Self {
+        self.0.dhcp = true;
+        self
+    }
+
+    /// Whether a thread drives the stack while no socket call does, as it does by default. If not,
+    /// see [`Stack::drive`].
+    pub fn background_thread(mut self, on: bool) -> Self {
+        self.0.background_thread = on;
+        self
+    }
+
+    /// Whether a waiting thread spins for as long as it waits, instead of going to sleep.
+    pub fn busy_poll(mut self, on: bool) -> Self {
+        self.0.busy_poll = on;
+        self
+    }
+
+    /// Whether checksums and segmentation are left to the switch or device, as they are by default.
+    pub fn offloads(mut self, on: bool) -> Self {
+        self.0.offloads = on;
+        self
+    }
+
+    /// Whether sockets are the kernel's for as long as no daemon has been found.
+    pub fn kernel_fallback(mut self, on: bool) -> Self {
+        self.0.kernel_fallback = on;
+        self
+    }
+
+    /// Whether the kernel's stack carries the traffic of the host's other interfaces, in and out.
+    pub fn other_interfaces(mut self, on: bool) -> Self {
+        self.0.other_interfaces = on;
+        self
+    }
+
+    /// Starts the stack.
+    pub fn build(self) -> io::Result<Stack> {
+        let stack = Stack::start(self.0)?;
+        let settings = &stack.runtime().settings;
+        match &settings.attachment {
+            Attachment::Daemon(_) => {}
+            Attachment::Tap(name) => plug(&stack, name, Device::tap(name, settings)?)?,
+            Attachment::Macvtap(name) => plug(&stack, name, Device::macvtap(name, settings)?)?,
+        }
+        stack.reach_link()?;
+        Ok(stack)
+    }
+
+    /// Starts `count` stacks that share no lock, for a thread each.
+    ///
+    /// Bind the same address on every one of them. Each then gets its share of the port's peers.
+    pub fn build_shards(self, count: usize) -> io::Result<Vec<Stack>> {
+        let count = u16::try_from(count).ok().filter(|count| *count > 0);
+        let count = count.ok_or(Error::Settings("there must be 1 to 65,535 shards"))?;
+        let shards = (0..count).map(|index| {
+            let mut builder = self.clone();
+            builder.0.shard = Some(Shard { index, count });
+            builder.build()
+        });
+        shards.collect()
+    }
+}
+
+fn plug(stack: &Stack, name: &str, (device, channel): (Device, ServiceEnd)) -> io::Result<()> {
+    let runtime = stack.runtime();
+    runtime.bell.add(&device, Token::Bell, false)?;
+    runtime.reconfigure(|engine| {
+        let routes = device.routes();
+        engine.plug(channel, Some(device));
+        engine.set_routes(routes);
+    });
+    let patience = Mode::Block(Some(DHCP_PATIENCE));
+    let leased = runtime.run(patience, Interest::Anything, |engine| {
+        match engine.awaits_lease() {
+            true => Err(Errno::AGAIN.into()),
+            false => Ok(()),
+        }
+    });
+    leased.map_err(|_| Error::NoLease(name.to_owned()).into())
+}

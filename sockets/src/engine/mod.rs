@@ -1,0 +1,329 @@
+//! The protocol state of one stack. It takes its time as an argument and never blocks.
+
+pub(crate) mod datagrams;
+pub(crate) mod device;
+mod dhcp;
+pub(crate) mod source_ports;
+mod waiters;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use slab::Slab;
+use usnet_channel::{Buffer, Pool, ServiceEnd};
+use usnet_packet::{Offload, protocol};
+use usnet_tcp::{Blocked, Event, IcmpError, ListenerId, Packet, Tcp};
+
+pub(crate) use waiters::{Direction, Interest};
+
+use crate::control::Lease;
+use crate::ip::routes::Routes;
+use crate::ip::{Input, Ip, Path, Report};
+use datagrams::Datagrams;
+use device::Device;
+use source_ports::SourcePorts;
+use waiters::{BothWays, Slot, Waiters};
+
+/// The most frames of one turn, so that a flood cannot keep a caller from its socket.
+const RECEIVE_BUDGET: usize = 256;
+
+/// What the library keeps beside each TCP connection.
+#[derive(Default)]
+pub(crate) struct Connection {
+    waiters: BothWays,
+    path: Path,
+    /// Keeps the port claimed until the last segment is through.
+    pub(crate) lease: Option<Arc<Lease>>,
+}
+
+pub(crate) struct Engine {
+    pub(crate) ip: Ip,
+    pub(crate) tcp: Tcp<Connection>,
+    pub(crate) udp: Datagrams,
+    pub(crate) source_ports: SourcePorts,
+    pub(crate) slots: Slab<Slot>,
+    /// The slot of each listener.
+    pub(crate) listeners: HashMap<ListenerId, usize>,
+    /// To be woken once the lock is released.
+    pub(crate) woken: Vec<Waker>,
+    /// The pages of `ip`'s channel, which can so be read while it sends.
+    pool: Option<Pool>,
+    device: Option<Device>,
+    waiting_for_room: Waiters,
+    waiting_for_anything: Waiters,
+    activity: u64,
+}
+
+impl usnet_tcp::Link<Connection> for Ip {
+    fn send(&mut self, owner: Option<&mut Connection>, packet: &Packet<'_>) -> Result<(), Blocked> {
+        match owner {
+            Some(connection) => self.send_tcp(&mut connection.path, packet),
+            None => self.send_tcp(&mut Path::default(), packet),
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn new(offloads: bool) -> io::Result<Self> {
+        let mut secret = [0; 16];
+        rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
+        let mut config = usnet_tcp::Config::new(secret);
+        if !offloads {
+            config.max_packet_len = 0;
+        }
+        Ok(Self {
+            ip: Ip::new(offloads),
+            tcp: Tcp::new(config),
+            udp: Datagrams::default(),
+            source_ports: SourcePorts::default(),
+            slots: Slab::new(),
+            listeners: HashMap::new(),
+            woken: Vec::new(),
+            pool: None,
+            device: None,
+            waiting_for_room: Waiters::default(),
+            waiting_for_anything: Waiters::default(),
+            activity: 0,
+        })
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        self.ip.now
+    }
+
+    pub(crate) fn set_time(&mut self, now: Duration) {
+        self.ip.now = self.ip.now.max(now);
+    }
+
+    /// A number that changes whenever a socket may have become ready.
+    pub(crate) fn activity(&self) -> u64 {
+        self.activity
+    }
+
+    pub(crate) fn pool(&self) -> Option<&Pool> {
+        self.pool.as_ref()
+    }
+
+    pub(crate) fn awaits_lease(&self) -> bool {
+        self.device.as_ref().is_some_and(Device::awaits_lease)
+    }
+
+    pub(crate) fn plug(&mut self, channel: ServiceEnd, device: Option<Device>) {
+        self.pool = Some(channel.pool().clone());
+        self.ip.channel = Some(channel);
+        self.ip.alone = device.is_some();
+        self.device = device;
+    }
+
+    /// Gives up the channel. Connections wait for the next one; datagrams are lost meanwhile.
+    pub(crate) fn unplug(&mut self) -> Option<ServiceEnd> {
+        if let Some(pool) = self.pool.take() {
+            self.udp.leave_pages(&pool);
+        }
+        self.device = None;
+        self.waiting_for_room.wake(&mut self.woken);
+        self.ip.detach()
+    }
+
+    pub(crate) fn set_routes(&mut self, routes: Routes) {
+        let old = self.ip.routes();
+        if routes.link_up && !old.link_up {
+            self.tcp.prompt_all();
+        }
+        if routes.mtu != old.mtu {
+            self.tcp.set_mtu(routes.mtu);
+        }
+        self.ip.set_routes(routes);
+        self.stir();
+    }
+
+    /// Handles a batch of frames. Returns whether there were any.
+    pub(crate) fn receive(&mut self) -> bool {
+        if let Some(device) = &mut self.device
+            && let Some(routes) = device.receive(self.ip.now, &mut self.ip.counters)
+        {
+            self.set_routes(routes);
+        }
+        let mut count = 0;
+        while count < RECEIVE_BUDGET
+            && let Some((page, offload)) = self.ip.channel.as_mut().and_then(ServiceEnd::receive)
+        {
+            count += 1;
+            if let Some(page) = self.input(page, offload) {
+                self.ip.recycle(page);
+            }
+        }
+        if count > 0 {
+            self.deliver_events();
+            self.stir();
+        }
+        count > 0
+    }
+
+    /// Returns the page, unless a socket keeps it.
+    fn input(&mut self, page: Buffer, offload: Offload) -> Option<Buffer> {
+        let pool = self.pool.as_ref()?;
+        let frame = pool.bytes(&page);
+        match self.ip.input(frame, offload) {
+            Input::Nothing => {}
+            Input::Tcp(layout) => {
+                let segment = &frame[layout.transport_offset()..layout.frame_len()];
+                let (from, to) = (layout.source(frame), layout.destination(frame));
+                self.tcp.receive(self.ip.now, from, to, &[segment]);
+            }
+            Input::Udp(layout) => {
+                let wake = |slot: usize| self.slots[slot].waiters.readers.wake(&mut self.woken);
+                return self.udp.deliver(&mut self.ip, pool, (page, layout), wake);
+            }
+            Input::Error(report) if report.protocol == protocol::TCP => {
+                let (local, remote) = (report.local.ip(), report.remote.ip());
+                (self.tcp).receive_icmp(self.ip.now, local, remote, report.transport, report.error);
+            }
+            Input::Error(report) => {
+                if let Some(slot) = report_to_udp(&mut self.ip, &mut self.udp, &report) {
+                    self.slots[slot].waiters.wake(&mut self.woken);
+                }
+            }
+        }
+        Some(page)
+    }
+
+    /// Runs the timers and sends all that can be sent.
+    pub(crate) fn transmit(&mut self) {
+        if self.ip.resume() {
+            self.waiting_for_room.wake(&mut self.woken);
+        }
+        if self.ip.take_news() {
+            self.tcp.retry_unresolved();
+        }
+        self.tcp.transmit(self.ip.now, &mut self.ip);
+        self.ip.flush();
+        if let Some(device) = &mut self.device {
+            device.transmit(self.ip.now, &mut self.ip.counters);
+        }
+        if self.deliver_events() {
+            self.stir();
+        }
+    }
+
+    fn deliver_events(&mut self) -> bool {
+        let mut any = false;
+        while let Some(event) = self.tcp.next_event() {
+            any = true;
+            match event {
+                Event::Acceptable(id) => {
+                    if let Some(&slot) = self.listeners.get(&id) {
+                        self.wake_readers(slot);
+                    }
+                }
+                Event::Ready {
+                    id,
+                    readable,
+                    writable,
+                } => {
+                    let Some(Connection { waiters, .. }) = self.tcp.context(id) else {
+                        continue;
+                    };
+                    if readable {
+                        waiters.readers.wake(&mut self.woken);
+                    }
+                    if writable {
+                        waiters.writers.wake(&mut self.woken);
+                    }
+                }
+                Event::Released { mut context, .. } => context.waiters.wake(&mut self.woken),
+            }
+        }
+        any
+    }
+
+    fn stir(&mut self) {
+        self.activity += 1;
+        self.waiting_for_anything.wake(&mut self.woken);
+    }
+
+    pub(crate) fn kernel_ready(&mut self, slot: usize) {
+        if let Some(slot) = self.slots.get_mut(slot) {
+            slot.kernel_ready = true;
+            slot.waiters.wake(&mut self.woken);
+            self.stir();
+        }
+    }
+
+    pub(crate) fn wake_readers(&mut self, slot: usize) {
+        self.slots[slot].waiters.readers.wake(&mut self.woken);
+        self.stir();
+    }
+
+    pub(crate) fn free_slot(&mut self, slot: usize) {
+        self.slots.remove(slot).waiters.wake(&mut self.woken);
+    }
+
+    /// When [`transmit`](Self::transmit) is next due, frames and room aside.
+    pub(crate) fn deadline(&self) -> Duration {
+        let device = self.device.as_ref().and_then(Device::deadline);
+        let deadlines = [self.tcp.deadline(), self.ip.deadline(), device];
+        deadlines
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(Duration::MAX)
+    }
+
+    /// Asks for the doorbell. Returns false if there is work already.
+    pub(crate) fn arm(&mut self) -> bool {
+        self.ip.arm() && !self.device.as_ref().is_some_and(Device::has_more)
+    }
+
+    /// Whether peers have all that was written, or can no longer get it.
+    pub(crate) fn is_flushed(&mut self) -> bool {
+        let sent = !self.tcp.wants_transmit() && self.tcp.all_flushed() && self.ip.is_drained();
+        sent || self.ip.channel.is_none()
+    }
+
+    pub(crate) fn register(&mut self, interest: Interest, waker: &Waker) {
+        match self.waiters(interest) {
+            Some(waiters) => waiters.add(waker),
+            None => self.woken.push(waker.clone()),
+        }
+    }
+
+    pub(crate) fn unregister(&mut self, interest: Interest, waker: &Waker) {
+        if let Some(waiters) = self.waiters(interest) {
+            waiters.remove(waker);
+        }
+    }
+
+    /// Whether the calling thread's `waker` was about to be woken, which it now need not be.
+    pub(crate) fn take_woken(&mut self, waker: &Waker) -> bool {
+        let position = self.woken.iter().position(|woken| woken.will_wake(waker));
+        position.map(|at| self.woken.remove(at)).is_some()
+    }
+
+    fn waiters(&mut self, interest: Interest) -> Option<&mut Waiters> {
+        Some(match interest {
+            Interest::Connection(id, direction) => self.tcp.context(id)?.waiters.of(direction),
+            Interest::Slot(slot, direction) => self.slots.get_mut(slot)?.waiters.of(direction),
+            Interest::Room => &mut self.waiting_for_room,
+            Interest::Anything => &mut self.waiting_for_anything,
+        })
+    }
+}
+
+/// Acts on an error about a datagram. Returns the slot of the socket that must hear of it.
+fn report_to_udp(ip: &mut Ip, udp: &mut Datagrams, report: &Report<'_>) -> Option<usize> {
+    let binding = udp.find(report.local, report.remote);
+    let binding = binding.filter(|_| report.protocol == protocol::UDP)?;
+    match report.error {
+        IcmpError::PacketTooBig { mtu } => ip.lower_path_mtu(report.remote.ip(), mtu),
+        IcmpError::Unreachable(error) if report.lasting && binding.peer.is_some() => {
+            binding.error = Some(error);
+            return Some(binding.slot);
+        }
+        IcmpError::Unreachable(_) => {}
+    }
+    None
+}

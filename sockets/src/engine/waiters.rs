@@ -1,0 +1,72 @@
+//! Who waits for a socket.
+
+use std::task::Waker;
+
+use usnet_tcp::ConnectionId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+/// What a call waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum Interest {
+    Connection(ConnectionId, Direction),
+    /// A listener, a UDP socket or a kernel socket.
+    Slot(usize, Direction),
+    /// Room on the channel.
+    Room,
+    Anything,
+}
+
+/// Any number of threads and tasks, each woken once.
+#[derive(Default)]
+pub(crate) struct Waiters(Vec<Waker>);
+
+impl Waiters {
+    pub(crate) fn add(&mut self, waker: &Waker) {
+        if !self.0.iter().any(|known| known.will_wake(waker)) {
+            self.0.reserve_exact(usize::from(self.0.capacity() == 0));
+            self.0.push(waker.clone());
+        }
+    }
+
+    /// Only for a thread's waker: dropping a task's could drop sockets, under the lock.
+    pub(crate) fn remove(&mut self, waker: &Waker) {
+        self.0.retain(|known| !known.will_wake(waker));
+    }
+
+    pub(crate) fn wake(&mut self, woken: &mut Vec<Waker>) {
+        woken.append(&mut self.0);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct BothWays {
+    pub(crate) readers: Waiters,
+    pub(crate) writers: Waiters,
+}
+
+impl BothWays {
+    pub(crate) fn of(&mut self, direction: Direction) -> &mut Waiters {
+        match direction {
+            Direction::Read => &mut self.readers,
+            Direction::Write => &mut self.writers,
+        }
+    }
+
+    pub(crate) fn wake(&mut self, woken: &mut Vec<Waker>) {
+        self.readers.wake(woken);
+        self.writers.wake(woken);
+    }
+}
+
+/// The waiters of a socket that is no TCP connection of ours.
+#[derive(Default)]
+pub(crate) struct Slot {
+    pub(crate) waiters: BothWays,
+    /// Whether its kernel socket may have something to read, which saves asking the kernel.
+    pub(crate) kernel_ready: bool,
+}

@@ -1,0 +1,242 @@
+//! Ethernet and IP, between a channel below and TCP and UDP above.
+
+mod discovery;
+mod icmp;
+mod input;
+mod neighbours;
+mod output;
+pub(crate) mod routes;
+pub(crate) mod wire;
+
+use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use usnet_channel::{Buffer, ServiceEnd, Wait};
+use usnet_packet::Offload;
+
+pub(crate) use icmp::Report;
+pub(crate) use input::Input;
+pub(crate) use output::{Outgoing, Path};
+
+use crate::counters::{Counters, Dropped};
+use neighbours::{Due, Neighbours};
+use routes::Routes;
+
+/// The most bytes that wait for room on the channel, and the most that wait for neighbours.
+const QUEUE_LIMIT: usize = 2 << 20;
+
+/// The IP layer of one stack.
+#[derive(Default)]
+pub(crate) struct Ip {
+    pub(crate) now: Duration,
+    pub(crate) counters: Counters,
+    /// None while the daemon is away.
+    pub(crate) channel: Option<ServiceEnd>,
+    /// Whether checksums are left to the switch.
+    offloads: bool,
+    /// Whether no switch answers ARP, neighbour discovery and ping for us.
+    pub(crate) alone: bool,
+    routes: Routes,
+    neighbours: Neighbours,
+    /// Counts changes of routes and neighbours, each of which makes every [`Path`] stale.
+    generation: u64,
+    /// Whether a neighbour was found or given up on since the last `take_news`.
+    news: bool,
+    /// Finished frames that wait for room on the channel.
+    backlog: Frames,
+    /// Finished frames that wait for a neighbour's address.
+    unresolved: HashMap<IpAddr, Frames>,
+    unresolved_bytes: usize,
+    /// The length of the longest frame that found no room since the last `resume`.
+    refused: usize,
+    /// Path MTUs learnt from errors about UDP, and when to forget them.
+    path_mtus: HashMap<IpAddr, (u16, Duration)>,
+    next_id: u16,
+    /// When the next ICMP error may be sent.
+    error_credit: Duration,
+}
+
+#[derive(Default)]
+struct Frames {
+    queue: VecDeque<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Frames {
+    fn push(&mut self, frame: Vec<u8>) {
+        self.bytes += frame.len();
+        self.queue.push_back(frame);
+    }
+
+    fn pop(&mut self) -> Option<Vec<u8>> {
+        let frame = self.queue.pop_front()?;
+        self.bytes -= frame.len();
+        Some(frame)
+    }
+}
+
+impl Ip {
+    pub(crate) fn new(offloads: bool) -> Self {
+        Self {
+            offloads,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn recycle(&mut self, page: Buffer) {
+        if let Some(channel) = &mut self.channel {
+            channel.recycle(page);
+        }
+    }
+
+    pub(crate) fn routes(&self) -> &Routes {
+        &self.routes
+    }
+
+    pub(crate) fn set_routes(&mut self, routes: Routes) {
+        let old = std::mem::replace(&mut self.routes, routes);
+        self.generation += 1;
+        self.news = true;
+        if self.routes.link_up && !old.link_up {
+            self.neighbours.doubt_all();
+            for &neighbour in self.unresolved.keys() {
+                self.neighbours.lookup(self.now, neighbour);
+            }
+        }
+        let addresses = self.routes.addresses.iter().map(|net| net.addr());
+        let unannounced = addresses.filter(|&new| self.alone && !old.has_address(new));
+        for address in unannounced.collect::<Vec<_>>() {
+            self.enqueue(discovery::answer(self.routes.mac, address, None));
+        }
+    }
+
+    /// Forgets the channel, and returns it.
+    pub(crate) fn detach(&mut self) -> Option<ServiceEnd> {
+        self.routes.link_up = false;
+        self.channel.take()
+    }
+
+    /// Whether connections that wait for a neighbour should try again.
+    pub(crate) fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.news)
+    }
+
+    /// Sends what waited for room. Returns whether anything did wait, here or in a socket.
+    pub(crate) fn resume(&mut self) -> bool {
+        if self.refused == 0 || !self.has_room_again() {
+            return false;
+        }
+        self.refused = 0;
+        self.send_backlog();
+        true
+    }
+
+    /// Runs the neighbours' timers, and shows the switch all that was sent.
+    pub(crate) fn flush(&mut self) {
+        if self.channel.is_none() {
+            return;
+        }
+        while let Some(due) = self.neighbours.next_due(self.now) {
+            match due {
+                Due::Probe(neighbour) => self.probe(neighbour),
+                Due::GaveUp(neighbour) => self.settle(neighbour, None),
+            }
+        }
+        if let Some(channel) = &mut self.channel {
+            channel.flush();
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.channel.as_ref()?;
+        match self.news {
+            true => Some(Duration::ZERO),
+            false => self.neighbours.deadline(),
+        }
+    }
+
+    /// What the doorbell should ring for.
+    pub(crate) fn wait(&self) -> Wait {
+        match self.refused {
+            0 => Wait::Frames,
+            _ => Wait::FramesOrRoom,
+        }
+    }
+
+    /// Asks for the doorbell. Returns false if there is work already.
+    pub(crate) fn arm(&mut self) -> bool {
+        let wait = self.wait();
+        let armed = (self.channel.as_mut()).is_none_or(|channel| channel.arm(wait));
+        armed && !(self.refused != 0 && self.has_room_again())
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        if let Some(channel) = &mut self.channel {
+            channel.disarm();
+        }
+    }
+
+    /// Whether the switch has taken all that was sent.
+    pub(crate) fn is_drained(&mut self) -> bool {
+        let queued = !self.backlog.queue.is_empty() || !self.unresolved.is_empty();
+        !queued && self.channel.as_mut().is_none_or(ServiceEnd::is_drained)
+    }
+
+    fn has_room_again(&mut self) -> bool {
+        let refused = self.refused;
+        let channel = self.channel.as_mut();
+        channel.is_some_and(|channel| channel.has_room(refused) && channel.has_room(1))
+    }
+
+    /// Sends a finished frame, now or when there is room.
+    fn enqueue(&mut self, frame: Vec<u8>) {
+        if self.channel.is_none() {
+            return self.counters.count(Dropped::LinkDown);
+        }
+        if self.backlog.bytes + frame.len() > QUEUE_LIMIT {
+            return self.counters.count(Dropped::SendQueueFull);
+        }
+        self.backlog.push(frame);
+        self.send_backlog();
+    }
+
+    fn send_backlog(&mut self) {
+        while let Some(channel) = &mut self.channel
+            && let Some(frame) = self.backlog.queue.front()
+        {
+            let Some(mut buffer) = channel.allocate(frame.len()) else {
+                self.refused = self.refused.max(frame.len());
+                return;
+            };
+            channel.pool().bytes_mut(&mut buffer).copy_from_slice(frame);
+            channel.send(buffer, Offload::NONE);
+            self.backlog.pop();
+        }
+    }
+
+    fn probe(&mut self, neighbour: IpAddr) {
+        let source = self.routes.source(neighbour, neighbour);
+        let question =
+            source.and_then(|ours| discovery::question(self.routes.mac, ours, neighbour));
+        if let Some(frame) = question {
+            self.enqueue(frame);
+        }
+    }
+
+    /// Releases what waited for a neighbour that has answered, or never will.
+    fn settle(&mut self, neighbour: IpAddr, mac: Option<wire::Mac>) {
+        self.generation += 1;
+        self.news = true;
+        let waiting = self.unresolved.remove(&neighbour).unwrap_or_default();
+        self.unresolved_bytes -= waiting.bytes;
+        for mut frame in waiting.queue {
+            let Some(mac) = mac else {
+                self.counters.count(Dropped::NoNeighbour);
+                continue;
+            };
+            wire::write_macs(&mut frame, self.routes.mac, mac);
+            self.enqueue(frame);
+        }
+    }
+}

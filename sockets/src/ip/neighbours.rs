@@ -1,0 +1,210 @@
+//! The neighbour cache, for ARP and IPv6 neighbour discovery alike. Each neighbour has its own timer.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::wire::Mac;
+
+/// The most neighbours held. Linux's default limit is 1,024.
+const CAPACITY: usize = 4096;
+/// RFC 4861, section 10: `REACHABLE_TIME`, `RETRANS_TIMER` and `MAX_MULTICAST_SOLICIT`.
+const REACHABLE_TIME: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_PROBES: u8 = 3;
+
+/// What is known of a neighbour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lookup {
+    /// Its address, which may be used without asking again until the given time.
+    Found(Mac, Duration),
+    /// It is being asked.
+    Pending,
+    /// It was asked a moment ago and did not answer.
+    Failed,
+}
+
+/// What a timer asks of the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Due {
+    Probe(IpAddr),
+    GaveUp(IpAddr),
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    mac: Option<Mac>,
+    /// Probes sent since the last answer, while it is being asked.
+    probes: Option<u8>,
+    /// When the next probe is due, or else when the answer or failure goes stale.
+    until: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Neighbours {
+    entries: HashMap<IpAddr, Entry>,
+    /// Neighbours whose first probe is yet to be sent.
+    fresh: VecDeque<IpAddr>,
+    /// Later probes, in order of time because the interval is constant.
+    timers: VecDeque<(Duration, IpAddr)>,
+}
+
+impl Neighbours {
+    /// Looks a neighbour up, and starts asking if it is unknown or stale. A stale address stays in use meanwhile.
+    pub(crate) fn lookup(&mut self, now: Duration, address: IpAddr) -> Lookup {
+        let entry = self.entry(address);
+        let stale = entry.probes.is_none() && entry.until <= now;
+        if stale {
+            entry.probes = Some(0);
+            entry.until = now;
+        }
+        let found = match (entry.mac, entry.probes) {
+            (Some(mac), _) => Lookup::Found(mac, entry.until),
+            (None, Some(_)) => Lookup::Pending,
+            (None, None) => Lookup::Failed,
+        };
+        if stale && self.fresh.len() < CAPACITY {
+            self.fresh.push_back(address);
+        } else if stale {
+            self.entries.remove(&address);
+        }
+        found
+    }
+
+    /// Records an answer, for an unknown neighbour only if `create`. Returns whether its address changed.
+    pub(crate) fn learn(&mut self, now: Duration, address: IpAddr, mac: Mac, create: bool) -> bool {
+        if !create && !self.entries.contains_key(&address) {
+            return false;
+        }
+        let entry = self.entry(address);
+        entry.probes = None;
+        entry.until = now + REACHABLE_TIME;
+        entry.mac.replace(mac) != Some(mac)
+    }
+
+    /// Makes every neighbour due for a new probe on its next use, as after a change of link.
+    pub(crate) fn doubt_all(&mut self) {
+        self.fresh.clear();
+        self.timers.clear();
+        for entry in self.entries.values_mut() {
+            entry.probes = None;
+            entry.until = Duration::ZERO;
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        if self.fresh.is_empty() {
+            self.timers.front().map(|&(at, _)| at)
+        } else {
+            Some(Duration::ZERO)
+        }
+    }
+
+    pub(crate) fn next_due(&mut self, now: Duration) -> Option<Due> {
+        while self.deadline()? <= now {
+            let address = match self.fresh.pop_front() {
+                Some(address) => address,
+                None => self.timers.pop_front()?.1,
+            };
+            let Some(entry) = self.entries.get_mut(&address) else {
+                continue;
+            };
+            let Some(probes) = entry.probes.filter(|_| entry.until <= now) else {
+                continue;
+            };
+            entry.until = now + PROBE_INTERVAL;
+            if probes == MAX_PROBES {
+                entry.mac = None;
+                entry.probes = None;
+                return Some(Due::GaveUp(address));
+            }
+            entry.probes = Some(probes + 1);
+            self.timers.push_back((entry.until, address));
+            return Some(Due::Probe(address));
+        }
+        None
+    }
+
+    fn entry(&mut self, address: IpAddr) -> &mut Entry {
+        if self.entries.len() >= CAPACITY && !self.entries.contains_key(&address) {
+            self.evict_half();
+        }
+        self.entries.entry(address).or_insert(Entry {
+            mac: None,
+            probes: None,
+            until: Duration::ZERO,
+        })
+    }
+
+    /// Silent neighbours go first, so that a scan of the subnet cannot push out the router.
+    fn evict_half(&mut self) {
+        let mut ranked: Vec<_> = (self.entries.iter())
+            .map(|(&address, entry)| (entry.mac.is_some(), entry.until, address))
+            .collect();
+        ranked.select_nth_unstable(CAPACITY / 2);
+        for (_, _, address) in &ranked[..CAPACITY / 2] {
+            self.entries.remove(address);
+        }
+        let entries = &self.entries;
+        self.fresh.retain(|address| entries.contains_key(address));
+        self.timers
+            .retain(|(_, address)| entries.contains_key(address));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use super::*;
+
+    const MAC: Mac = [2, 0, 0, 0, 0, 1];
+
+    fn host(number: u128) -> IpAddr {
+        Ipv6Addr::from_bits((0x2001_0db8 << 96) + number).into()
+    }
+
+    fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    #[test]
+    fn a_silent_neighbour_is_asked_three_times_and_holds_up_no_other() {
+        let mut cache = Neighbours::default();
+        for number in [1, 2] {
+            assert_eq!(cache.lookup(seconds(0), host(number)), Lookup::Pending);
+            assert_eq!(cache.next_due(seconds(0)), Some(Due::Probe(host(number))));
+        }
+        assert!(cache.learn(seconds(0), host(2), MAC, false));
+        for time in [1, 2] {
+            assert_eq!(cache.next_due(seconds(time)), Some(Due::Probe(host(1))));
+            assert_eq!(cache.next_due(seconds(time)), None);
+        }
+        assert_eq!(cache.next_due(seconds(3)), Some(Due::GaveUp(host(1))));
+        assert_eq!(cache.lookup(seconds(3), host(1)), Lookup::Failed);
+        assert_eq!(cache.lookup(seconds(4), host(1)), Lookup::Pending);
+    }
+
+    #[test]
+    fn a_stale_address_is_used_while_it_is_checked() {
+        let mut cache = Neighbours::default();
+        cache.learn(seconds(0), host(1), MAC, true);
+        assert_eq!(cache.deadline(), None);
+        let found = cache.lookup(seconds(31), host(1));
+        assert!(matches!(found, Lookup::Found(MAC, _)));
+        assert_eq!(cache.next_due(seconds(31)), Some(Due::Probe(host(1))));
+    }
+
+    #[test]
+    fn a_scan_stays_bounded_and_keeps_the_router() {
+        let mut cache = Neighbours::default();
+        cache.learn(seconds(0), host(0), MAC, true);
+        for number in 1..50_000 {
+            cache.lookup(seconds(1), host(number));
+            cache.next_due(seconds(1));
+        }
+        assert!(cache.entries.len() <= CAPACITY && cache.timers.len() <= CAPACITY);
+        let found = cache.lookup(seconds(1), host(0));
+        assert!(matches!(found, Lookup::Found(MAC, _)));
+    }
+}

@@ -1,0 +1,253 @@
+//! Puts packets on the channel.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use usnet_channel::{Buffer, ServiceEnd};
+use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
+use usnet_tcp::{Blocked, Error, Packet};
+
+use super::neighbours::Lookup;
+use super::wire::{self, Header, Mac, UDP_HEADER_LEN};
+use super::{Ip, QUEUE_LIMIT};
+use crate::counters::Dropped;
+
+/// The most bytes that wait for one neighbour, as in Linux.
+const NEIGHBOUR_QUEUE_LIMIT: usize = 212_992;
+/// The most neighbours that have frames waiting.
+const MAX_WAITING: usize = 256;
+
+/// A remembered next hop, which spares each packet the route and neighbour look-ups.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Path {
+    mac: Mac,
+    generation: u64,
+    until: Duration,
+}
+
+/// A UDP datagram's addresses, as they are on the wire.
+#[derive(Clone, Copy)]
+pub(crate) struct Outgoing {
+    pub(crate) from: SocketAddr,
+    pub(crate) to: SocketAddr,
+    pub(crate) ttl: u8,
+}
+
+impl Outgoing {
+    fn header(&self) -> Header {
+        Header {
+            source: self.from.ip(),
+            destination: self.to.ip(),
+            protocol: protocol::UDP,
+            ttl: self.ttl,
+        }
+    }
+
+    fn payload_offset(&self) -> usize {
+        self.header().end() + UDP_HEADER_LEN
+    }
+
+    /// Writes every header before the payload that `frame` holds.
+    fn write(&self, (from, to): (Mac, Mac), id: u16, frame: &mut [u8]) {
+        let (header, offset) = (self.header(), self.payload_offset());
+        let udp = wire::udp_header(self.from, self.to, frame.len() - offset);
+        wire::write_ethernet(frame, from, to, header.destination);
+        header.write(id, frame);
+        frame[header.end()..offset].copy_from_slice(&udp);
+    }
+}
+
+impl Ip {
+    /// The MAC address to which packets for `destination` go. `path` must always be for that one.
+    fn resolve(&mut self, destination: IpAddr, path: &mut Path) -> Result<Mac, Blocked> {
+        if path.generation == self.generation && self.now < path.until {
+            return Ok(path.mac);
+        }
+        let hop = (self.routes.reply_hop(destination))
+            .ok_or(Blocked::Unreachable(Error::NetworkUnreachable))?;
+        let (mac, until) = match self.look_up(hop) {
+            Lookup::Found(mac, until) => (mac, until),
+            Lookup::Pending => return Err(Blocked::Unresolved),
+            Lookup::Failed => return Err(Blocked::Unreachable(Error::HostUnreachable)),
+        };
+        *path = Path {
+            mac,
+            generation: self.generation,
+            until,
+        };
+        Ok(mac)
+    }
+
+    fn look_up(&mut self, hop: IpAddr) -> Lookup {
+        let mac = if hop.is_multicast() {
+            wire::multicast_mac(hop)
+        } else if self.routes.is_broadcast(hop) {
+            wire::BROADCAST
+        } else if self.routes.has_address(hop) {
+            self.routes.mac
+        } else {
+            return self.neighbours.lookup(self.now, hop);
+        };
+        Lookup::Found(mac, Duration::MAX)
+    }
+
+    pub(super) fn path_mtu(&self, destination: IpAddr) -> u16 {
+        match self.path_mtus.get(&destination) {
+            Some(&(mtu, until)) if self.now < until => mtu.min(self.routes.mtu),
+            _ => self.routes.mtu,
+        }
+    }
+
+    /// Sends the `len` bytes that `fill` writes, if the channel has room.
+    fn send_with(&mut self, len: usize, offload: Offload, fill: impl FnOnce(&mut [u8])) -> bool {
+        if let Some(channel) = &mut self.channel
+            && let Some(mut buffer) = channel.allocate(len)
+        {
+            fill(channel.pool().bytes_mut(&mut buffer));
+            send(channel, buffer, offload, self.offloads);
+            return true;
+        }
+        self.refused = self.refused.max(len);
+        false
+    }
+
+    pub(crate) fn send_tcp(&mut self, path: &mut Path, packet: &Packet<'_>) -> Result<(), Blocked> {
+        let destination = packet.flow.remote.ip();
+        // A neighbour that cannot be asked must not be given up on.
+        if self.channel.is_none() {
+            return Err(Blocked::Full);
+        }
+        let (from, to) = (self.routes.mac, self.resolve(destination, path)?);
+        let sent = self.send_with(ETHERNET_LEN + packet.ip_len(), packet.offload, |frame| {
+            wire::write_ethernet(frame, from, to, destination);
+            let mut at = ETHERNET_LEN;
+            for part in packet.parts() {
+                frame[at..at + part.len()].copy_from_slice(part);
+                at += part.len();
+            }
+        });
+        if sent { Ok(()) } else { Err(Blocked::Full) }
+    }
+
+    /// Sends a datagram, or loses it as a network may. Fails with `WouldBlock` if there is no room.
+    pub(crate) fn send_udp(
+        &mut self,
+        datagram: Outgoing,
+        path: &mut Path,
+        payload: &[u8],
+    ) -> io::Result<()> {
+        if self.channel.is_none() {
+            self.counters.count(Dropped::LinkDown);
+            return Ok(());
+        }
+        if !self.backlog.queue.is_empty() {
+            return Err(Errno::AGAIN.into());
+        }
+        let offset = datagram.payload_offset();
+        let (len, id) = (offset + payload.len(), self.next_id());
+        let Some(macs) = self.direct(datagram.to.ip(), path, len) else {
+            let udp = wire::udp_header(datagram.from, datagram.to, payload.len());
+            let frame = datagram.header().frame(id, &[&udp, payload]);
+            self.send_finished(datagram.to.ip(), frame);
+            return Ok(());
+        };
+        let sent = self.send_with(len, Offload::unsegmented(Checksum::Pending), |frame| {
+            frame[offset..].copy_from_slice(payload);
+            datagram.write(macs, id, frame);
+        });
+        if sent {
+            Ok(())
+        } else {
+            Err(Errno::AGAIN.into())
+        }
+    }
+
+    /// Sends the datagram whose payload lies in `page` from `offset` on, or gives the page back if
+    /// it cannot go as it lies.
+    pub(crate) fn send_udp_in_place(
+        &mut self,
+        datagram: Outgoing,
+        path: &mut Path,
+        (mut page, offset): (Buffer, usize),
+    ) -> Result<(), Buffer> {
+        let id = self.next_id();
+        if offset == datagram.payload_offset()
+            && let Some(macs) = self.direct(datagram.to.ip(), path, page.len())
+            && let Some(channel) = &mut self.channel
+            && channel.pool().owns(&page)
+        {
+            datagram.write(macs, id, channel.pool().bytes_mut(&mut page));
+            let pending = Offload::unsegmented(Checksum::Pending);
+            send(channel, page, pending, self.offloads);
+            return Ok(());
+        }
+        Err(page)
+    }
+
+    /// The MAC addresses for a frame of `len` bytes, if it needs neither cutting nor waiting.
+    fn direct(&mut self, destination: IpAddr, path: &mut Path, len: usize) -> Option<(Mac, Mac)> {
+        let fits = len <= ETHERNET_LEN + usize::from(self.path_mtu(destination));
+        let to = self.resolve(destination, path).ok().filter(|_| fits)?;
+        Some((self.routes.mac, to))
+    }
+
+    fn next_id(&mut self) -> u16 {
+        self.next_id = self.next_id.wrapping_add(1);
+        self.next_id
+    }
+
+    /// The slow way out: in fragments if need be, and after the neighbour has answered.
+    pub(super) fn send_finished(&mut self, destination: IpAddr, frame: Vec<u8>) {
+        let Some(hop) = self.routes.reply_hop(destination) else {
+            return self.counters.count(Dropped::NoRoute);
+        };
+        let frames = cut(frame, self.path_mtu(destination).into());
+        match self.look_up(hop) {
+            Lookup::Found(mac, _) => {
+                for mut frame in frames {
+                    wire::write_macs(&mut frame, self.routes.mac, mac);
+                    self.enqueue(frame);
+                }
+            }
+            Lookup::Pending => self.hold(hop, frames),
+            Lookup::Failed => self.counters.count(Dropped::NoNeighbour),
+        }
+    }
+
+    /// Keeps frames until `hop` answers. When too much waits, the longest queue gives way.
+    fn hold(&mut self, hop: IpAddr, frames: Vec<Vec<u8>>) {
+        let bytes: usize = frames.iter().map(Vec::len).sum();
+        while self.unresolved_bytes + bytes > QUEUE_LIMIT || self.unresolved.len() >= MAX_WAITING {
+            let longest = self.unresolved.iter().max_by_key(|(_, held)| held.bytes);
+            let Some((&victim, _)) = longest else { break };
+            self.settle(victim, None);
+        }
+        let held = self.unresolved.entry(hop).or_default();
+        if held.bytes + bytes > NEIGHBOUR_QUEUE_LIMIT {
+            return self.counters.count(Dropped::SendQueueFull);
+        }
+        self.unresolved_bytes += bytes;
+        frames.into_iter().for_each(|frame| held.push(frame));
+    }
+}
+
+fn send(channel: &mut ServiceEnd, mut buffer: Buffer, mut offload: Offload, offloads: bool) {
+    if !offloads {
+        wire::finish_checksum(channel.pool().bytes_mut(&mut buffer));
+        offload = Offload::NONE;
+    }
+    channel.send(buffer, offload);
+}
+
+fn cut(frame: Vec<u8>, mtu: usize) -> Vec<Vec<u8>> {
+    match Layout::parse(&frame, frame.len()) {
+        Ok(layout) if frame.len() > ETHERNET_LEN + mtu => {
+            let mut all = Vec::new();
+            let stride = usnet_packet::fragment(&frame, layout, mtu, crate::random(), &mut all);
+            all.chunks(stride).map(<[u8]>::to_vec).collect()
+        }
+        _ => vec![frame],
+    }
+}

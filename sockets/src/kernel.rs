@@ -1,0 +1,308 @@
+//! The kernel's part in a socket: it reserves the port, and carries local traffic.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use socket2::{Domain, SockFilter, Socket, Type};
+use usnet_channel::control::{Code, Rule};
+use usnet_packet::protocol;
+
+use crate::address::on_wire;
+use crate::control::{Claim, Lease, is_refusal};
+use crate::engine::source_ports::random_port;
+use crate::engine::{Direction, Engine, Interest};
+use crate::error::{Error, would_block};
+use crate::runtime::poller::Token;
+use crate::stack::Stack;
+
+/// How many random ports of an own address are tried before all count as taken.
+const PORT_TRIES: usize = 1000;
+
+/// Passes only what came through the loopback interface. A socket on the wildcard address would
+/// otherwise put the kernel's stack in front of the service on every other interface.
+const LOCAL_ONLY: [SockFilter; 4] = {
+    const LOAD_WORD: u16 = 0x20;
+    const JUMP_IF_EQUAL: u16 = 0x15;
+    const RETURN: u16 = 0x06;
+    let hardware_type = (libc::SKF_AD_OFF + libc::SKF_AD_HATYPE).cast_unsigned();
+    [
+        SockFilter::new(LOAD_WORD, 0, 0, hardware_type),
+        SockFilter::new(JUMP_IF_EQUAL, 0, 1, libc::ARPHRD_LOOPBACK as u32),
+        SockFilter::new(RETURN, 0, 0, u32::MAX),
+        SockFilter::new(RETURN, 0, 0, 0),
+    ]
+};
+
+/// A port that is ours, and how.
+pub(crate) struct Bound<T> {
+    /// Unbound if the address is the stack's own.
+    pub(crate) kernel: Arc<Socket>,
+    pub(crate) local: SocketAddr,
+    pub(crate) only_v6: bool,
+    /// What entering the port in the engine gave, unless only the kernel serves it.
+    pub(crate) on_link: Option<T>,
+    pub(crate) lease: Option<Arc<Lease>>,
+}
+
+impl Stack {
+    /// Gets a TCP or UDP port, and has `enter` tell the engine its address and `only_v6`.
+    pub(crate) fn bind<T>(
+        &self,
+        protocol: u8,
+        address: SocketAddr,
+        mut enter: impl FnMut(&mut Engine, SocketAddr, bool) -> io::Result<T>,
+    ) -> io::Result<Bound<T>> {
+        let settings = &self.runtime().settings;
+        let on_link = !address.ip().to_canonical().is_loopback() && self.reach_link()?;
+        let kernel = self.kernel_socket(protocol, address, on_link)?;
+        let mut bound = Bound {
+            only_v6: address.is_ipv6() && kernel.only_v6()?,
+            kernel: Arc::new(kernel),
+            local: address,
+            on_link: None,
+            lease: None,
+        };
+        if on_link && !settings.shares_addresses() {
+            return self.bind_own(protocol, bound, enter);
+        }
+        match bound.kernel.bind(&address.into()) {
+            Err(error) if on_link && error.kind() == io::ErrorKind::PermissionDenied => {
+                let (rule, runtime) = (self.rule(protocol, &bound, address), self.runtime());
+                let (kernel, lease) = runtime.control().claim_granted(runtime, rule)?;
+                self.confine(&kernel)?;
+                (bound.kernel, bound.lease) = (kernel, Some(lease));
+            }
+            result => result?,
+        }
+        bound.local = local_address(&bound.kernel)?;
+        if protocol == protocol::TCP {
+            bound
+                .kernel
+                .listen(crate::tcp::DEFAULT_BACKLOG.cast_signed())?;
+        }
+        if on_link && bound.lease.is_none() {
+            bound.lease = self.claim_port(self.rule(protocol, &bound, address), &bound.kernel)?;
+        }
+        if bound.lease.is_some() {
+            let (local, only_v6) = (on_wire(bound.local), bound.only_v6);
+            bound.on_link = Some((self.runtime()).update(|engine| enter(engine, local, only_v6))?);
+        }
+        Ok(bound)
+    }
+
+    fn kernel_socket(
+        &self,
+        protocol: u8,
+        address: SocketAddr,
+        on_link: bool,
+    ) -> io::Result<Socket> {
+        let is_tcp = protocol == protocol::TCP;
+        let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
+        let socket = Socket::new(Domain::for_address(address), kind, None)?;
+        if is_tcp {
+            socket.set_reuse_address(true)?;
+        }
+        if self.runtime().settings.shard.is_some() && (is_tcp || address.port() != 0) {
+            socket.set_reuse_port(true)?;
+        }
+        if on_link {
+            self.confine(&socket)?;
+        }
+        Ok(socket)
+    }
+
+    fn confine(&self, socket: &Socket) -> io::Result<()> {
+        match self.runtime().settings.other_interfaces {
+            true => Ok(()),
+            false => socket.attach_filter(&LOCAL_ONLY),
+        }
+    }
+
+    /// A UDP socket on a port of the kernel's choice is a client, whose replies are not shared out.
+    fn rule<T>(&self, protocol: u8, bound: &Bound<T>, asked: SocketAddr) -> Rule {
+        let address = bound.local.ip().to_canonical();
+        let dual_stack = address == Ipv6Addr::UNSPECIFIED && !bound.only_v6;
+        let mut rule = Rule::port(
+            protocol,
+            (!dual_stack).then_some(address),
+            bound.local.port(),
+        );
+        if protocol == protocol::TCP || asked.port() != 0 {
+            rule.shard = self.runtime().settings.shard;
+        }
+        rule
+    }
+
+    /// Gives no lease if the address is another interface's, and the kernel may serve those.
+    fn claim_port(&self, rule: Rule, proof: &Arc<Socket>) -> io::Result<Option<Arc<Lease>>> {
+        let runtime = self.runtime();
+        let wanted = vec![(Claim::Port(rule), Some(proof.clone()))];
+        match (runtime.control().claim(runtime, wanted), rule.address) {
+            (Err(error), Some(address)) if is_refusal(&error, Code::NoSuchAddress) => {
+                self.allow_other_interface(address).map(|()| None)
+            }
+            (leases, _) => Ok(leases?.pop()),
+        }
+    }
+
+    fn bind_own<T>(
+        &self,
+        protocol: u8,
+        mut bound: Bound<T>,
+        mut enter: impl FnMut(&mut Engine, SocketAddr, bool) -> io::Result<T>,
+    ) -> io::Result<Bound<T>> {
+        let (address, any_port) = (bound.local.ip().to_canonical(), bound.local.port() == 0);
+        let entered = self.runtime().update(|engine| {
+            let routes = engine.ip.routes();
+            let for_many = address.is_multicast() || routes.is_broadcast(address);
+            let is_ours = address.is_unspecified() || routes.has_address(address);
+            if !(is_ours || (for_many && protocol == protocol::UDP)) {
+                return Err(Errno::ADDRNOTAVAIL.into());
+            }
+            let mut result = Err(Errno::ADDRINUSE.into());
+            for _ in 0..if any_port { PORT_TRIES } else { 1 } {
+                if any_port {
+                    bound.local.set_port(random_port());
+                }
+                result = enter(engine, on_wire(bound.local), bound.only_v6);
+                if result.is_ok() {
+                    break;
+                }
+            }
+            result
+        });
+        bound.on_link = Some(entered?);
+        Ok(bound)
+    }
+
+    /// Reserves and claims a batch of source ports for TCP.
+    pub(crate) fn add_source_ports(&self) -> io::Result<()> {
+        let runtime = self.runtime();
+        let count = runtime.inspect(|engine| engine.source_ports.next_batch_len());
+        let mut reserved = vec![reserve_port()?];
+        // A smaller batch does when descriptors or ports run short.
+        reserved.extend((1..count).map_while(|_| reserve_port().ok()));
+        let ports: Vec<_> = reserved.iter().filter_map(|(rule, _)| rule.port).collect();
+        let wanted = reserved.into_iter();
+        let wanted = wanted.map(|(rule, socket)| (Claim::Port(rule), Some(Arc::new(socket))));
+        let leases = runtime.control().claim(runtime, wanted.collect())?;
+        let now = runtime.clock();
+        let expiry = runtime.inspect(|engine| {
+            for (port, lease) in ports.into_iter().zip(leases) {
+                engine.source_ports.add(now, port, lease);
+            }
+            engine.source_ports.expire(now)
+        });
+        runtime.chores.schedule(expiry.unwrap_or(now));
+        Ok(())
+    }
+
+    /// Fails unless the kernel may carry the traffic of `address`.
+    pub(crate) fn allow_other_interface(&self, address: IpAddr) -> io::Result<()> {
+        match self.runtime().settings.other_interfaces {
+            true => Ok(()),
+            false => Err(Error::OtherInterface(address).into()),
+        }
+    }
+
+    /// Fails unless the kernel may be used to reach `destination`, which another interface leads to.
+    pub(crate) fn allow_other_destination(&self, destination: SocketAddr) -> io::Result<()> {
+        (self.allow_other_interface(destination.ip())).or_else(|refusal| {
+            // The kernel sends from an address to itself only if that is the host's own.
+            let probe = Socket::new(Domain::for_address(destination), Type::DGRAM, None)?;
+            let is_own = probe.connect(&destination.into()).is_ok()
+                && local_address(&probe)?.ip() == destination.ip();
+            if is_own { Ok(()) } else { Err(refusal) }
+        })
+    }
+}
+
+/// A port that no other socket has on any address. Linux picks it at random.
+fn reserve_port() -> io::Result<(Rule, Socket)> {
+    let (socket, any, address) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(socket) => {
+            socket.set_only_v6(false)?;
+            (socket, Ipv6Addr::UNSPECIFIED.into(), None)
+        }
+        Err(_) => {
+            let any = Ipv4Addr::UNSPECIFIED.into();
+            (
+                Socket::new(Domain::IPV4, Type::STREAM, None)?,
+                any,
+                Some(any),
+            )
+        }
+    };
+    socket.bind(&SocketAddr::new(any, 0).into())?;
+    let port = local_address(&socket)?.port();
+    Ok((Rule::port(protocol::TCP, address, port), socket))
+}
+
+pub(crate) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
+    (socket.local_addr()?.as_socket()).ok_or_else(|| Errno::AFNOSUPPORT.into())
+}
+
+/// A socket's place among the engine's waiters, which its kernel socket can wake too.
+pub(crate) struct Watch {
+    pub(crate) stack: Stack,
+    pub(crate) slot: usize,
+}
+
+impl Watch {
+    pub(crate) fn new(stack: &Stack) -> Self {
+        let slot = (stack.runtime()).inspect(|engine| engine.slots.insert(Default::default()));
+        let stack = stack.clone();
+        Self { stack, slot }
+    }
+
+    /// Wakes the waiters when `socket` has input, and when it has `room` if asked.
+    pub(crate) fn add(&self, socket: impl AsFd, room: bool) -> io::Result<()> {
+        (self.stack.runtime().events).add(socket, Token::Kernel(self.slot), room)
+    }
+
+    pub(crate) fn remove(&self, socket: impl AsFd) {
+        self.stack.runtime().events.remove(socket);
+    }
+
+    pub(crate) fn interest(&self, direction: Direction) -> Interest {
+        Interest::Slot(self.slot, direction)
+    }
+
+    /// Takes input from the kernel socket if it has signalled any, and else from the link.
+    ///
+    /// That signal comes a moment late. So a caller that cannot wait for it must `insist`, and the
+    /// kernel is then asked whenever the link has nothing.
+    pub(crate) fn either<T>(
+        &self,
+        engine: &mut Engine,
+        insist: bool,
+        mut attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
+    ) -> io::Result<T> {
+        if engine.slots[self.slot].kernel_ready {
+            let result = attempt(engine, Source::Kernel);
+            if !would_block(&result) {
+                return result;
+            }
+            engine.slots[self.slot].kernel_ready = false;
+        }
+        match attempt(engine, Source::Link) {
+            result if insist && would_block(&result) => attempt(engine, Source::Kernel),
+            result => result,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Kernel,
+    Link,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        (self.stack.runtime()).inspect(|engine| engine.free_slot(self.slot));
+    }
+}

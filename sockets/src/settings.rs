@@ -1,0 +1,159 @@
+//! What a stack is built from, and the environment variables that set it for the global one.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use usnet_channel::control::{Shard, socket_path};
+
+use crate::error::Error;
+
+/// Where a stack's frames come from.
+#[derive(Clone, Debug)]
+pub(crate) enum Attachment {
+    Daemon(PathBuf),
+    Tap(String),
+    Macvtap(String),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) attachment: Attachment,
+    pub(crate) addresses: Vec<IpNet>,
+    pub(crate) gateways: Vec<IpAddr>,
+    pub(crate) dhcp: bool,
+    pub(crate) background_thread: bool,
+    pub(crate) busy_poll: bool,
+    pub(crate) offloads: bool,
+    pub(crate) kernel_fallback: bool,
+    pub(crate) other_interfaces: bool,
+    pub(crate) shard: Option<Shard>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            attachment: Attachment::Daemon(socket_path()),
+            addresses: Vec::new(),
+            gateways: Vec::new(),
+            dhcp: false,
+            background_thread: true,
+            busy_poll: false,
+            offloads: true,
+            kernel_fallback: false,
+            other_interfaces: false,
+            shard: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The settings that the environment variables, as `variable` gives them, ask for.
+    pub(crate) fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        let variables = Variables(variable);
+        let default = Self::default();
+        Ok(Self {
+            addresses: variables.addresses("USNET_ADDRESS")?,
+            kernel_fallback: variables.kernel("USNET_FALLBACK")?,
+            other_interfaces: variables.kernel("USNET_OTHER_INTERFACES")?,
+            busy_poll: variables.switch("USNET_BUSY_POLL", default.busy_poll)?,
+            offloads: variables.switch("USNET_OFFLOADS", default.offloads)?,
+            ..default
+        })
+    }
+
+    /// Whether the stack uses the kernel's addresses, so that its ports must be reserved there.
+    pub(crate) fn shares_addresses(&self) -> bool {
+        matches!(self.attachment, Attachment::Daemon(_)) && self.addresses.is_empty()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let alone = !matches!(self.attachment, Attachment::Daemon(_));
+        let unusable = |ip: IpAddr| ip.is_unspecified() || ip.is_multicast() || ip.is_loopback();
+        let addresses = self.addresses.iter().map(IpNet::addr);
+        Err(Error::Settings(if self.dhcp && !alone {
+            "DHCP needs a TAP or macvtap of its own; behind usnetd, run a DHCP client on usnet0"
+        } else if alone && !self.dhcp && self.addresses.is_empty() {
+            "a TAP or macvtap of its own needs an address or DHCP"
+        } else if self.shard.is_some() && !self.shares_addresses() {
+            "shards work on usnetd's shared addresses only"
+        } else if addresses.chain(self.gateways.clone()).any(unusable) {
+            "an address or gateway is unspecified, multicast or loopback; give one host's address"
+        } else {
+            return Ok(());
+        }))
+    }
+}
+
+struct Variables<F>(F);
+
+impl<F: Fn(&str) -> Option<String>> Variables<F> {
+    /// An unset variable reads as an empty one.
+    fn parse<T>(
+        &self,
+        name: &'static str,
+        expected: &'static str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<T, Error> {
+        let value = (self.0)(name).unwrap_or_default();
+        parse(&value.trim().to_lowercase()).ok_or(Error::Variable {
+            name,
+            value,
+            expected,
+        })
+    }
+
+    fn kernel(&self, name: &'static str) -> Result<bool, Error> {
+        self.parse(name, "kernel, or to none", |value| match value {
+            "kernel" => Some(true),
+            "" | "none" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn switch(&self, name: &'static str, default: bool) -> Result<bool, Error> {
+        self.parse(name, "on or off", |value| match value {
+            "" => Some(default),
+            "on" | "1" | "true" | "yes" => Some(true),
+            "off" | "0" | "false" | "no" => Some(false),
+            _ => None,
+        })
+    }
+
+    fn addresses(&self, name: &'static str) -> Result<Vec<IpNet>, Error> {
+        let expected = "addresses with prefix lengths, such as 192.0.2.7/24,2001:db8::7/64";
+        self.parse(name, expected, |value| {
+            let words = value.split([',', ' ']).filter(|word| !word.is_empty());
+            words.map(|word| word.parse().ok()).collect()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, Error> {
+        Settings::from_variables(|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert!(with("USNET_FALLBACK", " Kernel\r").unwrap().kernel_fallback);
+        assert!(!with("USNET_FALLBACK", "").unwrap().kernel_fallback);
+        assert!(!with("USNET_OFFLOADS", "OFF").unwrap().offloads);
+        let own = with("USNET_ADDRESS", "192.0.2.7/24, 2001:DB8::7/64,").unwrap();
+        assert_eq!(own.addresses.len(), 2);
+    }
+
+    #[test]
+    fn a_wrong_value_is_named() {
+        for (name, value) in [("USNET_FALLBACK", "1"), ("USNET_ADDRESS", "192.0.2.7")] {
+            let message = with(name, value).unwrap_err().to_string();
+            assert!(
+                message.contains(name) && message.contains(value),
+                "{message}"
+            );
+        }
+    }
+}

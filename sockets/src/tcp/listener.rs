@@ -1,0 +1,218 @@
+//! A listener: the engine's for remote clients, and the kernel's for local ones.
+
+use std::iter::FusedIterator;
+use std::net::{Shutdown, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use usnet_packet::protocol;
+use usnet_tcp::{ConnectionId, ListenerId, Options};
+
+use super::own::OwnStream;
+use super::{DEFAULT_BACKLOG, TcpStream, parse_ttl};
+use crate::address::{ToSocketAddrs, in_family};
+use crate::blocking::Blocking;
+use crate::engine::{Direction, Engine};
+use crate::kernel::{Bound, Source, Watch};
+use crate::runtime::Mode;
+use crate::stack::Stack;
+
+/// A TCP server socket, with the methods of [`std::net::TcpListener`].
+///
+/// Remote clients are served in userspace, and the host's own through the kernel's loopback.
+pub struct TcpListener(Arc<Listener>);
+
+struct Listener {
+    bound: Bound<ListenerId>,
+    /// Whether the kernel's socket listens too, as it does unless the address is the stack's own.
+    serves_local: bool,
+    backlog: AtomicU32,
+    blocking: Blocking,
+    watch: Watch,
+}
+
+/// A connection that is not yet a stream, whose drop would need the engine's lock.
+enum Accepted {
+    Own(ConnectionId, SocketAddr, SocketAddr),
+    Kernel(std::net::TcpStream, SocketAddr),
+}
+
+impl TcpListener {
+    /// Listens on the first of the addresses that can be bound, on the global [`Stack`].
+    pub fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
+        Stack::implicit()?.tcp_listen(address)
+    }
+
+    pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
+        let watch = Watch::new(stack);
+        let bound = stack.bind(protocol::TCP, address, |engine, local, only_v6| {
+            let backlog = DEFAULT_BACKLOG as usize;
+            let id = engine
+                .tcp
+                .listen(local, only_v6, backlog, Options::default())?;
+            engine.listeners.insert(id, watch.slot);
+            Ok(id)
+        })?;
+        let listener = Listener {
+            serves_local: bound.on_link.is_none() || bound.lease.is_some(),
+            bound,
+            backlog: DEFAULT_BACKLOG.into(),
+            blocking: Blocking::default(),
+            watch,
+        };
+        if listener.serves_local {
+            listener.bound.kernel.set_nonblocking(true)?;
+            listener.watch.add(&listener.bound.kernel, false)?;
+        }
+        Ok(Self(Arc::new(listener)))
+    }
+
+    /// The address on which it listens.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.0.bound.local)
+    }
+
+    /// Another handle to the same listener and its settings.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self(self.0.clone()))
+    }
+
+    /// Waits for a connection, and returns it with the peer's address.
+    pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.accept_in(self.0.blocking.mode(Direction::Read))
+    }
+
+    pub(crate) fn accept_in(&self, mode: Mode<'_>) -> io::Result<(TcpStream, SocketAddr)> {
+        let Listener { watch, .. } = &*self.0;
+        let (stack, insist) = (&watch.stack, matches!(mode, Mode::Now));
+        let accepted = (stack.runtime()).run(mode, watch.interest(Direction::Read), |engine| {
+            watch.either(engine, insist, |engine, from| self.0.accept(engine, from))
+        })?;
+        Ok(match accepted {
+            Accepted::Own(id, local, peer) => (OwnStream::adopt(stack, id, local, peer), peer),
+            Accepted::Kernel(stream, peer) => (TcpStream::from_kernel(stack, stream), peer),
+        })
+    }
+
+    /// The connections, as [`accept`](Self::accept) gives them. The iterator never ends.
+    pub fn incoming(&self) -> Incoming<'_> {
+        Incoming(self)
+    }
+
+    /// Sets the time to live, or hop limit, of connections that arrive from now on.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        let mut options = Options::default();
+        options.ttl = parse_ttl(ttl)?;
+        (self.0).with_engine(|engine, id| engine.tcp.set_listener_options(id, options));
+        self.0.bound.kernel.set_ttl_v4(ttl)
+    }
+
+    /// The time to live.
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.0.bound.kernel.ttl_v4()
+    }
+
+    /// Sets how many connections may wait to be accepted, 1,024 at first. Further clients are kept
+    /// waiting, not refused.
+    pub fn set_backlog(&self, backlog: u32) -> io::Result<()> {
+        if self.0.serves_local {
+            (self.0.bound.kernel).listen(backlog.try_into().unwrap_or(i32::MAX))?;
+        }
+        (self.0).with_engine(|engine, id| engine.tcp.set_backlog(id, backlog as usize));
+        self.0.backlog.store(backlog, Relaxed);
+        Ok(())
+    }
+
+    /// How many connections may wait to be accepted.
+    pub fn backlog(&self) -> io::Result<u32> {
+        Ok(self.0.backlog.load(Relaxed))
+    }
+
+    /// Takes the pending error, if any.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.0.bound.kernel.take_error()
+    }
+
+    /// Makes [`accept`](Self::accept) fail with `WouldBlock` instead of waiting.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.0.blocking.set_nonblocking(nonblocking);
+        Ok(())
+    }
+}
+
+impl Listener {
+    fn with_engine(&self, change: impl FnOnce(&mut Engine, ListenerId)) {
+        if let Some(id) = self.bound.on_link {
+            (self.watch.stack.runtime()).update(|engine| change(engine, id));
+        }
+    }
+
+    fn accept(&self, engine: &mut Engine, from: Source) -> io::Result<Accepted> {
+        match (from, self.bound.on_link) {
+            (Source::Link, Some(listener)) => {
+                let (id, flow) = engine.tcp.accept(listener)?;
+                if let Some(connection) = engine.tcp.context(id) {
+                    connection.lease = self.bound.lease.clone();
+                }
+                let [local, peer] = [flow.local, flow.remote].map(|address| {
+                    in_family(
+                        engine.ip.routes().scoped(address),
+                        self.bound.local.is_ipv6(),
+                    )
+                });
+                Ok(Accepted::Own(id, local, peer))
+            }
+            (Source::Kernel, _) if self.serves_local => {
+                let (stream, peer) = self.bound.kernel.accept()?;
+                let peer = peer.as_socket().ok_or(Errno::AFNOSUPPORT)?;
+                Ok(Accepted::Kernel(stream.into(), peer))
+            }
+            _ => Err(Errno::AGAIN.into()),
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.with_engine(|engine, id| {
+            engine.listeners.remove(&id);
+            engine.tcp.close_listener(id);
+        });
+        let had_lease = self.bound.lease.take().is_some();
+        let Bound { kernel, local, .. } = &self.bound;
+        self.watch.remove(kernel);
+        if had_lease {
+            // Accepted connections keep the claim, and with it the kernel's socket. That must stop
+            // listening but stay bound, and loses a port that it was not asked for by number.
+            let _ = kernel.shutdown(Shutdown::Read);
+            let _ = kernel.bind(&(*local).into());
+            let runtime = self.watch.stack.runtime();
+            runtime.control().release_returned(runtime);
+        }
+    }
+}
+
+impl fmt::Debug for TcpListener {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (formatter.debug_struct("TcpListener"))
+            .field("addr", &self.0.bound.local)
+            .finish()
+    }
+}
+
+/// The connections of a [`TcpListener`].
+#[derive(Debug)]
+#[must_use = "iterators are lazy and do nothing unless consumed"]
+pub struct Incoming<'a>(&'a TcpListener);
+
+impl Iterator for Incoming<'_> {
+    type Item = io::Result<TcpStream>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.accept().map(|(stream, _)| stream))
+    }
+}
+
+impl FusedIterator for Incoming<'_> {}

@@ -1,0 +1,24 @@
+//! TCP listeners and streams.
+
+mod kernel;
+mod listener;
+mod own;
+mod stream;
+
+use std::io;
+
+use rustix::io::Errno;
+
+pub use listener::{Incoming, TcpListener};
+pub use stream::TcpStream;
+
+pub(crate) const DEFAULT_BACKLOG: u32 = 1024;
+
+/// A time to live, as Linux reads it.
+fn parse_ttl(ttl: u32) -> io::Result<u8> {
+    match u8::try_from(ttl) {
+        Ok(ttl @ 1..) => Ok(ttl),
+        _ if ttl == u32::MAX => Ok(crate::ip::wire::DEFAULT_TTL),
+        _ => Err(Errno::INVAL.into()),
+    }
+}

@@ -1,0 +1,241 @@
+//! A stream that the engine carries.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use usnet_tcp::{ConnectionId, Error, Flow, Options, State, Tcp};
+
+use super::TcpStream;
+use crate::address::{in_family, on_wire};
+use crate::blocking::Blocking;
+use crate::engine::source_ports::{TRIES, random_port};
+use crate::engine::{Connection, Direction, Engine, Interest};
+use crate::runtime::Mode;
+use crate::stack::Stack;
+
+/// How many batches of source ports one connect may add, when other threads use them up.
+const BATCHES: usize = 8;
+
+pub(super) struct OwnStream {
+    stack: Stack,
+    id: ConnectionId,
+    pub(super) local: SocketAddr,
+    peer: SocketAddr,
+    pub(super) blocking: Blocking,
+}
+
+impl OwnStream {
+    pub(super) fn adopt(
+        stack: &Stack,
+        id: ConnectionId,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) -> TcpStream {
+        TcpStream::from_own(Self {
+            stack: stack.clone(),
+            id,
+            local,
+            peer,
+            blocking: Blocking::default(),
+        })
+    }
+
+    /// Sends the SYN.
+    pub(super) fn start(stack: &Stack, source: IpAddr, to: SocketAddr) -> io::Result<TcpStream> {
+        let pooled = stack.runtime().settings.shares_addresses();
+        for _ in 0..BATCHES {
+            let started = (stack.runtime()).update(|engine| start(engine, pooled, source, to))?;
+            match started {
+                Some((id, local, peer)) => return Ok(Self::adopt(stack, id, local, peer)),
+                None if pooled => stack.add_source_ports()?,
+                None => {}
+            }
+        }
+        Err(Errno::ADDRNOTAVAIL.into())
+    }
+
+    fn run<T>(
+        &self,
+        mode: Mode<'_>,
+        direction: Direction,
+        mut attempt: impl FnMut(&mut Tcp<Connection>, ConnectionId) -> Result<T, Error>,
+    ) -> io::Result<T> {
+        let interest = Interest::Connection(self.id, direction);
+        (self.stack.runtime()).run(mode, interest, |engine| {
+            Ok(attempt(&mut engine.tcp, self.id)?)
+        })
+    }
+
+    fn inspect<T>(&self, look: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T) -> T {
+        (self.stack.runtime()).inspect(|engine| look(&mut engine.tcp, self.id))
+    }
+
+    pub(super) fn finish_connect(&self, mode: Mode<'_>) -> io::Result<()> {
+        self.run(mode, Direction::Write, |tcp, id| match tcp.state(id) {
+            State::Connecting => Err(Error::WouldBlock),
+            State::Connected => Ok(()),
+            State::Closed => tcp.take_error(id).map_or(Ok(()), Err),
+        })
+    }
+
+    pub(super) fn peer_addr(&self) -> io::Result<SocketAddr> {
+        match self.inspect(|tcp, id| tcp.state(id)) {
+            State::Connected => Ok(self.peer),
+            _ => Err(Errno::NOTCONN.into()),
+        }
+    }
+
+    pub(super) fn read(&self, mode: Mode<'_>, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.run(mode, Direction::Read, |tcp, id| {
+            let mut buffers = buffers.iter_mut().filter(|buffer| !buffer.is_empty());
+            let Some(mut buffer) = buffers.next() else {
+                return tcp.read(id, &mut []);
+            };
+            let mut last = tcp.read(id, buffer)?;
+            let mut total = last;
+            // An error that follows the data is left for the next call.
+            while last == buffer.len()
+                && let Some(next) = buffers.next()
+                && tcp.state(id) == State::Connected
+            {
+                buffer = next;
+                last = tcp.read(id, buffer).unwrap_or(0);
+                total += last;
+            }
+            Ok(total)
+        })
+    }
+
+    pub(super) fn peek(&self, mode: Mode<'_>, buffer: &mut [u8]) -> io::Result<usize> {
+        self.run(mode, Direction::Read, |tcp, id| tcp.peek(id, buffer))
+    }
+
+    pub(super) fn read_with<R>(
+        &self,
+        mode: Mode<'_>,
+        read: impl FnOnce(&[u8]) -> (usize, R),
+    ) -> io::Result<R> {
+        let mut read = Some(read);
+        let result = self.run(mode, Direction::Read, |tcp, id| {
+            tcp.read_with(id, |data| call_once(read.take().map(|read| read(data))))
+        });
+        result?.ok_or_else(|| Errno::INVAL.into())
+    }
+
+    /// Like Linux, a blocking write returns early only on a timeout or an error.
+    pub(super) fn write(&self, mode: Mode<'_>, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut rest = buffers.iter().map(|buffer| &**buffer);
+        let (mut data, mut total) = (rest.next().unwrap_or_default(), 0);
+        let result = self.run(mode, Direction::Write, |tcp, id| {
+            loop {
+                if total > 0 && tcp.state(id) == State::Closed {
+                    return Ok(());
+                }
+                let written = tcp.write(id, data)?;
+                total += written;
+                data = &data[written..];
+                if data.is_empty() {
+                    let Some(next) = rest.next() else {
+                        return Ok(());
+                    };
+                    data = next;
+                }
+            }
+        });
+        match result {
+            Err(error) if total == 0 => Err(error),
+            _ => Ok(total),
+        }
+    }
+
+    pub(super) fn write_with<R>(
+        &self,
+        mode: Mode<'_>,
+        write: impl FnOnce(&mut [u8]) -> (usize, R),
+    ) -> io::Result<R> {
+        let mut write = Some(write);
+        let result = self.run(mode, Direction::Write, |tcp, id| {
+            tcp.write_with(id, |room| call_once(write.take().map(|write| write(room))))
+        });
+        result?.ok_or_else(|| Errno::INVAL.into())
+    }
+
+    pub(super) fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+        Ok((self.stack.runtime()).update(|engine| engine.tcp.shutdown(self.id, how))?)
+    }
+
+    pub(super) fn take_error(&self) -> Option<io::Error> {
+        let runtime = self.stack.runtime();
+        (runtime.update(|engine| engine.tcp.take_error(self.id))).map(Into::into)
+    }
+
+    pub(super) fn options(&self) -> Options {
+        self.inspect(|tcp, id| tcp.options(id)).unwrap_or_default()
+    }
+
+    pub(super) fn change_options(&self, change: impl FnOnce(&mut Options)) {
+        self.stack.runtime().update(|engine| {
+            let mut options = engine.tcp.options(self.id).unwrap_or_default();
+            change(&mut options);
+            engine.tcp.set_options(self.id, options);
+        });
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        let linger = self.stack.runtime().update(|engine| {
+            let linger = engine
+                .tcp
+                .options(self.id)
+                .and_then(|options| options.linger);
+            engine.tcp.close(self.id);
+            linger.filter(|linger| *linger > Duration::ZERO)
+        });
+        if linger.is_some() {
+            // The connection carries on in the background if the time runs out.
+            let _ = self.run(Mode::Block(linger), Direction::Write, |tcp, id| {
+                tcp.is_flushed(id).then_some(()).ok_or(Error::WouldBlock)
+            });
+        }
+    }
+}
+
+/// Adapts the result of a caller's closure. The engine calls it once, on the attempt that succeeds.
+fn call_once<R>(result: Option<(usize, R)>) -> (usize, Option<R>) {
+    result.map_or((0, None), |(count, value)| (count, Some(value)))
+}
+
+/// Opens a connection from a random free port, unless none is found.
+fn start(
+    engine: &mut Engine,
+    pooled: bool,
+    source: IpAddr,
+    to: SocketAddr,
+) -> io::Result<Option<(ConnectionId, SocketAddr, SocketAddr)>> {
+    for _ in 0..TRIES {
+        let mut connection = Connection::default();
+        let port = match engine.source_ports.pick() {
+            Some((port, lease)) => {
+                connection.lease = Some(lease.clone());
+                port
+            }
+            None if pooled => break,
+            None => random_port(),
+        };
+        let flow = Flow {
+            local: SocketAddr::new(source, port),
+            remote: on_wire(to),
+        };
+        match (engine.tcp).connect(engine.ip.now, flow, Options::default(), connection) {
+            Err(Error::AddrNotAvailable) => {}
+            result => {
+                let shown = |address| in_family(engine.ip.routes().scoped(address), to.is_ipv6());
+                return Ok(Some((result?, shown(flow.local), shown(flow.remote))));
+            }
+        }
+    }
+    Ok(None)
+}

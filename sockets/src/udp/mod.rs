@@ -1,0 +1,347 @@
+//! UDP sockets: the engine's for the link, and the kernel's for local peers.
+
+mod batch;
+mod multicast;
+mod send;
+
+use std::fmt;
+use std::io::{self, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvFlags};
+use usnet_packet::protocol;
+
+pub use batch::{Batch, Datagram};
+
+use crate::address::{ToSocketAddrs, first_success, in_family, on_wire};
+use crate::blocking::Blocking;
+use crate::control::Lease;
+use crate::engine::datagrams::{Binding, Storage};
+use crate::engine::{Direction, Engine};
+use crate::ip::routes::Way;
+use crate::kernel::{Bound, Source, Watch, local_address};
+use crate::runtime::{Mode, Runtime};
+use crate::stack::Stack;
+
+/// A UDP socket, with the methods of [`std::net::UdpSocket`].
+pub struct UdpSocket(Arc<Socket>);
+
+struct Socket {
+    /// Its kernel socket also holds and checks the options.
+    bound: Bound<usize>,
+    /// Whether the peer is one that the kernel's socket is connected to.
+    kernel_connected: AtomicBool,
+    session: Mutex<Session>,
+    /// Empty, and kept for its capacity.
+    spare_batch: Mutex<Vec<batch::Entry>>,
+    blocking: Blocking,
+    watch: Watch,
+}
+
+#[derive(Default)]
+struct Session {
+    /// This end's address and the peer's, if the peer is on the link.
+    connected: Option<(SocketAddr, SocketAddr)>,
+    groups: Vec<(IpAddr, Option<Arc<Lease>>)>,
+}
+
+impl UdpSocket {
+    /// Binds the first of the addresses that can be bound, on the global [`Stack`].
+    pub fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
+        Stack::implicit()?.udp_bind(address)
+    }
+
+    pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
+        let watch = Watch::new(stack);
+        let bound = stack.bind(protocol::UDP, address, |engine, local, only_v6| {
+            Ok((engine.udp.add(watch.slot, local, only_v6)).ok_or(Errno::ADDRINUSE)?)
+        })?;
+        let socket = Socket {
+            bound,
+            kernel_connected: false.into(),
+            session: Mutex::default(),
+            spare_batch: Mutex::default(),
+            blocking: Blocking::default(),
+            watch,
+        };
+        socket.watch.add(&socket.bound.kernel, false)?;
+        Ok(Self(Arc::new(socket)))
+    }
+
+    /// Waits for a datagram, and returns its length and sender. What does not fit is discarded.
+    pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.recv_in(self.0.blocking.mode(Direction::Read), buffer, false)
+    }
+
+    /// Like [`recv_from`](Self::recv_from), but the datagram stays in the queue.
+    pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.recv_in(self.0.blocking.mode(Direction::Read), buffer, true)
+    }
+
+    /// Waits for a datagram, and returns its length.
+    pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.recv_from(buffer).map(|(len, _)| len)
+    }
+
+    /// Like [`recv`](Self::recv), but the datagram stays in the queue.
+    pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.peek_from(buffer).map(|(len, _)| len)
+    }
+
+    pub(crate) fn recv_in(
+        &self,
+        mode: Mode<'_>,
+        buffer: &mut [u8],
+        peek: bool,
+    ) -> io::Result<(usize, SocketAddr)> {
+        self.0.receive(mode, |engine, source| match source {
+            Source::Kernel => self.0.recv_local(engine, buffer, peek),
+            Source::Link => {
+                let key = self.0.ready_key(engine)?;
+                let datagram = engine.udp.bindings[key].peek().ok_or(Errno::AGAIN)?;
+                let (payload, from) = (datagram.payload(engine.pool()), datagram.from);
+                let len = payload.len().min(buffer.len());
+                buffer[..len].copy_from_slice(&payload[..len]);
+                if !peek && let Some(Storage::Page(page)) = engine.udp.pop(key).map(|d| d.storage) {
+                    engine.ip.recycle(page);
+                }
+                Ok((len, self.0.shown(engine, from)))
+            }
+        })
+    }
+
+    /// Sends one datagram, of up to 65,507 bytes over IPv4, to the first of the addresses.
+    pub fn send_to<A: ToSocketAddrs>(&self, data: &[u8], address: A) -> io::Result<usize> {
+        let to = address.to_socket_addrs()?.next();
+        let to = to.ok_or_else(|| crate::address::invalid("no addresses to send data to"))?;
+        self.send_in(self.0.blocking.mode(Direction::Write), data, Some(to))
+    }
+
+    /// Sends one datagram to the peer.
+    pub fn send(&self, data: &[u8]) -> io::Result<usize> {
+        self.send_in(self.0.blocking.mode(Direction::Write), data, None)
+    }
+
+    /// Sets the peer: the only sender that is heard, and where [`send`](Self::send) sends. Errors
+    /// that its network reports then fail a later call.
+    pub fn connect<A: ToSocketAddrs>(&self, address: A) -> io::Result<()> {
+        first_success(address, |peer| self.0.connect(peer))
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        match self.0.session().connected {
+            Some((_, peer)) => Ok(peer),
+            None => Ok((self.0.bound.kernel.peer_addr()?.as_socket()).ok_or(Errno::NOTCONN)?),
+        }
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        match self.0.session().connected {
+            Some((local, _)) => Ok(local),
+            None if self.0.kernel_connected.load(Relaxed) => local_address(&self.0.bound.kernel),
+            None => Ok(self.0.bound.local),
+        }
+    }
+
+    /// Another handle to the same socket and its settings.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self(self.0.clone()))
+    }
+
+    /// Makes a receive that has waited this long fail with `WouldBlock`. Zero is refused.
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.blocking.set_timeout(Direction::Read, timeout)
+    }
+
+    /// Makes a send that has waited this long fail with `WouldBlock`. Zero is refused.
+    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.blocking.set_timeout(Direction::Write, timeout)?;
+        let at_least = |timeout: Duration| timeout.max(Duration::from_micros(1));
+        self.0.bound.kernel.set_write_timeout(timeout.map(at_least))
+    }
+
+    /// How long a receive may wait.
+    pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(self.0.blocking.timeout(Direction::Read))
+    }
+
+    /// How long a send may wait.
+    pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(self.0.blocking.timeout(Direction::Write))
+    }
+
+    /// Makes receiving and sending fail with `WouldBlock` instead of waiting.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.0.blocking.set_nonblocking(nonblocking);
+        Ok(())
+    }
+
+    /// Allows sending to broadcast addresses.
+    pub fn set_broadcast(&self, broadcast: bool) -> io::Result<()> {
+        self.0.bound.kernel.set_broadcast(broadcast)?;
+        self.0.with_binding(|binding| binding.broadcast = broadcast);
+        Ok(())
+    }
+
+    /// Whether it may send to broadcast addresses.
+    pub fn broadcast(&self) -> io::Result<bool> {
+        self.0.bound.kernel.broadcast()
+    }
+
+    /// Sets the time to live, or hop limit, of datagrams for one host.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.0.bound.kernel.set_ttl_v4(ttl)?;
+        let ttl = u8::try_from(self.ttl()?).unwrap_or(u8::MAX);
+        self.0.with_binding(|binding| binding.ttl = ttl);
+        Ok(())
+    }
+
+    /// The time to live.
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.0.bound.kernel.ttl_v4()
+    }
+
+    /// Takes the error that the next call would report, if any.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        match self
+            .0
+            .with_binding(|binding| binding.error.take())
+            .flatten()
+        {
+            Some(error) => Ok(Some(error.into())),
+            None => self.0.bound.kernel.take_error(),
+        }
+    }
+}
+
+impl Socket {
+    fn runtime(&self) -> &Runtime {
+        self.watch.stack.runtime()
+    }
+
+    fn session(&self) -> MutexGuard<'_, Session> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Does nothing if the socket is the kernel's alone.
+    fn with_binding<T>(&self, change: impl FnOnce(&mut Binding) -> T) -> Option<T> {
+        let key = self.bound.on_link?;
+        Some((self.runtime()).update(|engine| change(&mut engine.udp.bindings[key])))
+    }
+
+    fn shown(&self, engine: &Engine, address: SocketAddr) -> SocketAddr {
+        in_family(
+            engine.ip.routes().scoped(address),
+            self.bound.local.is_ipv6(),
+        )
+    }
+
+    fn receive<T>(
+        &self,
+        mode: Mode<'_>,
+        mut attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (interest, insist) = (
+            self.watch.interest(Direction::Read),
+            matches!(mode, Mode::Now),
+        );
+        (self.runtime()).run(mode, interest, |engine| {
+            self.watch.either(engine, insist, &mut attempt)
+        })
+    }
+
+    /// The key of a binding that has no error to report first.
+    fn ready_key(&self, engine: &mut Engine) -> io::Result<usize> {
+        let key = self.bound.on_link.ok_or(Errno::AGAIN)?;
+        (engine.udp.bindings[key].error.take()).map_or(Ok(key), |error| Err(error.into()))
+    }
+
+    fn recv_local(
+        &self,
+        engine: &Engine,
+        buffer: &mut [u8],
+        peek: bool,
+    ) -> io::Result<(usize, SocketAddr)> {
+        let has_peer =
+            (self.bound.on_link).is_some_and(|key| engine.udp.bindings[key].peer.is_some());
+        let is_deaf = has_peer && !self.kernel_connected.load(Relaxed);
+        let mut flags = RecvFlags::DONTWAIT;
+        flags.set(RecvFlags::PEEK, peek && !is_deaf);
+        let (buffers, control) = (
+            &mut [IoSliceMut::new(buffer)],
+            &mut RecvAncillaryBuffer::default(),
+        );
+        // The kernel's socket is never connected to a peer on the link, or the switch would give
+        // the kernel that flow. So it still takes local datagrams, which are thrown away here.
+        for _ in 0..1024 {
+            let message = rustix::net::recvmsg(&self.bound.kernel, buffers, control, flags)?;
+            if !is_deaf {
+                let from = message.address.ok_or(Errno::AFNOSUPPORT)?.try_into()?;
+                return Ok((message.bytes, from));
+            }
+        }
+        Err(Errno::AGAIN.into())
+    }
+
+    fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        let mut session = self.session();
+        let way = self.runtime().inspect(|engine| -> io::Result<_> {
+            let Some(key) = self.bound.on_link else {
+                return Ok((Way::Local, None));
+            };
+            let way = self.way(engine, key, peer)?;
+            let ends = |source| [(source, self.bound.local.port()).into(), on_wire(peer)];
+            Ok(match way {
+                Way::Link(source) => (way, Some(ends(source).map(|end| self.shown(engine, end)))),
+                _ => (way, None),
+            })
+        });
+        let (way, ends) = way?;
+        let kernel = &self.bound.kernel;
+        if way == Way::OtherInterface {
+            self.watch.stack.allow_other_destination(peer)?;
+        }
+        if ends.is_none() {
+            kernel.connect(&peer.into())?;
+        } else if self.kernel_connected.load(Relaxed) {
+            rustix::net::connect_unspec(kernel)?;
+            // That gives up a port which was not asked for by number.
+            if self.bound.lease.is_some() && local_address(kernel)?.port() == 0 {
+                kernel.bind(&self.bound.local.into())?;
+            }
+        }
+        self.kernel_connected.store(ends.is_none(), Relaxed);
+        session.connected = ends.map(Into::into);
+        self.with_binding(|binding| binding.peer = Some(on_wire(peer)));
+        Ok(())
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.watch.remove(&self.bound.kernel);
+        let Some(key) = self.bound.on_link else {
+            return;
+        };
+        (self.bound.lease, *self.session()) = (None, Session::default());
+        let runtime = self.runtime();
+        runtime.update(|engine| engine.udp.remove(key, &mut engine.ip));
+        runtime.control().release_returned(runtime);
+    }
+}
+
+impl fmt::Debug for UdpSocket {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = self.local_addr().unwrap_or(self.0.bound.local);
+        formatter
+            .debug_struct("UdpSocket")
+            .field("addr", &address)
+            .finish()
+    }
+}
