@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::interrupts::signal;
 use crate::register_file::Address;
 use crate::transmit::Frames;
-use crate::{Access, Fault, MapError, Module, Spec, Speed, Violation};
+use crate::{Access, Activity, Fault, MapError, Module, Spec, Speed, Violation};
 
 /// One port of a software card. Clones are handles to the same port.
 #[derive(Clone)]
@@ -236,6 +236,11 @@ impl Card {
             "the card's rules were broken:\n{}",
             list.join("\n")
         );
+    }
+
+    /// Evidence of which features a driver has used.
+    pub fn activity(&self) -> Activity {
+        self.with(|device| device.activity)
     }
 
     /// The number of register reads and writes so far.

@@ -22,6 +22,20 @@ const LINK_RESET: u32 = 3;
 const SOFTWARE_RESET: u32 = 26;
 const RESET_PAUSE: Duration = Duration::from_millis(1);
 
+/// What the card has done since power-on that its own counters do not show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Activity {
+    /// Packets that it cut into segments.
+    pub segmented: u64,
+    /// Packets whose TCP or UDP checksum it computed.
+    pub checksummed: u64,
+    /// Bytes that it sent from buffers mapped read-only.
+    pub read_only_bytes: u64,
+    /// MSI-X messages that it sent.
+    pub interrupts: u64,
+}
+
 /// The injected faults that have no better home.
 #[derive(Default)]
 pub(crate) struct Faults {
@@ -49,6 +63,7 @@ pub(crate) struct Device {
     pub(crate) tx: Transmitter,
     pub(crate) faults: Faults,
     pub(crate) violations: Violations,
+    pub(crate) activity: Activity,
     pub(crate) accesses: u64,
     pub(crate) resets: u64,
     /// Whether a queue has been enabled since the last reset.
@@ -73,6 +88,7 @@ impl Device {
             tx: Transmitter::default(),
             faults: Faults::default(),
             violations: Violations::default(),
+            activity: Activity::default(),
             accesses: 0,
             resets: 0,
             queues_have_run: false,
@@ -122,7 +138,7 @@ impl Device {
         match reg {
             Reg::CORECTL | Reg::ANLP1 | Reg::AUTOC2 => self.spec.kind.is_82599(),
             Reg::MACC => !self.spec.kind.is_82599(),
-            Reg::ERETA => self.spec.kind == Kind::X550,
+            Reg::ERETA | Reg::ETAG_ETYPE => self.spec.kind == Kind::X550,
             _ => true,
         }
     }
@@ -265,7 +281,7 @@ impl Device {
         self.run_receiver();
         self.run_transmitter();
         if self.config.is_bus_master() && !self.is_gone() {
-            self.interrupts.deliver(&self.regs);
+            self.activity.interrupts += self.interrupts.deliver(&self.regs);
         }
         if self.rx.room_wanted && self.has_room() {
             self.rx.room_wanted = false;

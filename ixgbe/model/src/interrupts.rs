@@ -99,16 +99,18 @@ impl Interrupts {
         }
     }
 
-    /// Sends a message for each cause that is new and not masked.
-    pub(crate) fn deliver(&mut self, regs: &RegisterFile) {
+    /// Sends a message for each cause that is new and not masked, and returns how many.
+    pub(crate) fn deliver(&mut self, regs: &RegisterFile) -> u64 {
         let due = self.unsent & self.enabled;
         if due == 0 || !regs.bit(Reg::GPIE, MULTIPLE_VECTORS) {
-            return;
+            return 0;
         }
+        let mut messages = 0;
         let other = routed_to(regs.byte(Reg::IVAR_MISC, 1)).filter(|_| due > QUEUES);
         for vector in set_bits(due & QUEUES).chain(other) {
             if let Some(eventfd) = &self.vectors[vector] {
                 signal(eventfd);
+                messages += 1;
             }
         }
         self.unsent &= !due;
@@ -119,6 +121,7 @@ impl Interrupts {
                 Bits::from(regs[(Reg::EIAM_EX, 1)]) << 32 | Bits::from(regs[Reg::EIAM_EX]);
             self.enabled &= !(due & (extended | widen(regs[Reg::EIAM])));
         }
+        messages
     }
 }
 

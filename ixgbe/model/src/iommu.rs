@@ -154,8 +154,8 @@ impl Iommu {
         }
     }
 
-    pub(crate) fn is_mapped(&self, iova: u64) -> bool {
-        self.find(iova).is_some()
+    pub(crate) fn access_at(&self, iova: u64) -> Option<Access> {
+        self.find(iova).map(|(mapping, _)| mapping.access)
     }
 
     /// The mapping that holds `iova`, and how far into it that is.

@@ -53,6 +53,7 @@ mod violation;
 
 pub use card::Card;
 pub use clock::Clock;
+pub use device::Activity;
 pub use iommu::{Access, MapError};
 pub use register_file::register_name;
 pub use sfp::Module;

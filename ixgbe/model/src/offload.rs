@@ -122,7 +122,7 @@ impl Request {
         is_set(self.options, 8)
     }
 
-    fn sums_transport(self) -> bool {
+    pub(crate) fn sums_transport(self) -> bool {
         is_set(self.options, 9)
     }
 

@@ -219,7 +219,7 @@ impl Device {
                 let base = self.ring(direction, queue).base;
                 if self.is_enabled(direction, queue)
                     && range.contains(&base)
-                    && self.iommu.is_mapped(base)
+                    && self.iommu.access_at(base).is_some()
                 {
                     let detail = format!(
                         "the ring of {direction:?} queue {queue} was unmapped while enabled"

@@ -9,7 +9,7 @@ use crate::offload::{Context, Request};
 use crate::register_file::{field, is_set};
 use crate::registers::Reg;
 use crate::ring::{Direction, Ring, join, set_bits};
-use crate::{Rule, Violation};
+use crate::{Access, Rule, Violation};
 
 const PACKET_BUFFER: usize = 160 << 10;
 /// The card works on this many descriptors at once, and hangs if it can retire none of them.
@@ -149,6 +149,8 @@ impl Device {
         request.make_frames(context, vlan_type, packet, frame, |frame| {
             self.emit(queue, frame)
         })?;
+        self.activity.segmented += u64::from(request.segments());
+        self.activity.checksummed += u64::from(request.sums_transport());
         self.retire(queue, ring, descriptors)?;
         Ok(true)
     }
@@ -205,8 +207,11 @@ impl Device {
                     }
                     let start = packet.len();
                     packet.resize(start + len, 0);
-                    self.iommu
-                        .read(join(words[0], words[1]), &mut packet[start..])?;
+                    let buffer = join(words[0], words[1]);
+                    self.iommu.read(buffer, &mut packet[start..])?;
+                    if self.iommu.access_at(buffer) == Some(Access::Read) {
+                        self.activity.read_only_bytes += len as u64;
+                    }
                     if is_last {
                         return Ok(Some((first, descriptors)));
                     }
