@@ -68,7 +68,7 @@ impl<'a> Testpmd<'a> {
         guest.type_line(&format!(
             "dpdk-testpmd --lcores 0@0,1@0 --in-memory --no-telemetry -- --interactive --auto-start \
              --forward-mode=icmpecho --port-topology=loop --total-num-mbufs=4096 --no-mlockall \
-             --rxq={queues} --txq={queues} --rxd=128 --txd=128  --enable-rx-cksum \
+             --rxq={queues} --txq={queues} --rxd=128 --txd=128 --enable-rx-cksum \
              --no-flush-rx --disable-link-check || echo '{PROMPT}failed'"
         ))?;
         let log = guest.read_until(PROMPT)?;
