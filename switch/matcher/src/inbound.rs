@@ -38,7 +38,7 @@ impl Matcher {
         if arp::is_arp(frame) {
             return self.arp_arrives(frame);
         }
-        let packet = Packet::parse(frame, offload)?;
+        let packet = Packet::parse(frame, ticket.origin.trusted_part(offload))?;
         match Kind::of(&packet) {
             Kind::Neighbor => self.neighbor_message_arrives(&packet),
             Kind::Membership => self.membership_message_arrives(&packet),

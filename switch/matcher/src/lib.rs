@@ -44,6 +44,8 @@ mod report;
 mod route;
 mod rule;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 pub use config::{ClosedPorts, Config, Place, Quotas, StackId};

@@ -24,7 +24,7 @@ impl Matcher {
         from: StackId,
         head: &mut [u8],
         len: usize,
-        mut offload: Offload,
+        offload: Offload,
     ) -> Outcome {
         DropReason::StackGone.unless(self.stacks.is_here(from))?;
         DropReason::TooLong.unless(len <= MAX_FRAME_LEN)?;
@@ -32,10 +32,7 @@ impl Matcher {
         let head = &mut head[..end];
         DropReason::Malformed.unless(head.len() >= ETHERNET_LEN)?;
         head[6..12].copy_from_slice(&self.config.mac);
-        if offload.checksum == Checksum::Verified {
-            // A stack's word is not taken for it.
-            offload.checksum = Checksum::Unverified;
-        }
+        let offload = Origin::Stack(from).trusted_part(offload);
         let layout = match Layout::parse(head, len) {
             Ok(layout)
                 if has_ports(layout.protocol())

@@ -55,6 +55,8 @@ pub struct Usage {
     pub rules: usize,
     /// Flows, including those that have expired in the last few seconds.
     pub flows: usize,
+    /// The memory that the flow table takes.
+    pub flow_bytes: usize,
     /// The memory that fragments take.
     pub fragment_bytes: usize,
     /// Datagrams whose fragments timed out or had to make room, since the start.
@@ -106,6 +108,7 @@ impl Matcher {
             stacks: self.stacks.ids().len(),
             rules: self.rules.iter().count(),
             flows: self.flows.len(),
+            flow_bytes: self.flows.memory(),
             fragment_bytes: self.fragment_bytes(),
             abandoned_datagrams: self.arriving_fragments.abandoned()
                 + self.departing_fragments.abandoned(),

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::slice::Chunks;
 
-use usnet_packet::{Layout, Offload};
+use usnet_packet::{Checksum, Layout, Offload};
 
 use crate::{DropReason, StackId};
 
@@ -85,6 +85,16 @@ pub struct Ticket {
 pub(crate) enum Origin {
     Wire,
     Stack(StackId),
+}
+
+impl Origin {
+    /// A card's word that a checksum is right is taken, but not a stack's.
+    pub(crate) fn trusted_part(self, mut offload: Offload) -> Offload {
+        if self != Self::Wire && offload.checksum == Checksum::Verified {
+            offload.checksum = Checksum::Unverified;
+        }
+        offload
+    }
 }
 
 impl Ticket {

@@ -1,7 +1,7 @@
 //! Broadcast and multicast, and the routers' queries about who listens.
 
 use byteorder::{BE, ByteOrder};
-use usnet_packet::protocol::TCP;
+use usnet_packet::protocol::{HOP_BY_HOP, TCP};
 use usnet_packet::{IpVersion, Offload, Sum};
 
 use crate::address::{Address, Tuple};
@@ -111,7 +111,8 @@ impl Matcher {
                     && Sum::of(message).finish() == 0
             }
             (IpVersion::V6, Some(&MLD_QUERY)) if layout.is_icmp() => {
-                options.len() == 8
+                packet.bytes[20] == HOP_BY_HOP
+                    && options.len() == 8
                     && options[1..6] == ROUTER_ALERT_V6
                     && matches!(options[6..], [0 | 1, 0])
                     && packet.source.is_v6_link_local()

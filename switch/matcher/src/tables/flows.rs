@@ -14,7 +14,7 @@ use crate::{DropReason, StackId};
 
 /// The slots that one call of [`Flows::sweep`] looks at: 64 KiB.
 const SWEEP_SLOTS: u32 = 2048;
-/// How long a sweep over the whole table takes. Look-ups check the time themselves, so this decides
+/// About how long a sweep over the whole table takes. Look-ups check the time themselves, so this decides
 /// only how soon memory and quota come back.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
@@ -122,6 +122,11 @@ impl Flows {
     pub(crate) fn len(&self) -> usize {
         let kernel = [HolderId::KERNEL_TCP, HolderId::KERNEL_DATAGRAMS];
         self.ledger.of_services + kernel.map(|id| self.counts(id).0).iter().sum::<usize>()
+    }
+
+    /// The bytes that the table takes.
+    pub(crate) fn memory(&self) -> usize {
+        self.map.slots() * size_of::<Flow>()
     }
 
     pub(crate) fn part(&self, part: usize, now: u32) -> impl Iterator<Item = (FlowKey, LiveFlow)> {
