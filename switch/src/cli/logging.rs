@@ -28,7 +28,7 @@ pub(super) fn init() {
 }
 
 /// Escapes control characters, so that others' text can neither forge a line nor steer a terminal.
-pub(super) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() {

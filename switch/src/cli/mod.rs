@@ -11,7 +11,9 @@ use clap::error::ErrorKind;
 use clap::{Args, Parser};
 use usnet_vfio::PciAddress;
 
+pub(crate) use self::logging::printable;
 use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Settings};
+use crate::inspect;
 use crate::setup::{self, Machine};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -55,6 +57,8 @@ enum Command {
         #[command(flatten)]
         records: Records,
     },
+    #[command(flatten)]
+    Inspect(inspect::Command),
 }
 
 #[derive(Debug, Args)]
@@ -102,6 +106,7 @@ fn execute<E: std::error::Error + 'static>(
             records,
         } => setup::bind(address, force, &records.state_dir, out)?,
         Command::Unbind { nic, records } => setup::unbind(&nic, &records.state_dir, out)?,
+        Command::Inspect(command) => inspect::run(command)?,
     }
     Ok(())
 }

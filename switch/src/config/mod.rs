@@ -19,7 +19,7 @@ use ipnet::IpNet;
 pub(crate) use self::accounts::{Account, user_name};
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
-pub(crate) use self::port_rule::PortRule;
+pub(crate) use self::port_rule::{PortRule, protocol_name};
 pub(crate) use self::values::{Closed, Nic};
 
 /// The longest path that fits a Unix socket's address.

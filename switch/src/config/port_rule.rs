@@ -94,15 +94,14 @@ fn split(text: &str) -> (&str, Option<&str>) {
         .map_or((text, None), |(head, tail)| (head, Some(tail)))
 }
 
+pub(crate) fn protocol_name(protocol: u8) -> String {
+    let known = PROTOCOLS.iter().find(|&&(_, number)| number == protocol);
+    known.map_or_else(|| format!("proto{protocol}"), |&(name, _)| name.into())
+}
+
 impl fmt::Display for PortRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match PROTOCOLS
-            .iter()
-            .find(|&&(_, number)| number == self.protocol)
-        {
-            Some((name, _)) => f.write_str(name)?,
-            None => write!(f, "proto{}", self.protocol)?,
-        }
+        f.write_str(&protocol_name(self.protocol))?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))?;
         self.remote
             .map_or(Ok(()), |remote| write!(f, ":{remote}"))?;

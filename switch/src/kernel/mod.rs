@@ -198,6 +198,10 @@ impl Kernel {
     }
 
     /// The multicast groups that the kernel has joined on the interface.
+    #[expect(
+        dead_code,
+        reason = "multicast reaches the kernel only on exposed ports"
+    )]
     pub(crate) fn groups(&self) -> &[IpAddr] {
         &self.groups
     }

@@ -17,6 +17,7 @@ const ALWAYS: &[c_long] = &[
     // Descriptors.
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_lseek, SYS_close,
     SYS_fcntl, SYS_dup, SYS_pipe2, SYS_eventfd2, SYS_memfd_create, SYS_ftruncate, SYS_fallocate,
+    SYS_pidfd_open,
     // Waiting.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_ppoll, SYS_futex,
     SYS_nanosleep, SYS_clock_nanosleep, SYS_sched_yield, SYS_restart_syscall,

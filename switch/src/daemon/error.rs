@@ -1,0 +1,35 @@
+//! Why the daemon could not start, or had to stop.
+
+use std::io;
+use std::path::PathBuf;
+
+use usnet_channel::control::Refusal;
+use usnet_matcher::ClaimError;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("a running usnetd answers at {}; stop it, or choose another --socket", .0.display())]
+    AlreadyRunning(PathBuf),
+    #[error("cannot create the socket {}: {cause}; run as root, or choose another path", path.display())]
+    Socket { path: PathBuf, cause: io::Error },
+    #[error("cannot pin a worker to CPU {cpu}: {cause}; list only CPUs that usnetd may use")]
+    Pin { cpu: usize, cause: io::Error },
+    #[error("cannot expose the kernel's ports: {0}")]
+    KernelPorts(#[from] ClaimError),
+    #[error("cannot attach the endpoint {}: {cause}", path.display())]
+    Endpoint { path: PathBuf, cause: Refusal },
+    #[error("{card} has failed: {cause}")]
+    CardFailed { card: String, cause: String },
+    #[error("a forwarding thread has crashed; please report the message above")]
+    WorkerCrashed,
+    #[error(transparent)]
+    Card(#[from] crate::nic::card::Error),
+    #[error(transparent)]
+    Kernel(#[from] crate::kernel::Error),
+    #[error(transparent)]
+    Sandbox(#[from] crate::sandbox::Error),
+    #[error(transparent)]
+    Network(#[from] usnet_tapdev::Error),
+    #[error("the system refused a resource: {0}; see usnetd's limits on files, threads and memory")]
+    Io(#[from] io::Error),
+}

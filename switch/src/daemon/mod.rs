@@ -1,0 +1,313 @@
+//! `usnetd run`: the control thread. It talks to clients and follows the card, the kernel and
+//! signals, and never touches a frame.
+
+mod allowance;
+mod endpoint;
+mod error;
+mod fabric;
+mod legacy;
+mod native;
+mod queries;
+mod recorder;
+mod reservation;
+mod rules;
+mod services;
+mod socket_file;
+mod start;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use signal_hook::consts::SIGHUP;
+use signal_hook_mio::v1_0::Signals;
+use socket2::Socket;
+use usnet_matcher::StackId;
+
+pub(crate) use self::error::Error;
+use self::services::{Line, Services};
+use self::socket_file::SocketFile;
+use crate::config::Settings;
+use crate::kernel::{Kernel, Takeover};
+use crate::nic::{Control, Nic};
+use crate::notify::Supervisor;
+use crate::worker::Notice;
+
+/// How often the card's link is looked at.
+const TICK: Duration = Duration::from_millis(100);
+/// How long after a restart a packet for a closed port is dropped, not refused.
+const GRACE: Duration = Duration::from_secs(5);
+/// How often the kernel's flows are compared with its sockets.
+const KERNEL_FLOW_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Runs the switch until a signal stops it, on `nic` or else on the card that `settings` name.
+pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
+    let mut daemon = Daemon::start(settings, nic)?;
+    let (card, socket) = (
+        daemon.card.status().description,
+        daemon.settings.socket.display(),
+    );
+    log::info!(
+        "serving {card} as {}; the control socket is {socket}",
+        daemon.settings.interface
+    );
+    daemon.supervisor.ready();
+    let result = daemon.serve_until_stopped();
+    daemon.supervisor.stopping();
+    result
+}
+
+/// Something that the control thread waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Signals,
+    Workers,
+    Kernel,
+    Listener,
+    Legacy,
+    Service(StackId),
+}
+
+impl Source {
+    const FIXED: [Self; 5] = [
+        Self::Signals,
+        Self::Workers,
+        Self::Kernel,
+        Self::Listener,
+        Self::Legacy,
+    ];
+}
+
+impl From<Source> for Token {
+    fn from(source: Source) -> Self {
+        Self(match source {
+            Source::Service(id) => Source::FIXED.len() + usize::from(id.0),
+            fixed => Source::FIXED
+                .iter()
+                .take_while(|&&other| other != fixed)
+                .count(),
+        })
+    }
+}
+
+impl From<Token> for Source {
+    fn from(Token(number): Token) -> Self {
+        let service = || {
+            Self::Service(StackId(
+                (number - Self::FIXED.len()).try_into().unwrap_or_default(),
+            ))
+        };
+        Self::FIXED.get(number).copied().unwrap_or_else(service)
+    }
+}
+
+/// The first fields stand in the order of shutdown: no new clients, no forwarding, no DMA, and
+/// only then the host's configuration.
+struct Daemon {
+    _socket_files: Vec<SocketFile>,
+    services: Services,
+    card: Box<dyn Control>,
+    kernel: Kernel,
+    _takeover: Option<Takeover>,
+    settings: Settings,
+    poll: Poll,
+    signals: Signals,
+    listener: Socket,
+    legacy: Option<Socket>,
+    noticed: mpsc::Receiver<Notice>,
+    supervisor: Supervisor,
+    /// Each thread that writes an answer holds a clone.
+    answering: Arc<()>,
+    link_mbps: Option<u32>,
+    /// The kernel's interface could not be read, and is being repaired.
+    kernel_paused: bool,
+    grace_ends: Option<Instant>,
+    next_tick: Instant,
+    next_kernel_flows: Instant,
+}
+
+impl Daemon {
+    fn watch(&self, source: Source, descriptor: &impl AsFd) -> io::Result<()> {
+        let descriptor = descriptor.as_fd().as_raw_fd();
+        self.poll.registry().register(
+            &mut SourceFd(&descriptor),
+            source.into(),
+            Interest::READABLE,
+        )
+    }
+
+    fn watch_service(&self, id: StackId, descriptor: &impl AsFd) -> io::Result<()> {
+        self.watch(Source::Service(id), descriptor)
+    }
+
+    /// Takes one message from each ready source in turn, so that no client keeps others waiting.
+    fn serve_until_stopped(&mut self) -> Result<(), Error> {
+        let mut events = Events::with_capacity(256);
+        let mut ready = BTreeSet::new();
+        loop {
+            let now = Instant::now();
+            if now >= self.next_tick {
+                self.tick(now)?;
+                // Accepting may have failed for want of descriptors, and no new edge will say so.
+                ready.insert(Source::Listener);
+            }
+            if now >= self.kernel.deadline() {
+                ready.insert(Source::Kernel);
+            }
+            let deadline = if ready.is_empty() {
+                self.next_tick.min(self.kernel.deadline())
+            } else {
+                now
+            };
+            match self
+                .poll
+                .poll(&mut events, Some(deadline.saturating_duration_since(now)))
+            {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    return Err(error.into());
+                }
+                _ => ready.extend(events.iter().map(|event| Source::from(event.token()))),
+            }
+            for source in std::mem::take(&mut ready) {
+                match self.attend(source)? {
+                    ControlFlow::Break(()) => return Ok(()),
+                    ControlFlow::Continue(more) => ready.extend(more.then_some(source)),
+                }
+            }
+        }
+    }
+
+    /// Deals with a source once. Goes on with whether it may have more.
+    fn attend(&mut self, source: Source) -> Result<ControlFlow<(), bool>, Error> {
+        let more = match source {
+            Source::Signals => {
+                if self
+                    .signals
+                    .pending()
+                    .filter(|&signal| signal != SIGHUP)
+                    .count()
+                    > 0
+                {
+                    return Ok(ControlFlow::Break(()));
+                }
+                self.reload();
+                false
+            }
+            Source::Workers => self.heed_worker()?,
+            Source::Kernel => {
+                self.follow_kernel();
+                false
+            }
+            Source::Listener => self.accept(),
+            Source::Legacy => self.serve_legacy(),
+            Source::Service(id) => match self.services.get(id).map(|service| &service.line) {
+                Some(Line::Legacy(_)) => {
+                    self.services.remove(id);
+                    false
+                }
+                _ => self.serve(id),
+            },
+        };
+        Ok(ControlFlow::Continue(more))
+    }
+
+    /// Deals with one notice, and tells whether there was one.
+    fn heed_worker(&mut self) -> Result<bool, Error> {
+        match self.noticed.try_recv() {
+            Ok(Notice::Failed(StackId::KERNEL, _)) => self.kernel_paused = true,
+            Ok(Notice::Failed(id, cause)) => {
+                if let Some(service) = self.services.get(id) {
+                    log::warn!(
+                        "detached {:?} of user {}: {cause}",
+                        service.name,
+                        service.who.uid
+                    );
+                }
+                self.services.remove(id);
+            }
+            Ok(Notice::Unclaimed(id, port)) => {
+                let claimed = self.claim_source_port(id, port);
+                self.services.fabric.resume(id, claimed);
+            }
+            Ok(Notice::Ended) => return Err(Error::WorkerCrashed),
+            Err(_) => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn follow_kernel(&mut self) {
+        if self.kernel.poll(Instant::now()) {
+            let (addresses, mtu) = (
+                self.kernel.all_addresses().to_vec(),
+                self.kernel.network().mtu,
+            );
+            self.card.set_mtu(mtu);
+            self.services.fabric.edit(move |matcher| {
+                matcher.set_addresses(&addresses);
+                matcher.set_mtu(mtu);
+            });
+            self.announce_network(true);
+        }
+    }
+
+    fn tick(&mut self, now: Instant) -> Result<(), Error> {
+        self.next_tick = now + TICK;
+        self.supervisor.tick(now);
+        let status = self.card.status();
+        if let Some(cause) = status.failure {
+            return Err(Error::CardFailed {
+                card: status.description,
+                cause,
+            });
+        }
+        if std::mem::replace(&mut self.link_mbps, status.link_mbps) != status.link_mbps {
+            match status.link_mbps {
+                Some(mbps) => log::info!("link up, {mbps} Mbit/s"),
+                None => log::warn!("link down"),
+            }
+        }
+        self.kernel.set_carrier(self.link_mbps.is_some());
+        self.announce_network(false);
+        if std::mem::take(&mut self.kernel_paused) {
+            self.services.fabric.resume(StackId::KERNEL, false);
+        }
+        if self.grace_ends.take_if(|end| *end <= now).is_some() {
+            let closed = rules::closed_ports(self.settings.closed);
+            self.services
+                .fabric
+                .edit(move |matcher| matcher.set_closed_ports(closed));
+        }
+        if now >= self.next_kernel_flows {
+            self.next_kernel_flows = now + KERNEL_FLOW_INTERVAL;
+            if let Err(error) = self.services.fabric.refresh_kernel_flows() {
+                log::warn!("{error}");
+            }
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self) {
+        let settings = match self.settings.reload() {
+            Ok(settings) => settings,
+            Err(error) => return log::error!("the old settings stay in force: {error}"),
+        };
+        let exposed = rules::for_kernel(&settings.kernel_ports);
+        match self
+            .services
+            .fabric
+            .try_edit(move |matcher| matcher.set_kernel_rules(&exposed))
+        {
+            Ok(()) => {
+                self.services.reconfigure(&settings);
+                self.settings = settings;
+                log::info!("reloaded the settings");
+            }
+            Err(error) => log::error!("the old settings stay in force: {}", Error::from(error)),
+        }
+    }
+}

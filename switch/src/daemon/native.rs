@@ -1,0 +1,216 @@
+//! The control socket's clients: requests in, replies out.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use rustix::net::RecvFlags;
+use socket2::Socket;
+use usnet_channel::control::transport::{self, MAX_REQUEST_LEN};
+use usnet_channel::control::{Code, MAX_RULES, Refusal, Reply, Request, VERSION};
+use usnet_matcher::StackId;
+
+use super::Daemon;
+use super::allowance::Allowance;
+use super::reservation::Proof;
+use super::services::{Line, process_name};
+use crate::worker::Port;
+
+const REQUESTS_PER_SECOND: u32 = 10_000;
+const REQUEST_BURST: u32 = 20_000;
+/// How much of a parser's complaint is repeated. It quotes the request, which may be long.
+const MAX_COMPLAINT_CHARS: usize = 300;
+
+pub(crate) struct Connection {
+    socket: Socket,
+    greeted: bool,
+    allowance: Allowance,
+    /// It has yet to be told of the network as it is now.
+    behind: bool,
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
+
+impl Daemon {
+    /// Accepts one client, and tells whether more may wait.
+    pub(super) fn accept(&mut self) -> bool {
+        let socket = match self
+            .listener
+            .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
+        {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                if error.kind() != io::ErrorKind::WouldBlock {
+                    log::warn!(
+                        "cannot accept a client: {error}; raise usnetd's limit on open files"
+                    );
+                }
+                return false;
+            }
+        };
+        let Ok(who) = usnet_tapdev::peer_credentials(&socket) else {
+            return true;
+        };
+        match self.services.admit(who.uid) {
+            Ok(id) if self.watch_service(id, &socket).is_ok() => {
+                let connection = Connection {
+                    socket,
+                    greeted: false,
+                    allowance: Allowance::new(REQUESTS_PER_SECOND, REQUEST_BURST, Instant::now()),
+                    behind: false,
+                };
+                let name = process_name(&who);
+                self.services
+                    .insert(id, who, name, Line::Native(connection));
+            }
+            Ok(_) => {}
+            Err(refusal) => drop(transport::send(&socket, &Reply::Refused(refusal), &[])),
+        }
+        true
+    }
+
+    fn connection(&mut self, id: StackId) -> Option<&mut Connection> {
+        match &mut self.services.get_mut(id)?.line {
+            Line::Native(connection) => Some(connection),
+            _ => None,
+        }
+    }
+
+    /// Answers one request, and tells whether more may wait.
+    pub(super) fn serve(&mut self, id: StackId) -> bool {
+        let mut buffer = [0; MAX_REQUEST_LEN];
+        let Some(connection) = self.connection(id) else {
+            return false;
+        };
+        let packet = match transport::receive(&connection.socket, &mut buffer, RecvFlags::DONTWAIT)
+        {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Ok(packet) if !packet.bytes.is_empty() => packet,
+            _ => {
+                self.services.remove(id);
+                return false;
+            }
+        };
+        let proofs: Vec<Proof> = packet.descriptors.into_iter().map(Proof::from).collect();
+        let answer = if !connection.allowance.allows(Instant::now()) {
+            let message = format!("over {REQUESTS_PER_SECOND} requests a second; slow down");
+            Err(Refusal::new(Code::Quota, message))
+        } else if packet.truncated {
+            let message = format!(
+                "a request has at most {MAX_REQUEST_LEN} bytes and {MAX_RULES} descriptors, \
+                 and usnetd needs room for those; split it"
+            );
+            Err(Refusal::new(Code::Invalid, message))
+        } else {
+            self.answer(id, packet.bytes, &proofs)
+        };
+        // A port must be free again as soon as its service closes the socket.
+        drop(proofs);
+        let (reply, descriptors) =
+            answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        let sent = self
+            .connection(id)
+            .is_some_and(|connection| transport::send(connection, &reply, &descriptors).is_ok());
+        if !sent {
+            // It has gone, or sends requests without reading the replies.
+            self.services.remove(id);
+        }
+        sent
+    }
+
+    fn answer(&mut self, id: StackId, request: &[u8], proofs: &[Proof]) -> Answer {
+        let greeted = self
+            .connection(id)
+            .is_some_and(|connection| connection.greeted);
+        if let (true, Ok(query)) = (greeted, serde_json::from_slice(request)) {
+            return Ok((Reply::Done, vec![self.answer_query(id, query)?]));
+        }
+        let request = serde_json::from_slice(request).map_err(|error| {
+            let complaint: String = error
+                .to_string()
+                .chars()
+                .take(MAX_COMPLAINT_CHARS)
+                .collect();
+            Refusal::new(
+                Code::Invalid,
+                format!("the request is malformed: {complaint}"),
+            )
+        })?;
+        match request {
+            Request::Hello { version } => return self.greet(id, version),
+            _ if !greeted => return Err(Refusal::new(Code::Invalid, "send `hello` first")),
+            Request::Attach { pages } => return self.attach_channel(id, pages),
+            Request::Claim { rules } => {
+                self.services.claim(id, &rules, proofs)?;
+                let reservations = self.services.hand_over(id, &rules).map_err(|error| {
+                    self.services.release(id, &rules);
+                    Refusal::new(Code::InUse, format!("cannot listen on the port: {error}"))
+                })?;
+                return Ok((Reply::Done, reservations));
+            }
+            Request::Release { rules } => self.services.release(id, &rules),
+            Request::AddAddress { address } => self.services.add_address(id, address)?,
+            Request::Join { group } => self.services.join(id, group)?,
+            Request::Leave { group } => self.services.leave(id, group),
+            _ => {
+                return Err(Refusal::new(
+                    Code::Invalid,
+                    "usnetd does not know this request; update it",
+                ));
+            }
+        }
+        Ok((Reply::Done, Vec::new()))
+    }
+
+    fn greet(&mut self, id: StackId, version: u32) -> Answer {
+        if version != VERSION {
+            let message = format!(
+                "usnetd speaks version {VERSION}, not {version}; update the older of the two"
+            );
+            return Err(Refusal::new(Code::Version, message));
+        }
+        if let Some(connection) = self.connection(id) {
+            connection.greeted = true;
+        }
+        let network = self.kernel.network().clone();
+        Ok((Reply::Welcome { version, network }, Vec::new()))
+    }
+
+    fn attach_channel(&mut self, id: StackId, pages: u32) -> Answer {
+        let (end, handover) = usnet_channel::pair(pages).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidInput => Refusal::new(Code::Invalid, error),
+            _ => Refusal::new(
+                Code::Other,
+                format!("cannot make a channel: {error}; see usnetd's limits"),
+            ),
+        })?;
+        self.services.attach(id, Port::Channel(Box::new(end)))?;
+        Ok((Reply::Attached { pages }, handover.descriptors.into()))
+    }
+
+    /// Tells clients of the network: all of them if it has `changed`, else those that missed it.
+    pub(super) fn announce_network(&mut self, changed: bool) {
+        let news = Reply::Network(self.kernel.network().clone());
+        for service in self.services.iter_mut() {
+            if let Line::Native(connection) = &mut service.line
+                && connection.greeted
+                && (changed || connection.behind)
+            {
+                // News for a stopped client must not take the room that its next reply needs.
+                let mut room = [rustix::event::PollFd::new(
+                    connection,
+                    rustix::event::PollFlags::OUT,
+                )];
+                let has_room = rustix::event::poll(&mut room, Some(&Default::default())) == Ok(1);
+                connection.behind = !has_room || transport::send(&*connection, &news, &[]).is_err();
+            }
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! Answers to `usnetd status`, `flows` and `capture`. Each is written by a thread of its own, so a
+//! slow reader holds up nothing else.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use usnet_channel::control::{Code, Refusal, Rule};
+use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
+
+use super::{Daemon, recorder};
+use crate::config::{PortRule, protocol_name, user_name};
+use crate::inspect::report::{self, Counters, Query, Status};
+use crate::worker::{Handle, PortTraffic};
+
+/// The answers being written at once. Only the operator may use the second half.
+const MAX_ANSWERS: usize = 16;
+/// How long a reader of status or flows may stall.
+const READER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the stacks were called when a query began.
+pub(super) struct Names(HashMap<StackId, String>);
+
+impl Names {
+    pub(super) fn of(&self, stack: StackId) -> String {
+        match stack {
+            StackId::KERNEL => report::KERNEL.into(),
+            _ => report::label(self.0.get(&stack).map_or("service", |name| name), stack.0),
+        }
+    }
+}
+
+type Writer = Box<dyn FnOnce(&UnixStream) -> io::Result<()> + Send>;
+
+impl Daemon {
+    /// Starts on the answer, and returns the stream on which it will come.
+    pub(super) fn answer_query(&mut self, id: StackId, query: Query) -> Result<OwnedFd, Refusal> {
+        let is_operator = self
+            .services
+            .get(id)
+            .is_some_and(|service| self.services.is_operator(&service.who));
+        if Arc::strong_count(&self.answering) > MAX_ANSWERS / if is_operator { 1 } else { 2 } {
+            return Err(Refusal::new(
+                Code::Quota,
+                "too many reports and captures are running; stop one",
+            ));
+        }
+        let workers = self.services.fabric.workers().to_vec();
+        let names = || {
+            Names(
+                self.services
+                    .iter()
+                    .map(|(id, service)| (id, service.name.clone()))
+                    .collect(),
+            )
+        };
+        let write: Writer = match query {
+            Query::Status => {
+                let status = self.status();
+                as_report(move |out| {
+                    Ok(serde_json::to_writer(out, &with_counts(status, &workers))?)
+                })
+            }
+            Query::Flows => {
+                let names = names();
+                as_report(move |out| write_flows(&workers, &names, out))
+            }
+            Query::Capture { .. } if !is_operator => {
+                return Err(Refusal::new(
+                    Code::Denied,
+                    "a capture shows everyone's traffic; run it as root",
+                ));
+            }
+            Query::Capture { filter, count } => {
+                Box::new(recorder::start(&workers, filter, count, names()))
+            }
+        };
+        let failed = |error| {
+            Refusal::new(
+                Code::Other,
+                format!("cannot answer: {error}; see usnetd's limits"),
+            )
+        };
+        let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+        let answering = Arc::clone(&self.answering);
+        let thread = std::thread::Builder::new().name("report".into());
+        // An error means that the reader has gone.
+        thread
+            .spawn(move || drop((write(&ours), answering)))
+            .map_err(failed)?;
+        Ok(theirs.into())
+    }
+
+    /// The part of the status that the control thread knows.
+    fn status(&self) -> Status {
+        let (card, network) = (self.card.status(), self.kernel.network());
+        let services = self
+            .services
+            .iter()
+            .filter(|(_, service)| service.attached)
+            .map(|(id, service)| {
+                let mut rules: Vec<&Rule> = service.rules.keys().collect();
+                rules.sort_by_key(|rule| (rule.port, rule.protocol));
+                let mut ports: Vec<String> = rules.into_iter().map(port_name).collect();
+                ports.dedup();
+                report::Service {
+                    id: id.0,
+                    name: service.name.clone(),
+                    pid: service.who.pid,
+                    uid: service.who.uid,
+                    ports,
+                    addresses: service.addresses.clone(),
+                    ..report::Service::default()
+                }
+            });
+        Status {
+            card: report::Card {
+                description: card.description,
+                mac: network.mac.map(|byte| format!("{byte:02x}")).join(":"),
+                link_mbps: card.link_mbps,
+                counters: card
+                    .counters
+                    .into_iter()
+                    .map(|(name, count)| (name.into(), count))
+                    .collect(),
+            },
+            interface: report::Interface {
+                name: network.interface.clone(),
+                mtu: network.mtu,
+                addresses: network.addresses.clone(),
+            },
+            kernel: report::Kernel {
+                ports: self
+                    .settings
+                    .kernel_ports
+                    .iter()
+                    .map(ToString::to_string)
+                    .collect(),
+                counters: Counters::default(),
+            },
+            services: services.collect(),
+            ..Status::default()
+        }
+    }
+}
+
+fn as_report(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Writer {
+    Box::new(|stream| {
+        stream.set_write_timeout(Some(READER_PATIENCE))?;
+        let mut out = BufWriter::new(stream);
+        write(&mut out)?;
+        out.flush()
+    })
+}
+
+fn port_name(rule: &Rule) -> String {
+    let Rule {
+        protocol,
+        port,
+        remote,
+        remote_port,
+        ..
+    } = *rule;
+    PortRule {
+        protocol,
+        port,
+        remote,
+        remote_port,
+    }
+    .to_string()
+}
+
+/// Adds what the workers know to a status.
+fn with_counts(mut status: Status, workers: &[Handle]) -> Status {
+    let mut stacks: HashMap<StackId, PortTraffic> = HashMap::new();
+    for worker in workers {
+        let counts = worker.call(|worker| {
+            let stacks: Vec<_> = worker.stack_traffic().collect();
+            (
+                worker.now(),
+                worker.wire_traffic(),
+                stacks,
+                worker.drops().clone(),
+                worker.matcher().usage(),
+            )
+        });
+        let Some((now, wire, its_stacks, drops, usage)) = counts else {
+            continue;
+        };
+        status.workers += 1;
+        status.uptime_seconds = now.as_secs_f64();
+        status.wire.received += wire.taken;
+        status.wire.sent += wire.given;
+        status.claims = usage.rules;
+        status.flows += usage.flows;
+        status.fragment_bytes += usage.fragment_bytes;
+        stacks.extend(its_stacks);
+        for (name, _, count) in drops.iter() {
+            *status.drops.entry(name.into()).or_default() += count;
+        }
+        *status.drops.entry(report::ABANDONED.0.into()).or_default() += usage.abandoned_datagrams;
+    }
+    let counters = |id| {
+        let traffic = stacks.get(&id).copied().unwrap_or_default();
+        Counters {
+            received: traffic.given,
+            sent: traffic.taken,
+        }
+    };
+    status.kernel.counters = counters(StackId::KERNEL);
+    let mut users = HashMap::new();
+    for service in &mut status.services {
+        service.counters = counters(StackId(service.id));
+        service.user.clone_from(
+            users
+                .entry(service.uid)
+                .or_insert_with(|| user_name(service.uid)),
+        );
+    }
+    status
+}
+
+/// Writes a [`report::Flows`], holding only a small part of the flows at a time.
+fn write_flows(workers: &[Handle], names: &Names, out: &mut dyn Write) -> io::Result<()> {
+    let mut rules = HashMap::new();
+    let lists = workers
+        .iter()
+        .filter_map(|worker| worker.call(|worker| worker.matcher().rules().collect::<Vec<_>>()));
+    for info in lists.flatten() {
+        let add = |sum: &mut RuleInfo| {
+            (sum.packets, sum.flows) = (sum.packets + info.packets, sum.flows + info.flows)
+        };
+        rules
+            .entry((info.stack, info.rule))
+            .and_modify(add)
+            .or_insert(info);
+    }
+    let mut rules: Vec<_> = rules.into_values().collect();
+    rules.sort_by_key(|info| (info.stack, info.rule.port, info.rule.protocol));
+    let rules: Vec<_> = rules
+        .iter()
+        .map(|info| describe_rule(info, names))
+        .collect();
+    write!(
+        out,
+        r#"{{"rules":{},"flows":["#,
+        serde_json::to_string(&rules)?
+    )?;
+
+    let parts = workers
+        .iter()
+        .flat_map(|worker| (0..FLOW_PARTS).map(move |part| (worker, part)));
+    let flows = parts.filter_map(|(worker, part)| {
+        worker.call(move |worker| {
+            let now = worker.now();
+            worker.matcher().flows_in(part, now).collect::<Vec<_>>()
+        })
+    });
+    for (index, flow) in flows.flatten().enumerate() {
+        out.write_all(if index == 0 { b"" } else { b"," })?;
+        serde_json::to_writer(&mut *out, &describe_flow(&flow, names))?;
+    }
+    out.write_all(b"]}")
+}
+
+fn describe_rule(info: &RuleInfo, names: &Names) -> report::Rule {
+    let rule = info.rule;
+    let with_port = |address: String, port: Option<u16>| match port {
+        Some(port) if address.contains(':') => format!("[{address}]:{port}"),
+        Some(port) => format!("{address}:{port}"),
+        None => address,
+    };
+    let local = match rule.local {
+        Local::Shared => "*".into(),
+        Local::SharedV4 => "0.0.0.0".into(),
+        Local::SharedV6 => "::".into(),
+        Local::Address(address) => address.to_string(),
+    };
+    let accepts = match (rule.role, rule.shard) {
+        (Role::RepliesOnly, _) => "replies".into(),
+        (_, Some(shard)) => format!("share {} of {}", u32::from(shard.index) + 1, shard.count),
+        (_, None) => "all".into(),
+    };
+    report::Rule {
+        owner: names.of(info.stack),
+        protocol: protocol_name(rule.protocol),
+        local: with_port(local, rule.port),
+        remote: with_port(
+            rule.remote.map_or("*".into(), |net| net.to_string()),
+            rule.remote_port,
+        ),
+        accepts,
+        packets: info.packets,
+        flows: info.flows,
+    }
+}
+
+fn describe_flow(flow: &FlowInfo, names: &Names) -> report::Flow {
+    report::Flow {
+        owner: names.of(flow.stack),
+        protocol: protocol_name(flow.connection.protocol),
+        local: flow.connection.local,
+        remote: flow.connection.remote,
+        state: flow.state.name().into(),
+        idle_seconds: flow.idle.as_secs(),
+    }
+}

@@ -1,0 +1,183 @@
+//! Writes captured frames as pcapng: an interface for each port, and each frame's fate as its comment.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use pcap_file::DataLink;
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption,
+};
+use pcap_file::pcapng::blocks::opt_common::CommonOption;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use usnet_packet::MAX_FRAME_LEN;
+
+use super::queries::Names;
+use crate::cli::printable;
+use crate::worker::{Capture, Fate, Filter, Handle, Origin, Progress, Record, Target};
+
+/// The recorder looks for frames this often, so that no worker has to wake it.
+const INTERVAL: Duration = Duration::from_millis(10);
+
+/// Starts capturing at once, and returns what writes the capture to a stream until it has `count`
+/// frames or its reader shuts the stream down.
+pub(super) fn start(
+    workers: &[Handle],
+    filter: Filter,
+    count: Option<u64>,
+    names: Names,
+) -> impl FnOnce(&UnixStream) -> io::Result<()> + use<> {
+    let (sender, records) = mpsc::channel();
+    let progress = Arc::<Progress>::default();
+    let capture = Capture {
+        filter,
+        records: sender,
+        progress: Arc::clone(&progress),
+    };
+    let mut epoch = Duration::ZERO;
+    for worker in workers {
+        let capture = capture.clone();
+        let elapsed = worker.call(|worker| {
+            worker.capture(capture);
+            worker.now()
+        });
+        epoch = UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .saturating_sub(elapsed.unwrap_or_default());
+    }
+    let recorder = Recorder {
+        records,
+        progress,
+        names,
+        epoch,
+        interfaces: HashMap::new(),
+    };
+    move |stream| recorder.write(stream, count.unwrap_or(u64::MAX))
+}
+
+struct Recorder {
+    records: mpsc::Receiver<Record>,
+    progress: Arc<Progress>,
+    names: Names,
+    /// When the workers' time began, since 1970.
+    epoch: Duration,
+    interfaces: HashMap<Origin, u32>,
+}
+
+impl Recorder {
+    fn write(mut self, stream: &UnixStream, mut wanted: u64) -> io::Result<()> {
+        let mut file = PcapNgWriter::new(BufWriter::new(stream)).map_err(io::Error::other)?;
+        // A reader needs an interface before it accepts a file, even an empty one.
+        self.interface(&mut file, Origin::Wire)?;
+        loop {
+            let mut watched = [PollFd::new(stream, PollFlags::RDHUP)];
+            let stopping = poll(&mut watched, Timespec::try_from(INTERVAL).ok().as_ref()) == Ok(1);
+            self.progress.ended.store(stopping, Relaxed);
+            let began = Instant::now();
+            while wanted > 0
+                && (stopping || began.elapsed() < 10 * INTERVAL)
+                && let Ok(record) = self.records.try_recv()
+            {
+                self.write_record(&mut file, record)?;
+                wanted -= 1;
+            }
+            file.get_mut().flush()?;
+            if stopping || wanted == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    fn write_record(
+        &mut self,
+        file: &mut PcapNgWriter<impl Write>,
+        record: Record,
+    ) -> io::Result<()> {
+        self.progress
+            .backlog
+            .fetch_sub(Record::cost(record.bytes.len()), Relaxed);
+        let mut options = vec![EnhancedPacketOption::Common(CommonOption::Comment(
+            self.describe(record.fate).into(),
+        ))];
+        if let missed @ 1.. = self.progress.missed.swap(0, Relaxed) {
+            options.push(EnhancedPacketOption::DropCount(missed));
+        }
+        let block = EnhancedPacketBlock {
+            interface_id: self.interface(file, record.origin)?,
+            timestamp: self.epoch + record.time,
+            original_len: record.bytes.len().try_into().unwrap_or(u32::MAX),
+            data: record.bytes.into(),
+            options,
+        };
+        file.write_pcapng_block(block)
+            .map(drop)
+            .map_err(io::Error::other)
+    }
+
+    /// The number of a port's interface, which is described when it is first needed.
+    fn interface(
+        &mut self,
+        file: &mut PcapNgWriter<impl Write>,
+        origin: Origin,
+    ) -> io::Result<u32> {
+        let next = self.interfaces.len().try_into().map_err(io::Error::other)?;
+        let vacant = match self.interfaces.entry(origin) {
+            Entry::Occupied(known) => return Ok(*known.get()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let name = match origin {
+            Origin::Wire => "wire".into(),
+            Origin::Stack(stack) => printable(&self.names.of(stack)),
+            Origin::Switch => "switch".into(),
+        };
+        let mut block = InterfaceDescriptionBlock::new(
+            DataLink::ETHERNET,
+            MAX_FRAME_LEN.try_into().unwrap_or(0),
+        );
+        block
+            .options
+            .push(InterfaceDescriptionOption::IfName(name.into()));
+        file.write_pcapng_block(block).map_err(io::Error::other)?;
+        Ok(*vacant.insert(next))
+    }
+
+    fn describe(&self, fate: Fate) -> String {
+        let name = |target| match target {
+            Target::Wire => "wire".into(),
+            Target::Stack(stack) | Target::Elsewhere(stack, _) => printable(&self.names.of(stack)),
+        };
+        match fate {
+            Fate::Sent(target) => format!("to {}", name(target)),
+            Fate::Lost(target, loss) => {
+                let (reason, explanation) = loss.describe();
+                format!(
+                    "dropped, {reason}: {explanation} (it was for {})",
+                    name(target)
+                )
+            }
+            Fate::Refused(reason) => {
+                format!("dropped, {}: {}", reason.name(), reason.explanation())
+            }
+            Fate::Copied { stacks: 0, .. } => "to wire".into(),
+            Fate::Copied { stacks, wire } => format!(
+                "to {stacks} of the stacks{}",
+                if wire { " and wire" } else { "" }
+            ),
+            Fate::Handled => "handled by the switch".into(),
+            Fate::Held => "held for reassembly".into(),
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.progress.ended.store(true, Relaxed);
+    }
+}

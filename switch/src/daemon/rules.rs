@@ -1,0 +1,65 @@
+//! The rules of the control protocol and of the settings, in the matcher's terms.
+
+use std::net::IpAddr;
+
+use usnet_channel::control::Rule;
+use usnet_matcher::{ClosedPorts, Local, Quotas, Role, Shard};
+
+use crate::config::{Closed, PortRule, Quota};
+
+pub(super) fn for_matcher(rule: &Rule) -> usnet_matcher::Rule {
+    let local = match rule.address {
+        None => Local::Shared,
+        Some(IpAddr::V4(address)) if address.is_unspecified() => Local::SharedV4,
+        Some(IpAddr::V6(address)) if address.is_unspecified() => Local::SharedV6,
+        Some(address) => Local::Address(address),
+    };
+    usnet_matcher::Rule {
+        protocol: rule.protocol,
+        local,
+        port: rule.port,
+        remote: rule.remote,
+        remote_port: rule.remote_port,
+        role: if rule.replies_only {
+            Role::RepliesOnly
+        } else {
+            Role::Listener
+        },
+        shard: rule.shard.map(|shard| Shard {
+            index: shard.index,
+            count: shard.count,
+        }),
+    }
+}
+
+/// A configured port on `address`, or on every shared one.
+pub(super) fn from_settings(port: &PortRule, address: Option<IpAddr>) -> Rule {
+    let mut rule = Rule::protocol(port.protocol, address);
+    rule.port = port.port;
+    rule.remote = port.remote;
+    rule.remote_port = port.remote_port;
+    rule
+}
+
+pub(super) fn for_kernel(ports: &[PortRule]) -> Vec<usnet_matcher::Rule> {
+    ports
+        .iter()
+        .map(|port| for_matcher(&from_settings(port, None)))
+        .collect()
+}
+
+pub(super) fn closed_ports(closed: Closed) -> ClosedPorts {
+    match closed {
+        Closed::Reject => ClosedPorts::Reject,
+        Closed::Drop => ClosedPorts::Drop,
+    }
+}
+
+pub(super) fn quotas(quota: Quota) -> Quotas {
+    Quotas {
+        stacks_per_user: quota.channels,
+        rules_per_user: quota.claims,
+        flows_per_user: quota.flows,
+        ..Quotas::default()
+    }
+}

@@ -1,0 +1,81 @@
+//! A Unix socket's name, which appears only when the socket is ready and goes when it does.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::Error;
+
+pub(super) struct SocketFile {
+    path: PathBuf,
+    /// Where the name is now: beside `path`, until it is published.
+    current: PathBuf,
+}
+
+impl SocketFile {
+    /// Binds a non-blocking socket that this user and `group` may use.
+    pub(super) fn bind(
+        path: &Path,
+        kind: Type,
+        group: Option<u32>,
+    ) -> Result<(Self, Socket), Error> {
+        let failed = |cause| Error::Socket {
+            path: path.into(),
+            cause,
+        };
+        let new_socket = || Socket::new(Domain::UNIX, kind.nonblocking(), None).map_err(failed);
+        if let Ok(existing) = fs::symlink_metadata(path) {
+            if !existing.file_type().is_socket() {
+                return Err(failed(io::ErrorKind::AlreadyExists.into()));
+            }
+            let answer = new_socket()?.connect(&SockAddr::unix(path).map_err(failed)?);
+            if !answer.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                return Err(Error::AlreadyRunning(path.into()));
+            }
+        }
+        let file = Self {
+            path: path.into(),
+            current: hidden(path),
+        };
+        let socket = new_socket()?;
+        file.prepare(&socket, group).map_err(failed)?;
+        Ok((file, socket))
+    }
+
+    fn prepare(&self, socket: &Socket, group: Option<u32>) -> io::Result<()> {
+        fs::create_dir_all(self.current.parent().unwrap_or(Path::new("/")))?;
+        let _ = fs::remove_file(&self.current);
+        // The name takes this mode, less the umask, so it is never more open than it should be.
+        rustix::fs::fchmod(socket, 0o600.into())?;
+        socket.bind(&SockAddr::unix(&self.current)?)?;
+        if group.is_some() {
+            std::os::unix::fs::chown(&self.current, None, group)?;
+            fs::set_permissions(&self.current, Permissions::from_mode(0o660))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn publish(&mut self) -> Result<(), Error> {
+        fs::rename(&self.current, &self.path).map_err(|cause| Error::Socket {
+            path: self.path.clone(),
+            cause,
+        })?;
+        self.current.clone_from(&self.path);
+        Ok(())
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        // Under --user this may no longer be allowed. The next start replaces the name then.
+        let _ = fs::remove_file(&self.current);
+    }
+}
+
+fn hidden(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.with_file_name(format!(".{name}"))
+}

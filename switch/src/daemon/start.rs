@@ -1,0 +1,180 @@
+//! Start-up. Whatever fails, the parts made so far undo themselves as they are dropped.
+
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use mio::{Interest, Poll};
+use rustix::process::{Resource, getegid, geteuid, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook_mio::v1_0::Signals;
+use socket2::Type;
+use usnet_matcher::ClosedPorts;
+use usnet_tapdev::{Credentials, Tap, TapOptions};
+
+use super::fabric::Fabric;
+use super::services::Services;
+use super::socket_file::SocketFile;
+use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, endpoint, rules};
+use crate::config::{self, Settings};
+use crate::kernel::{Kernel, Plan, Takeover};
+use crate::nic::{Nic, card, tap};
+use crate::worker::Notifier;
+use crate::{notify, sandbox};
+
+const BACKLOG: i32 = 4096;
+
+impl Daemon {
+    pub(super) fn start(settings: Settings, given: Option<Nic>) -> Result<Self, Error> {
+        let operator = Credentials {
+            pid: None,
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            groups: Vec::new(),
+        };
+        let supervisor = notify::Supervisor::from_env();
+        raise_file_limit();
+        let poll = Poll::new()?;
+        let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+        poll.registry()
+            .register(&mut signals, Source::Signals.into(), Interest::READABLE)?;
+
+        // The sockets come first, to find another daemon before anything is changed.
+        let mut socket_files = Vec::new();
+        let mut bind = |path, kind| {
+            let (file, socket) = SocketFile::bind(path, kind, settings.allow_group)?;
+            socket_files.push(file);
+            Ok::<_, Error>(socket)
+        };
+        let listener = bind(&settings.socket, Type::SEQPACKET)?;
+        listener.listen(BACKLOG)?;
+        let legacy = settings
+            .legacy_socket
+            .as_deref()
+            .map(|path| bind(path, Type::DGRAM))
+            .transpose()?;
+        legacy
+            .iter()
+            .try_for_each(|socket| socket.set_passcred(true))?;
+        let endpoints = settings
+            .endpoints
+            .iter()
+            .map(|endpoint| bind(&endpoint.path, Type::DGRAM));
+        let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
+
+        let (takeover, plan, nic) = open_nic(&settings, given)?;
+        let (mut kernel, kernel_tap) = Kernel::set_up(plan, nic.mac)?;
+        kernel.set_carrier(nic.control.status().link_mbps.is_some());
+        kernel.poll(Instant::now());
+
+        // The control socket goes last, since its appearing says that all is ready. Clients wait in
+        // its backlog for the moment that the rest takes, and the sandbox may not allow the renaming.
+        socket_files
+            .iter_mut()
+            .rev()
+            .try_for_each(SocketFile::publish)?;
+        sandbox::enter(&settings)?;
+
+        // Services of an earlier daemon are on their way back, so their ports are not closed yet.
+        let grace_ends = kernel.resumed().then(|| Instant::now() + GRACE);
+        let (notices, noticed) = mpsc::channel();
+        let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Workers.into())?);
+        let notifier = Notifier { notices, waker };
+        let fabric = Fabric::start(
+            &settings,
+            (nic.mac, nic.queues),
+            kernel_tap,
+            &notifier,
+            |matcher| {
+                matcher.set_addresses(kernel.all_addresses());
+                matcher.set_mtu(kernel.network().mtu);
+                matcher.set_closed_ports(
+                    grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
+                );
+                matcher.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))
+            },
+        )?;
+        let mut services = Services::new(fabric, &settings, operator.uid)?;
+        for (endpoint, socket) in settings.endpoints.iter().zip(endpoints) {
+            endpoint::attach(&mut services, endpoint, socket, &operator).map_err(|cause| {
+                Error::Endpoint {
+                    path: endpoint.path.clone(),
+                    cause,
+                }
+            })?;
+        }
+
+        let now = Instant::now();
+        let mut daemon = Self {
+            _socket_files: socket_files,
+            services,
+            card: nic.control,
+            kernel,
+            _takeover: takeover,
+            settings,
+            poll,
+            signals,
+            listener,
+            legacy,
+            noticed,
+            supervisor,
+            answering: Arc::default(),
+            link_mbps: None,
+            kernel_paused: false,
+            grace_ends,
+            next_tick: now,
+            next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
+        };
+        daemon.watch(Source::Listener, &daemon.listener)?;
+        daemon.watch(Source::Kernel, &daemon.kernel)?;
+        daemon
+            .legacy
+            .iter()
+            .try_for_each(|socket| daemon.watch(Source::Legacy, socket))?;
+        daemon.kernel.commit();
+        Ok(daemon)
+    }
+}
+
+/// Opens the card, unless one is `given`. The plan for the kernel's interface comes with it, since
+/// the card needs its MTU.
+fn open_nic(
+    settings: &Settings,
+    given: Option<Nic>,
+) -> Result<(Option<Takeover>, Plan, Nic), Error> {
+    let as_card = |device, mac| tap::open(device, mac, settings.nic.to_string(), settings.workers);
+    let with_plan = |open: &dyn Fn(u16) -> Result<Nic, Error>| {
+        let plan = Plan::new(settings)?;
+        let nic = open(plan.mtu.try_into().unwrap_or(u16::MAX))?;
+        Ok((None, plan, nic))
+    };
+    if let Some(nic) = given {
+        return Ok((None, Plan::new(settings)?, nic));
+    }
+    match &settings.nic {
+        config::Nic::Pci(address) => {
+            with_plan(&|mtu| Ok(card::open_pci(*address, settings.workers, mtu)?))
+        }
+        config::Nic::Model(name) => {
+            with_plan(&|mtu| Ok(card::open_model(name, settings.workers, mtu)?))
+        }
+        config::Nic::Tap(name) => {
+            let options = TapOptions {
+                persistent: false,
+                offloads: true,
+            };
+            with_plan(&|_| Ok(as_card(Tap::open(name, options)?, tap::mac_for(name))?))
+        }
+        config::Nic::Macvtap(interface) => {
+            // The plan takes over what the interface had, so it comes second.
+            let (takeover, device, mac) = Takeover::begin(interface, settings)?;
+            Ok((Some(takeover), Plan::new(settings)?, as_card(device, mac)?))
+        }
+    }
+}
+
+/// Each service takes three descriptors, and the usual soft limit is a thousand.
+fn raise_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
+}

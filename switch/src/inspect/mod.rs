@@ -1,0 +1,171 @@
+//! The commands that look into a running daemon.
+
+mod metrics;
+pub(crate) mod report;
+mod tables;
+mod top;
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Write};
+use std::net::{IpAddr, Shutdown};
+use std::num::NonZeroU64;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use usnet_channel::control::{self, Client};
+
+use self::report::Query;
+use crate::worker::Filter;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Control(#[from] control::Error),
+    #[error("usnetd's answer broke off or is of another version ({0}); see its log")]
+    Answer(#[from] serde_json::Error),
+    #[error("cannot create {}: {cause}", path.display())]
+    Create { path: PathBuf, cause: io::Error },
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Show the card, its link and counters, each service with its ports, and drops by reason
+    Status(Format),
+    /// List rules and flows with their owners
+    Flows(Format),
+    /// Show live rates per port and service
+    Top {
+        /// Stop after this many screens
+        #[arg(short = 'n', long)]
+        iterations: Option<NonZeroU64>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Record frames, with the verdict on each, as pcapng
+    Capture {
+        /// The file to write, or - for standard output
+        #[arg(short, long, value_name = "FILE")]
+        write: PathBuf,
+        /// Stop after this many frames
+        #[arg(short, long)]
+        count: Option<NonZeroU64>,
+        /// Only frames from or to this TCP or UDP port
+        #[arg(long)]
+        port: Option<u16>,
+        /// Only frames from or to this address
+        #[arg(long, value_name = "IP")]
+        host: Option<IpAddr>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Print the counters in Prometheus's text format
+    Metrics(Daemon),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Format {
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Daemon {
+    /// The daemon's control socket [default: $USNET_SOCKET, or /run/usnetd/control]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+impl Daemon {
+    fn open(&self, query: &Query) -> Result<UnixStream, Error> {
+        let path = self.socket.clone().unwrap_or_else(control::socket_path);
+        let stream = Client::connect(&path)?.call(query, &[])?.pop();
+        Ok(stream
+            .ok_or(control::Error::Protocol("no stream came".into()))?
+            .into())
+    }
+
+    fn ask<T: DeserializeOwned>(&self, query: &Query) -> Result<T, Error> {
+        Ok(serde_json::from_reader(BufReader::new(self.open(query)?))?)
+    }
+}
+
+pub(crate) fn run(command: Command) -> Result<(), Error> {
+    match execute(command, &mut BufWriter::new(io::stdout())) {
+        // The reader has seen enough, as `head` has.
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
+    match command {
+        Command::Status(format) => print(&format, &Query::Status, tables::status, out)?,
+        Command::Flows(format) => print(&format, &Query::Flows, tables::flows, out)?,
+        Command::Top { iterations, daemon } => {
+            top::run(|| daemon.ask(&Query::Status), iterations, out)?
+        }
+        Command::Metrics(daemon) => metrics::write(&daemon.ask(&Query::Status)?, out)?,
+        Command::Capture {
+            write,
+            count,
+            port,
+            host,
+            daemon,
+        } => {
+            let (filter, count) = (Filter { port, host }, count.map(NonZeroU64::get));
+            save(daemon.open(&Query::Capture { filter, count })?, &write)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+fn print<T: Serialize + DeserializeOwned, W: Write>(
+    format: &Format,
+    query: &Query,
+    as_tables: fn(&T, &mut W) -> io::Result<()>,
+    out: &mut W,
+) -> Result<(), Error> {
+    let report = format.daemon.ask(query)?;
+    if !format.json {
+        return Ok(as_tables(&report, out)?);
+    }
+    serde_json::to_writer_pretty(&mut *out, &report).map_err(io::Error::from)?;
+    Ok(writeln!(out)?)
+}
+
+/// Copies a capture to `path`. On a signal the daemon is asked to finish, so the file ends whole.
+fn save(mut capture: UnixStream, path: &Path) -> Result<(), Error> {
+    let mut file = if path == "-" {
+        File::from(rustix::io::dup(io::stdout()).map_err(io::Error::from)?)
+    } else {
+        // Captured traffic is nobody else's to read.
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(path);
+        file.map_err(|cause| Error::Create {
+            path: path.into(),
+            cause,
+        })?
+    };
+    let (mut signals, stopper) = (Signals::new([SIGINT, SIGTERM])?, capture.try_clone()?);
+    std::thread::spawn(move || {
+        signals.forever().next();
+        stopper.shutdown(Shutdown::Write)
+    });
+    let _ = writeln!(io::stderr(), "Capturing; press Ctrl-C to stop.");
+    io::copy(&mut capture, &mut file)?;
+    Ok(())
+}

@@ -1,0 +1,241 @@
+//! Reports as aligned text.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use unicode_width::UnicodeWidthStr;
+
+use super::report::{ABANDONED, Flows, KERNEL, Status, label};
+use crate::cli::printable;
+use crate::worker::Drops;
+
+/// A service that makes connections has hundreds of ports. `usnetd flows` lists them all.
+const PORTS_SHOWN: usize = 6;
+
+/// Rows under a header. A heading that begins with `>` makes its column a right-aligned one.
+pub(super) struct Table {
+    header: &'static [&'static str],
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub(super) fn new(header: &'static [&'static str]) -> Self {
+        let headings = header
+            .iter()
+            .map(|heading| heading.trim_start_matches('>').into());
+        Self {
+            header,
+            rows: vec![headings.collect()],
+        }
+    }
+
+    pub(super) fn push(&mut self, cells: &[&dyn Display]) {
+        self.rows.push(
+            cells
+                .iter()
+                .map(|cell| printable(&cell.to_string()))
+                .collect(),
+        );
+    }
+
+    pub(super) fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let width = |column: usize| {
+            self.rows
+                .iter()
+                .map(|row| row[column].width())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<usize> = (0..self.header.len()).map(width).collect();
+        for row in &self.rows {
+            let cells = row
+                .iter()
+                .zip(&widths)
+                .zip(self.header)
+                .map(|((cell, width), heading)| {
+                    let padding = " ".repeat(width - cell.width());
+                    if heading.starts_with('>') {
+                        padding + cell
+                    } else {
+                        cell.clone() + &padding
+                    }
+                });
+            writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+        }
+        Ok(())
+    }
+
+    /// Writes it after a blank line, unless it has no rows.
+    fn write_if_any(&self, out: &mut impl Write) -> io::Result<()> {
+        if self.rows.len() == 1 {
+            return Ok(());
+        }
+        writeln!(out)?;
+        self.write(out)
+    }
+}
+
+/// The card and its link, in a line.
+pub(super) fn headline(status: &Status) -> String {
+    let link = status
+        .card
+        .link_mbps
+        .map_or("DOWN".into(), |mbps| format!("up, {mbps} Mbit/s"));
+    printable(&format!("{}, link {link}", status.card.description))
+}
+
+pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
+    let Status {
+        card,
+        interface,
+        workers,
+        claims,
+        flows,
+        uptime_seconds,
+        ..
+    } = status;
+    let addresses = list(interface.addresses.iter(), usize::MAX);
+    writeln!(out, "Card       {}", headline(status))?;
+    writeln!(
+        out,
+        "Interface  {}, {}, MTU {}, addresses {addresses}",
+        printable(&interface.name),
+        card.mac,
+        interface.mtu
+    )?;
+    writeln!(
+        out,
+        "Switch     up {uptime_seconds:.0} s, workers {workers}, rules {claims}, flows {flows}"
+    )?;
+
+    let mut owners = Table::new(&["STACK", ">PID", "USER", "PORTS"]);
+    owners.push(&[
+        &KERNEL,
+        &"-",
+        &"-",
+        &list(status.kernel.ports.iter(), usize::MAX),
+    ]);
+    for service in &status.services {
+        let pid = service.pid.map_or("-".into(), |pid| pid.to_string());
+        let user = service
+            .user
+            .clone()
+            .unwrap_or_else(|| service.uid.to_string());
+        let held: Vec<_> = service
+            .addresses
+            .iter()
+            .map(ToString::to_string)
+            .chain(service.ports.iter().cloned())
+            .collect();
+        owners.push(&[
+            &label(&service.name, service.id),
+            &pid,
+            &user,
+            &list(held.iter(), PORTS_SHOWN),
+        ]);
+    }
+    owners.write_if_any(out)?;
+
+    let mut traffic = Table::new(&[
+        "PORT",
+        ">RECEIVED",
+        ">BYTES",
+        ">DROPPED",
+        ">SENT",
+        ">BYTES",
+        ">DROPPED",
+    ]);
+    for (name, counters) in status.ports() {
+        let (rx, tx) = (counters.received, counters.sent);
+        traffic.push(&[
+            &name,
+            &rx.packets,
+            &rx.bytes,
+            &rx.dropped,
+            &tx.packets,
+            &tx.bytes,
+            &tx.dropped,
+        ]);
+    }
+    traffic.write_if_any(out)?;
+
+    let mut drops = Table::new(&["DROPPED AS", ">FRAMES", "WHY"]);
+    let reasons = Drops::default();
+    for (name, explanation) in reasons
+        .iter()
+        .map(|(name, explanation, _)| (name, explanation))
+        .chain([ABANDONED])
+    {
+        if let Some(count @ 1..) = status.drops.get(name) {
+            drops.push(&[&name, count, &explanation]);
+        }
+    }
+    drops.write_if_any(out)?;
+
+    let mut counters = Table::new(&["CARD COUNTER", ">VALUE"]);
+    for (name, value) in card.counters.iter().filter(|(_, value)| **value > 0) {
+        counters.push(&[name, value]);
+    }
+    counters.write_if_any(out)
+}
+
+pub(super) fn flows(report: &Flows, out: &mut impl Write) -> io::Result<()> {
+    let mut rules = Table::new(&[
+        "RULE OF", "PROTOCOL", "LOCAL", "REMOTE", "ACCEPTS", ">PACKETS", ">FLOWS",
+    ]);
+    for rule in &report.rules {
+        rules.push(&[
+            &rule.owner,
+            &rule.protocol,
+            &rule.local,
+            &rule.remote,
+            &rule.accepts,
+            &rule.packets,
+            &rule.flows,
+        ]);
+    }
+    rules.write(out)?;
+    let mut flows = Table::new(&["FLOW OF", "PROTOCOL", "LOCAL", "REMOTE", "STATE", ">IDLE"]);
+    for flow in &report.flows {
+        let idle = format!("{} s", flow.idle_seconds);
+        flows.push(&[
+            &flow.owner,
+            &flow.protocol,
+            &flow.local,
+            &flow.remote,
+            &flow.state,
+            &idle,
+        ]);
+    }
+    flows.write_if_any(out)
+}
+
+fn list(items: impl ExactSizeIterator<Item: Display>, most: usize) -> String {
+    let hidden = items.len().saturating_sub(most);
+    let shown = items
+        .take(most)
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(" ");
+    match hidden {
+        0 if shown.is_empty() => "none".into(),
+        0 => shown,
+        _ => format!("{shown} and {hidden} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_whatever_a_service_calls_itself() {
+        let mut table = Table::new(&["NAME", ">PID"]);
+        table.push(&[&"网络", &7]);
+        table.push(&[&"a\n\x1b", &12345]);
+        let mut text = Vec::new();
+        table.write(&mut text).unwrap();
+        let expected = "NAME         PID\n网络           7\na\\n\\u{1b}  12345\n";
+        assert_eq!(String::from_utf8(text).unwrap(), expected);
+    }
+}

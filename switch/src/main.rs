@@ -1,0 +1,5 @@
+//! The `usnetd` program.
+
+fn main() -> std::process::ExitCode {
+    usnetd::main()
+}

@@ -1,0 +1,62 @@
+//! Lends the frames of a card's receive queue to a worker.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use usnet_ixgbe::{Packet, Pool, RxQueue};
+use usnet_packet::{Checksum, Offload};
+
+use crate::nic::Receiver;
+
+pub(super) struct CardReceiver {
+    queue: RxQueue,
+    pool: Pool,
+    batch: VecDeque<Packet>,
+    /// Where the pages of a jumbo frame are joined.
+    joined: Vec<u8>,
+}
+
+impl CardReceiver {
+    /// The pages that replace those of a batch in the ring while it is lent.
+    pub(super) const PAGES: usize = 128;
+
+    pub(super) fn new(queue: RxQueue, pool: Pool) -> Self {
+        Self {
+            queue,
+            pool,
+            batch: VecDeque::with_capacity(Self::PAGES),
+            joined: Vec::new(),
+        }
+    }
+}
+
+impl Receiver for CardReceiver {
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
+        let count = self.queue.receive(&mut self.pool, &mut self.batch, budget);
+        while let Some(packet) = self.batch.pop_front() {
+            let offload = Offload::unsegmented(match packet.is_checksum_verified() {
+                true => Checksum::Verified,
+                false => Checksum::Unverified,
+            });
+            if packet.is_chained() {
+                self.joined.clear();
+                packet.pages().for_each(|page| self.joined.extend(page));
+                deliver(&self.joined, offload);
+            } else {
+                deliver(&packet, offload);
+            }
+            self.pool.put(packet);
+        }
+        count
+    }
+
+    fn arm(&mut self) -> bool {
+        self.queue.arm()
+    }
+}
+
+impl AsFd for CardReceiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}

@@ -1,0 +1,159 @@
+//! What the switch needs of a network card, whatever kind it is.
+
+pub(crate) mod card;
+pub(crate) mod tap;
+
+use std::os::fd::AsFd;
+
+use usnet_channel::Sent;
+use usnet_packet::Offload;
+
+/// An open card. Its queues are dropped before its control, which stops it.
+pub struct Nic {
+    /// The address that every stack shares.
+    pub mac: [u8; 6],
+    /// One for each worker.
+    pub queues: Vec<QueuePair>,
+    /// The rest of the card.
+    pub control: Box<dyn Control>,
+}
+
+/// One worker's share of a card.
+pub struct QueuePair {
+    /// Frames from the wire.
+    pub receiver: Box<dyn Receiver>,
+    /// Frames to the wire.
+    pub transmitter: Box<dyn Transmitter>,
+}
+
+/// A receive queue. Its descriptor is watched edge-triggered, and signals after [`arm`](Self::arm).
+pub trait Receiver: Send + AsFd {
+    /// Lends up to `budget` whole frames to `deliver`, and tells how many. It never blocks.
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize;
+
+    /// Asks for a signal at the next frame. Returns false if one waits already.
+    fn arm(&mut self) -> bool;
+}
+
+/// A transmit queue. No method blocks.
+pub trait Transmitter: Send {
+    /// Whether any one frame fits. While the link is down this is true and sending fails, so that
+    /// no stack is held up.
+    fn has_room(&mut self) -> bool;
+
+    /// Queues a frame, and sees to the work that its [`Offload`] names.
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
+
+    /// Starts on the frames queued so far.
+    fn flush(&mut self);
+}
+
+/// The part of a card that the control thread talks to. No method blocks.
+pub trait Control: Send {
+    /// The card as it was last seen.
+    fn status(&self) -> Status;
+
+    /// Makes the card take IP packets of up to `mtu` bytes.
+    fn set_mtu(&mut self, mtu: u16);
+}
+
+/// The state of a card.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// What and where it is.
+    pub description: String,
+    /// The link's speed, or none while it is down.
+    pub link_mbps: Option<u32>,
+    /// Why it is gone for good, if it is. The daemon exits with this.
+    pub failure: Option<String>,
+    /// Its own counters, by name.
+    pub counters: Vec<(&'static str, u64)>,
+}
+
+/// Why a frame did not leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendError {
+    /// There is no link.
+    LinkDown,
+    /// The queue has no room.
+    Full,
+    /// The card could not send such a frame.
+    Invalid,
+}
+
+/// A frame on its way out of the switch, in private memory or mostly still in a service's pages.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    pub(crate) bytes: Bytes<'a>,
+    offload: Offload,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Bytes<'a> {
+    Private(&'a [u8]),
+    Shared(&'a Sent<'a>),
+}
+
+impl<'a> Frame<'a> {
+    #[inline]
+    pub(crate) fn private(bytes: &'a [u8], offload: Offload) -> Self {
+        let bytes = Bytes::Private(bytes);
+        Self { bytes, offload }
+    }
+
+    #[inline]
+    pub(crate) fn shared(sent: &'a Sent<'a>, offload: Offload) -> Self {
+        let bytes = Bytes::Shared(sent);
+        Self { bytes, offload }
+    }
+
+    /// The length of the whole frame.
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self.bytes {
+            Bytes::Private(bytes) => bytes.len(),
+            Bytes::Shared(sent) => sent.len(),
+        }
+    }
+
+    /// Whether the frame has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The work that is left to do.
+    #[inline]
+    pub fn offload(&self) -> Offload {
+        self.offload
+    }
+
+    /// The part in private memory, which has all the headers.
+    #[inline]
+    pub fn head(&self) -> &'a [u8] {
+        match self.bytes {
+            Bytes::Private(bytes) => bytes,
+            Bytes::Shared(sent) => sent.head(),
+        }
+    }
+
+    /// Fills `into` with the bytes from position `from` on, which the frame must have.
+    #[inline]
+    pub fn copy_to(&self, from: usize, into: &mut [u8]) {
+        match self.bytes {
+            Bytes::Private(bytes) => into.copy_from_slice(&bytes[from..from + into.len()]),
+            Bytes::Shared(sent) => sent.copy_to(from, into),
+        }
+    }
+
+    /// The whole frame in one piece, copied to `spare` if it is not so already.
+    #[inline]
+    pub(crate) fn gather<'b>(&'b self, spare: &'b mut [u8]) -> &'b [u8] {
+        if self.head().len() == self.len() {
+            return self.head();
+        }
+        let whole = &mut spare[..self.len()];
+        self.copy_to(0, whole);
+        whole
+    }
+}

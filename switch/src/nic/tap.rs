@@ -1,0 +1,202 @@
+//! A TAP or macvtap device as a card, and the two halves by which any TAP is read and written.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use rustix::event::{EventfdFlags, eventfd};
+use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN, Offload};
+use usnet_tapdev::{Tap, Transport};
+
+use super::{Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+
+/// A TAP has no speed, so it reports that of the cards that it stands in for.
+const NOMINAL_MBPS: u32 = 10_000;
+/// Room for the headers of any frame that is left for the kernel to finish.
+const MAX_HEADERS_LEN: usize = 512;
+
+/// Makes `tap` a card. It has one queue, so every worker sends on it and the first receives.
+pub(crate) fn open(tap: Tap, mac: [u8; 6], description: String, workers: usize) -> io::Result<Nic> {
+    let (tap, health) = (Arc::new(tap), Arc::<Health>::default());
+    let mut queues = Vec::new();
+    for worker in 0..workers {
+        let receiver: Box<dyn Receiver> = match worker {
+            0 => Box::new(TapReceiver {
+                tap: Arc::clone(&tap),
+                buffer: vec![0; MAX_FRAME_LEN].into(),
+                drained: false,
+                health: Arc::clone(&health),
+            }),
+            _ => Box::new(Silent(eventfd(0, EventfdFlags::CLOEXEC)?)),
+        };
+        let transmitter = Box::new(TapWriter::new(Arc::clone(&tap)));
+        queues.push(QueuePair {
+            receiver,
+            transmitter,
+        });
+    }
+    let control = Box::new(TapControl {
+        description,
+        health,
+    });
+    Ok(Nic {
+        mac,
+        queues,
+        control,
+    })
+}
+
+/// A locally administered address that is the same whenever the name is.
+pub(crate) fn mac_for(name: &str) -> [u8; 6] {
+    let [a, b, c, d] = name
+        .bytes()
+        .fold(0u32, |hash, byte| {
+            hash.wrapping_mul(31).wrapping_add(byte.into())
+        })
+        .to_be_bytes();
+    [0x02, 0x75, a, b, c, d]
+}
+
+#[derive(Default)]
+struct Health {
+    oversized: AtomicU64,
+    failure: OnceLock<io::Error>,
+}
+
+struct TapControl {
+    description: String,
+    health: Arc<Health>,
+}
+
+impl Control for TapControl {
+    fn status(&self) -> Status {
+        let failure = self.health.failure.get();
+        Status {
+            description: self.description.clone(),
+            link_mbps: Some(NOMINAL_MBPS),
+            failure: failure.map(|cause| format!("cannot read it ({cause}); was it deleted?")),
+            counters: vec![(
+                "rx_oversized",
+                self.health.oversized.load(Ordering::Relaxed),
+            )],
+        }
+    }
+
+    fn set_mtu(&mut self, _: u16) {}
+}
+
+struct TapReceiver {
+    tap: Arc<Tap>,
+    buffer: Box<[u8]>,
+    drained: bool,
+    health: Arc<Health>,
+}
+
+impl Receiver for TapReceiver {
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
+        for count in 0..budget {
+            match self.tap.recv(&mut self.buffer) {
+                Ok((len, offload)) => deliver(&self.buffer[..len], offload),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    self.health.oversized.fetch_add(1, Ordering::Relaxed);
+                }
+                Err(error) => {
+                    if error.kind() != io::ErrorKind::WouldBlock {
+                        self.health.failure.get_or_init(|| error);
+                    }
+                    self.drained = true;
+                    return count;
+                }
+            }
+        }
+        self.drained = false;
+        budget
+    }
+
+    fn arm(&mut self) -> bool {
+        self.drained
+    }
+}
+
+impl AsFd for TapReceiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.tap.as_fd()
+    }
+}
+
+/// The receive queue of a worker that has none.
+struct Silent(OwnedFd);
+
+impl Receiver for Silent {
+    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8], Offload)) -> usize {
+        0
+    }
+
+    fn arm(&mut self) -> bool {
+        true
+    }
+}
+
+impl AsFd for Silent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Writes frames to a TAP with offloads, leaving checksums and segmentation to the kernel.
+pub(crate) struct TapWriter {
+    tap: Arc<Tap>,
+    spare: Box<[u8]>,
+}
+
+impl TapWriter {
+    pub(crate) fn new(tap: Arc<Tap>) -> Self {
+        let spare = vec![0; MAX_FRAME_LEN].into();
+        Self { tap, spare }
+    }
+}
+
+impl Transmitter for TapWriter {
+    fn has_room(&mut self) -> bool {
+        true
+    }
+
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        let (bytes, offload) = (frame.gather(&mut self.spare), frame.offload());
+        let written = if offload.checksum == Checksum::Pending {
+            let mut headers = [0; MAX_HEADERS_LEN];
+            let transport = prepare_headers(bytes, &mut headers).ok_or(SendError::Invalid)?;
+            let split = transport.header_len.into();
+            let parts = [
+                IoSlice::new(&headers[..split]),
+                IoSlice::new(&bytes[split..]),
+            ];
+            self.tap.send_vectored(&parts, offload, transport)
+        } else {
+            self.tap
+                .send_vectored(&[IoSlice::new(bytes)], offload, Transport::default())
+        };
+        written.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => SendError::Full,
+            io::ErrorKind::InvalidInput => SendError::Invalid,
+            _ => SendError::LinkDown,
+        })
+    }
+
+    fn flush(&mut self) {}
+}
+
+/// Copies the headers of `frame` with the start of the checksum in them, as the kernel expects.
+fn prepare_headers(frame: &[u8], headers: &mut [u8]) -> Option<Transport> {
+    let layout = Layout::parse(frame, frame.len()).ok()?;
+    let headers = headers.get_mut(..layout.payload_offset())?;
+    headers.copy_from_slice(&frame[..headers.len()]);
+    let checksum_offset = layout.checksum_offset()?.try_into().ok()?;
+    layout.prepare_checksum_offload(headers);
+    Some(Transport {
+        start: layout.transport_offset().try_into().ok()?,
+        checksum_offset,
+        header_len: headers.len().try_into().ok()?,
+    })
+}

@@ -1,0 +1,193 @@
+//! Takes one turn's worth of frames from a stack.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use usnet_matcher::DropReason;
+use usnet_packet::{MAX_FRAME_LEN, Offload};
+use usnet_tapdev::Tap;
+
+use super::datagram::DatagramPort;
+use super::forwarder::{Delay, Fate, Forwarder, Sender, SourcePort};
+use super::{FRAMES_PER_TURN, Loss, Origin, Traffic};
+use crate::nic::Frame;
+
+/// Large frames end a turn early, so that their sender gets no more than its share.
+const BYTES_PER_TURN: u64 = 128 * 1024;
+
+#[expect(clippy::large_enum_variant, reason = "the large one is the fast path")]
+pub(super) enum Source {
+    Channel(usnet_channel::Inlet),
+    Reader(Reader),
+}
+
+/// A descriptor that gives a frame for each read.
+pub(super) struct Reader {
+    device: Device,
+    buffer: Box<[u8]>,
+    /// The frame in `buffer`, until it has been dealt with.
+    held: Option<(usize, Offload)>,
+}
+
+pub(super) enum Device {
+    Kernel(Arc<Tap>),
+    Datagram(Arc<DatagramPort>),
+}
+
+impl Reader {
+    pub(super) fn new(device: Device) -> Self {
+        let buffer = vec![0; MAX_FRAME_LEN].into();
+        Self {
+            device,
+            buffer,
+            held: None,
+        }
+    }
+
+    fn peek(&mut self) -> io::Result<(&mut [u8], Offload)> {
+        let (len, offload) = match (self.held, &self.device) {
+            (Some(held), _) => held,
+            (None, Device::Kernel(tap)) => tap.recv(&mut self.buffer)?,
+            (None, Device::Datagram(port)) => (port.receive(&mut self.buffer)?, Offload::NONE),
+        };
+        self.held = Some((len, offload));
+        Ok((&mut self.buffer[..len], offload))
+    }
+}
+
+/// Why a stack's turn ended.
+pub(super) enum Stop {
+    /// It has nothing more to send.
+    Empty,
+    /// It has more, but has had its share or must wait for room.
+    Later,
+    /// It sends from a port that the daemon has to claim for it first.
+    Unclaimed(SourcePort),
+    /// It cannot be read again.
+    Failed(String),
+}
+
+impl From<Delay> for Stop {
+    fn from(delay: Delay) -> Self {
+        match delay {
+            Delay::Blocked => Self::Later,
+            Delay::Unclaimed(port) => Self::Unclaimed(port),
+        }
+    }
+}
+
+impl From<usnet_channel::Broken> for Stop {
+    fn from(cause: usnet_channel::Broken) -> Self {
+        Self::Failed(cause.to_string())
+    }
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => Self::Empty,
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+pub(super) struct Inlet {
+    source: Source,
+    sender: Sender,
+    pub(super) traffic: Traffic,
+}
+
+impl Inlet {
+    pub(super) fn new(sender: Sender, source: Source) -> Self {
+        let traffic = Traffic::default();
+        Self {
+            source,
+            sender,
+            traffic,
+        }
+    }
+
+    pub(super) fn take_turn(&mut self, forwarder: &mut Forwarder) -> Stop {
+        let byte_limit = self.traffic.bytes + BYTES_PER_TURN;
+        let mut stop = Stop::Later;
+        for _ in 0..FRAMES_PER_TURN {
+            if let Err(reason) = self.forward_one(forwarder) {
+                stop = reason;
+                break;
+            }
+            if self.traffic.bytes >= byte_limit {
+                break;
+            }
+        }
+        if let Source::Channel(channel) = &mut self.source {
+            channel.flush();
+        }
+        stop
+    }
+
+    #[inline]
+    fn forward_one(&mut self, forwarder: &mut Forwarder) -> Result<(), Stop> {
+        match &mut self.source {
+            Source::Channel(channel) => {
+                let mut sent = channel.peek()?.ok_or(Stop::Empty)?;
+                let fate = forwarder
+                    .forward_sent(self.sender, &mut sent)
+                    .ok_or(Stop::Later)?;
+                self.traffic.count_taken(sent.len(), fate);
+                channel.finish()?;
+            }
+            Source::Reader(reader) => {
+                let (frame, offload) = match reader.peek() {
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        forwarder.exits.drops.lose(Loss::Unsendable);
+                        return Ok(());
+                    }
+                    peeked => peeked?,
+                };
+                let fate = forwarder.forward_whole(self.sender, frame, offload)?;
+                self.traffic.count_taken(frame.len(), fate);
+                reader.held = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the frame that [`Stop::Unclaimed`] was about.
+    pub(super) fn refuse_unclaimed(&mut self, forwarder: &mut Forwarder) {
+        if let Source::Reader(reader) = &mut self.source
+            && let Some((len, offload)) = reader.held.take()
+        {
+            let frame = Frame::private(&reader.buffer[..len], offload);
+            let fate = Fate::Refused(DropReason::UnclaimedPort);
+            forwarder
+                .exits
+                .account(Origin::Stack(self.sender.id), &frame, fate);
+            self.traffic.count_taken(len, fate);
+        }
+    }
+
+    /// After [`Stop::Empty`]: asks for a signal at the next frame. False if one waits already.
+    pub(super) fn arm(&mut self) -> bool {
+        match &mut self.source {
+            Source::Channel(channel) => channel.arm(),
+            Source::Reader(_) => true,
+        }
+    }
+}
+
+impl AsFd for Inlet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.source {
+            Source::Channel(channel) => channel.as_fd(),
+            Source::Reader(Reader {
+                device: Device::Kernel(tap),
+                ..
+            }) => tap.as_fd(),
+            Source::Reader(Reader {
+                device: Device::Datagram(port),
+                ..
+            }) => port.as_fd(),
+        }
+    }
+}

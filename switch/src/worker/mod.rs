@@ -1,0 +1,405 @@
+//! A forwarding thread: one queue pair of the card, some of the stacks, and a matcher.
+//!
+//! A worker gives each port that has had frames lately a turn, round and round. A port that has
+//! been quiet for a moment is armed and left alone until it signals, so a thousand idle services
+//! cost nothing, and when every port is quiet the worker sleeps.
+
+mod capture;
+mod counters;
+mod datagram;
+mod forwarder;
+mod inlet;
+mod mail;
+mod outlets;
+mod table;
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use usnet_channel::SwitchEnd;
+use usnet_matcher::{Matcher, StackId};
+use usnet_tapdev::Tap;
+
+pub(crate) use self::capture::{Capture, Filter, Origin, Progress, Record};
+pub(crate) use self::counters::{Drops, Loss, Traffic};
+pub(crate) use self::datagram::{DatagramPort, Peer};
+pub(crate) use self::forwarder::{Fate, SourcePort};
+use self::forwarder::{Forwarder, Sender};
+use self::inlet::{Device, Inlet, Reader, Source, Stop};
+pub(crate) use self::mail::Handle;
+use self::mail::{Mail, Mailbox};
+pub(crate) use self::outlets::Target;
+use self::outlets::{Outlets, Sink};
+use self::table::Table;
+use crate::nic::tap::TapWriter;
+use crate::nic::{QueuePair, Receiver};
+
+/// The most frames that one port moves before the next has its turn.
+const FRAMES_PER_TURN: usize = 64;
+/// The most calls and batches that one turn takes from the mailbox.
+const MAIL_PER_TURN: usize = 8;
+/// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
+const SPIN: Duration = Duration::from_micros(50);
+/// How often a busy worker asks the kernel whether an armed port has signalled.
+const SIGNAL_INTERVAL: Duration = Duration::from_micros(50);
+/// When ports have only waited for room for this long, the worker naps between turns.
+const NAP: Duration = Duration::from_millis(1);
+/// The turns that a departing service gets for what it sent last; enough to empty any ring.
+const LAST_TURNS: usize = usnet_channel::MAX_PAGES as usize / FRAMES_PER_TURN;
+
+const WIRE: Token = Token(usize::MAX);
+const MAIL: Token = Token(usize::MAX - 1);
+
+/// How a stack is attached.
+pub(crate) enum Port {
+    Kernel(Tap),
+    Channel(Box<SwitchEnd>),
+    Datagram(Arc<DatagramPort>),
+}
+
+/// What a worker has to tell the control thread.
+pub(crate) enum Notice {
+    /// A stack's port cannot be used again, for this cause.
+    Failed(StackId, String),
+    /// A stack waits for [`Worker::resume`].
+    Unclaimed(StackId, SourcePort),
+    /// The worker's thread is ending.
+    Ended,
+}
+
+/// The way to the control thread.
+#[derive(Clone)]
+pub(crate) struct Notifier {
+    pub(crate) notices: mpsc::Sender<Notice>,
+    pub(crate) waker: Arc<mio::Waker>,
+}
+
+impl Notifier {
+    fn tell(&self, notice: Notice) {
+        // Either fails only when the control thread is on its way out.
+        let _ = self.notices.send(notice);
+        let _ = self.waker.wake();
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attention {
+    /// It gets turns, and last had frames at this time.
+    Active(Duration),
+    /// It will signal.
+    Armed,
+    /// The control thread has been told of it, and decides.
+    Paused,
+}
+
+struct Stack {
+    inlet: Inlet,
+    attention: Attention,
+}
+
+/// The traffic of one port, from the switch's point of view.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PortTraffic {
+    pub(crate) taken: Traffic,
+    pub(crate) given: Traffic,
+}
+
+pub(crate) struct Worker {
+    forwarder: Forwarder,
+    wire: Box<dyn Receiver>,
+    wire_attention: Attention,
+    wire_traffic: Traffic,
+    stacks: Table<Stack>,
+    /// The active stacks, in the order of their turns.
+    queue: Vec<StackId>,
+    served: Vec<StackId>,
+    poll: Poll,
+    mailbox: Mailbox,
+    notifier: Notifier,
+    epoch: Instant,
+    busy_poll: bool,
+    running: bool,
+}
+
+impl Worker {
+    /// A worker whose matcher counts time from `epoch`.
+    pub(crate) fn new(
+        matcher: Matcher,
+        queues: QueuePair,
+        notifier: Notifier,
+        epoch: Instant,
+        busy_poll: bool,
+    ) -> io::Result<(Self, Handle)> {
+        let poll = Poll::new()?;
+        watch(&poll, &queues.receiver, WIRE)?;
+        let (handle, mailbox) = mail::mailbox(mio::Waker::new(poll.registry(), MAIL)?);
+        let worker = Self {
+            forwarder: Forwarder::new(matcher, Outlets::new(queues.transmitter, notifier.clone())),
+            wire: queues.receiver,
+            wire_attention: Attention::Active(Duration::ZERO),
+            wire_traffic: Traffic::default(),
+            stacks: Table::new(),
+            queue: Vec::new(),
+            served: Vec::new(),
+            poll,
+            mailbox,
+            notifier,
+            epoch,
+            busy_poll,
+            running: true,
+        };
+        Ok((worker, handle))
+    }
+
+    /// Tells it of all the workers, by their numbers.
+    pub(crate) fn connect(&mut self, workers: &[Handle]) {
+        self.forwarder.exits.outlets.connect(workers);
+    }
+
+    pub(crate) fn matcher(&mut self) -> &mut Matcher {
+        &mut self.forwarder.matcher
+    }
+
+    /// The time, as its matcher counts it.
+    pub(crate) fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    /// Takes on a stack, which belongs to `user` unless it is the kernel.
+    pub(crate) fn attach(&mut self, id: StackId, user: Option<u32>, port: Port) -> io::Result<()> {
+        let reader = |device| Source::Reader(Reader::new(device));
+        let (source, sink) = match port {
+            Port::Channel(end) => (Source::Channel(end.inlet), Sink::Channel(end.outlet)),
+            Port::Datagram(port) => (
+                reader(Device::Datagram(Arc::clone(&port))),
+                Sink::Datagram(port),
+            ),
+            Port::Kernel(tap) => {
+                let tap = Arc::new(tap);
+                (
+                    reader(Device::Kernel(Arc::clone(&tap))),
+                    Sink::Kernel(TapWriter::new(tap)),
+                )
+            }
+        };
+        let inlet = Inlet::new(Sender { id, user }, source);
+        watch(&self.poll, &inlet, Token(id.0.into()))?;
+        self.forwarder.exits.outlets.add(id, user, sink);
+        let attention = Attention::Armed;
+        self.stacks.insert(id, Stack { inlet, attention });
+        self.activate(id, self.now());
+        Ok(())
+    }
+
+    /// Notes that another worker has a stack.
+    pub(crate) fn attach_elsewhere(&mut self, id: StackId, worker: usize) {
+        self.forwarder.exits.outlets.add_elsewhere(id, worker);
+    }
+
+    /// Forgets a stack, wherever it is, after forwarding what it has left in its ring.
+    pub(crate) fn detach(&mut self, id: StackId) {
+        if let Some(Stack { mut inlet, .. }) = self.stacks.remove(id) {
+            for _ in 0..LAST_TURNS {
+                if !matches!(inlet.take_turn(&mut self.forwarder), Stop::Later) {
+                    break;
+                }
+            }
+            // Closing would not do: the service may still hold the same open file.
+            let _ = self
+                .poll
+                .registry()
+                .deregister(&mut SourceFd(&inlet.as_fd().as_raw_fd()));
+            self.queue.retain(|&other| other != id);
+        }
+        self.forwarder.exits.outlets.remove(id);
+        self.forwarder.matcher.remove_stack(id);
+    }
+
+    /// Answers [`Notice::Unclaimed`].
+    pub(crate) fn resume(&mut self, id: StackId, claimed: bool) {
+        if let Some(stack) = self.stacks.get_mut(id) {
+            if !claimed {
+                stack.inlet.refuse_unclaimed(&mut self.forwarder);
+            }
+            stack.attention = Attention::Armed;
+            self.activate(id, self.now());
+        }
+    }
+
+    pub(crate) fn capture(&mut self, capture: Capture) {
+        self.forwarder.exits.captures.push(capture);
+    }
+
+    pub(crate) fn stop(&mut self) {
+        self.running = false;
+    }
+
+    pub(crate) fn drops(&self) -> &Drops {
+        &self.forwarder.exits.drops
+    }
+
+    pub(crate) fn wire_traffic(&self) -> PortTraffic {
+        PortTraffic {
+            taken: self.wire_traffic,
+            given: self.forwarder.exits.outlets.wire_traffic,
+        }
+    }
+
+    pub(crate) fn stack_traffic(&self) -> impl Iterator<Item = (StackId, PortTraffic)> {
+        self.stacks.iter().map(|(id, stack)| {
+            let given = self.forwarder.exits.outlets.traffic(id);
+            (
+                id,
+                PortTraffic {
+                    taken: stack.inlet.traffic,
+                    given,
+                },
+            )
+        })
+    }
+
+    /// Forwards until [`stop`](Self::stop).
+    pub(crate) fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        let (mut last_work, mut last_signals) = (Duration::ZERO, Duration::ZERO);
+        while self.running {
+            let now = self.now();
+            self.forwarder.exits.now = now;
+            let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
+            let unfinished = self.forwarder.exits.outlets.flush();
+            let next_expiry = self.forwarder.matcher.expire(now);
+            let wait = if worked {
+                last_work = now;
+                if now < last_signals + SIGNAL_INTERVAL {
+                    continue;
+                }
+                Some(Duration::ZERO)
+            } else if self.busy_poll {
+                Some(Duration::ZERO)
+            } else if !unfinished
+                && self.queue.is_empty()
+                && self.wire_attention == Attention::Armed
+            {
+                next_expiry.map(|due| due.saturating_sub(now))
+            } else if now > last_work + NAP {
+                Some(NAP)
+            } else {
+                std::thread::yield_now();
+                Some(Duration::ZERO)
+            };
+            last_signals = now;
+            self.take_signals(&mut events, wait);
+        }
+    }
+
+    /// Makes active the ports that have signalled, waiting up to `wait` for the first.
+    fn take_signals(&mut self, events: &mut Events, mut wait: Option<Duration>) {
+        let sleeps = wait != Some(Duration::ZERO);
+        if sleeps && !self.mailbox.arm() {
+            wait = Some(Duration::ZERO);
+        }
+        // It fails only when a signal handler has run.
+        let _ = self.poll.poll(events, wait);
+        if sleeps {
+            self.mailbox.disarm();
+        }
+        for event in events.iter() {
+            let now = self.now();
+            match (event.token(), u16::try_from(event.token().0)) {
+                (WIRE, _) => self.wire_attention = Attention::Active(now),
+                (_, Ok(id)) => self.activate(StackId(id), now),
+                _ => {}
+            }
+        }
+    }
+
+    fn activate(&mut self, id: StackId, now: Duration) {
+        if let Some(stack) = self.stacks.get_mut(id)
+            && stack.attention == Attention::Armed
+        {
+            stack.attention = Attention::Active(now);
+            self.queue.push(id);
+        }
+    }
+
+    fn read_mail(&mut self) -> bool {
+        for count in 0..MAIL_PER_TURN {
+            match self.mailbox.take() {
+                Some(Mail::Call(call)) => call(self),
+                Some(Mail::Frames(batch)) => {
+                    batch.unpack(|label, frame| self.forwarder.forward_from_worker(label, frame));
+                }
+                None => return count > 0,
+            }
+        }
+        true
+    }
+
+    fn serve_wire(&mut self, now: Duration) -> bool {
+        let Attention::Active(since) = self.wire_attention else {
+            return false;
+        };
+        let (forwarder, traffic) = (&mut self.forwarder, &mut self.wire_traffic);
+        let count = self.wire.receive(FRAMES_PER_TURN, &mut |frame, offload| {
+            traffic.count_taken(frame.len(), forwarder.forward_from_wire(frame, offload));
+        });
+        if count > 0 {
+            self.wire_attention = Attention::Active(now);
+        } else if !self.busy_poll && now > since + SPIN && self.wire.arm() {
+            self.wire_attention = Attention::Armed;
+        }
+        count > 0
+    }
+
+    /// Gives each active stack a turn. Those that moved frames go to the back of the queue, so when
+    /// the wire is full, whatever room opens goes to the stack that has waited longest.
+    fn serve_stacks(&mut self, now: Duration) -> bool {
+        self.queue.retain(|&id| {
+            let Some(Stack { inlet, attention }) = self.stacks.get_mut(id) else {
+                return false;
+            };
+            let before = inlet.traffic.packets;
+            let stop = inlet.take_turn(&mut self.forwarder);
+            let moved = inlet.traffic.packets != before;
+            let quiet = !self.busy_poll
+                && matches!(*attention, Attention::Active(since) if now > since + SPIN);
+            let notice = match stop {
+                Stop::Unclaimed(port) => Notice::Unclaimed(id, port),
+                Stop::Failed(cause) => Notice::Failed(id, cause),
+                _ if moved => {
+                    *attention = Attention::Active(now);
+                    self.served.push(id);
+                    return false;
+                }
+                Stop::Empty if quiet && inlet.arm() => {
+                    *attention = Attention::Armed;
+                    return false;
+                }
+                Stop::Empty | Stop::Later => return true,
+            };
+            *attention = Attention::Paused;
+            self.notifier.tell(notice);
+            false
+        });
+        let worked = !self.served.is_empty();
+        self.queue.append(&mut self.served);
+        worked
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.notifier.tell(Notice::Ended);
+    }
+}
+
+fn watch(poll: &Poll, source: &impl AsFd, token: Token) -> io::Result<()> {
+    let descriptor = source.as_fd().as_raw_fd();
+    poll.registry()
+        .register(&mut SourceFd(&descriptor), token, Interest::READABLE)
+}
