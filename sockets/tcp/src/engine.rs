@@ -10,9 +10,7 @@ use smoltcp::iface::{Config, Interface};
 use smoltcp::phy::{self, ChecksumCapabilities, DeviceCapabilities, Medium};
 pub(crate) use smoltcp::socket::tcp::State as Phase;
 use smoltcp::time::Instant;
-use smoltcp::wire::{
-    HardwareAddress, IpAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket, TcpSeqNumber,
-};
+use smoltcp::wire::{HardwareAddress, IpAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket};
 
 use crate::Error;
 use crate::buffers::{HostedSocket, Pool};
@@ -99,10 +97,10 @@ impl Engine {
             .with(|socket| socket.connect(host.interface.context(), far, near))
             .expect("a new socket connects to a valid address");
         socket.with_set(|set| (host.interface).poll_egress(Instant::ZERO, &mut host.wire, set));
-        let syn = host.wire.take_reply().expect("connecting sends a SYN");
+        let syn = TcpPacket::new_unchecked(&host.wire.outbound[IP_LEN.into()..]);
         Ok(Self {
             socket,
-            initial: syn.seq,
+            initial: syn.seq_number().into(),
             read_unannounced: 0,
             edge: Seq(0),
         })
@@ -190,7 +188,6 @@ struct Wire {
 
 impl Wire {
     fn load(&mut self, input: Input<'_>, initial: Seq) {
-        let number = |seq: Seq| TcpSeqNumber(seq.0.cast_signed());
         let mut headers = [0; (IP_LEN + TCP_LEN) as usize];
         let (ip, tcp) = headers.split_at_mut(IP_LEN.into());
         let is_syn = input.control == Control::Syn;
@@ -211,8 +208,8 @@ impl Wire {
         let mut tcp = TcpPacket::new_unchecked(tcp);
         tcp.set_src_port(PORT);
         tcp.set_dst_port(PORT);
-        tcp.set_seq_number(number(input.seq));
-        tcp.set_ack_number(number(initial + input.acked.unwrap_or(0)));
+        tcp.set_seq_number(input.seq.into());
+        tcp.set_ack_number((initial + input.acked.unwrap_or(0)).into());
         tcp.set_header_len(tcp_len);
         tcp.set_ack(input.acked.is_some());
         tcp.set_syn(is_syn);

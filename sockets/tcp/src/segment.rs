@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use smoltcp::phy::ChecksumCapabilities;
 pub(crate) use smoltcp::wire::TcpControl as Control;
-use smoltcp::wire::{IpProtocol, IpRepr, TcpPacket, TcpRepr, TcpSeqNumber};
+use smoltcp::wire::{IpProtocol, IpRepr, TcpPacket, TcpRepr};
 use usnet_packet::{Checksum, Offload};
 
 use crate::seq::{Seq, Span, count};
@@ -45,13 +45,12 @@ impl Header {
     }
 
     fn repr(&self, flow: &Flow) -> TcpRepr<'static> {
-        let number = |seq: Seq| TcpSeqNumber(seq.0.cast_signed());
         TcpRepr {
             src_port: flow.local.port(),
             dst_port: flow.remote.port(),
             control: self.control,
-            seq_number: number(self.seq),
-            ack_number: self.ack.map(number),
+            seq_number: self.seq.into(),
+            ack_number: self.ack.map(Seq::into),
             window_len: self.window,
             window_scale: self.offer.window_shift,
             max_seg_size: self.offer.mss,
@@ -114,15 +113,15 @@ impl<'a> Segment<'a> {
         let packet = TcpPacket::new_unchecked(*pieces.first()?);
         let checksums = ChecksumCapabilities::ignored();
         let repr = TcpRepr::parse(&packet, &from.into(), &to.into(), &checksums).ok()?;
-        let seq = |number: TcpSeqNumber| Seq(number.0.cast_unsigned());
+
         let span = |(start, end)| Span {
             start: Seq(start),
             end: Seq(end),
         };
         let header = Header {
             control: repr.control,
-            seq: seq(repr.seq_number),
-            ack: repr.ack_number.map(seq),
+            seq: repr.seq_number.into(),
+            ack: repr.ack_number.map(Seq::from),
             window: repr.window_len,
             offer: Offer {
                 mss: repr.max_seg_size,

@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 use std::ops::{Add, AddAssign, Sub};
 
+use smoltcp::wire::TcpSeqNumber;
+
 /// Ordered by the shorter way round the circle. No operation panics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Seq(pub(crate) u32);
@@ -24,6 +26,18 @@ impl Seq {
     /// Whether this lies on the way from `first` to `last`, both included.
     pub(crate) fn is_within(self, first: Self, last: Self) -> bool {
         self.0.wrapping_sub(first.0) <= last.0.wrapping_sub(first.0)
+    }
+}
+
+impl From<TcpSeqNumber> for Seq {
+    fn from(number: TcpSeqNumber) -> Self {
+        Self(number.0.cast_unsigned())
+    }
+}
+
+impl From<Seq> for TcpSeqNumber {
+    fn from(seq: Seq) -> Self {
+        Self(seq.0.cast_signed())
     }
 }
 

@@ -66,7 +66,7 @@ impl Scoreboard {
         self.totals[Fate::Sacked as usize]
     }
 
-    pub(super) fn has_lost(&self) -> bool {
+    fn has_lost(&self) -> bool {
         self.totals[Fate::Lost as usize] > 0
     }
 
@@ -76,7 +76,8 @@ impl Scoreboard {
     }
 
     pub(super) fn first_lost(&self) -> Option<Span> {
-        if !self.has_lost() {
+        // Resending splits records too, which a peer could exploit by opening its window in drips.
+        if !self.has_lost() || self.records.len() >= 2 * MAX_RECORDS && self.in_flight() > 0 {
             return None;
         }
         let mut lost = (self.records.iter()).skip_while(|record| record.fate != Fate::Lost);

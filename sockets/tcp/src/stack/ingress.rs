@@ -53,7 +53,7 @@ impl<T: Default> Tcp<T> {
         let found = quoted.get(..QUOTED_LEN).and_then(|quoted| {
             let tcp = TcpPacket::new_unchecked(quoted);
             let flow = Flow::new((source, tcp.src_port()), (destination, tcp.dst_port()));
-            Some((self.find(&flow)?, Seq(tcp.seq_number().0.cast_unsigned())))
+            Some((self.find(&flow)?, Seq::from(tcp.seq_number())))
         });
         match found {
             Some((index, seq)) => self.visit(index, |connection, shared| {
