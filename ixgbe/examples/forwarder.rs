@@ -1,6 +1,5 @@
 //! Forwards every frame between two ports without copying it, or back out of a single one.
 
-use std::collections::VecDeque;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -44,7 +43,7 @@ fn run(arguments: &Arguments) -> Result<(), Error> {
     }
 
     let (started, mut seconds) = (Instant::now(), 0);
-    let mut batch = VecDeque::with_capacity(BATCH);
+    let mut batch = Vec::with_capacity(BATCH);
     while arguments.seconds.is_none_or(|limit| seconds < limit) {
         for ((rx, pool), tx) in inputs.iter_mut().zip(outputs.iter_mut().rev()) {
             rx.receive(pool, &mut batch, BATCH);

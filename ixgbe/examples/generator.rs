@@ -1,6 +1,5 @@
 //! Sends numbered frames as fast as a port takes them.
 
-use std::collections::VecDeque;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -47,7 +46,7 @@ fn run(arguments: &Arguments) -> Result<(), Error> {
 
     // A new pool is zeroed, so the rest of each frame is too.
     let header = [&DESTINATION[..], &card.mac(), &ETHER_TYPE].concat();
-    let (mut numbers, mut batch) = (0..arguments.count, VecDeque::with_capacity(BATCH));
+    let (mut numbers, mut batch) = (0..arguments.count, Vec::with_capacity(BATCH));
     let (started, mut last_upkeep, idle_room) = (Instant::now(), Instant::now(), tx.room());
     while !numbers.is_empty() || !batch.is_empty() || tx.room() < idle_room {
         while batch.len() < BATCH
@@ -56,7 +55,7 @@ fn run(arguments: &Arguments) -> Result<(), Error> {
         {
             packet[..14].copy_from_slice(&header);
             packet[14..22].copy_from_slice(&number.to_be_bytes());
-            batch.push_back(packet);
+            batch.push(packet);
         }
         tx.send(pool, &mut batch);
         if last_upkeep.elapsed() >= Card::UPKEEP_INTERVAL {

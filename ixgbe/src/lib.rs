@@ -8,7 +8,6 @@
 //!
 //! ```no_run
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! use std::collections::VecDeque;
 //! use usnet_ixgbe::{Card, Config};
 //!
 //! let device = usnet_ixgbe::open("03:00.0".parse()?)?;
@@ -18,7 +17,7 @@
 //!     let _ = card.upkeep();
 //! });
 //!
-//! let (queue, mut batch) = (&mut queues[0], VecDeque::new());
+//! let (queue, mut batch) = (&mut queues[0], Vec::new());
 //! loop {
 //!     queue.rx.receive(&mut queue.pool, &mut batch, 32);
 //!     queue.tx.send(&mut queue.pool, &mut batch);

@@ -1,6 +1,5 @@
 //! A driver on a software card, with the test at the far end of the cable and in charge of time.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,7 +102,7 @@ impl Bench {
 
     pub(crate) fn received(&mut self, queue: usize) -> Vec<Vec<u8>> {
         let Queue { rx, pool, .. } = &mut self.queues[queue];
-        let mut batch = VecDeque::new();
+        let mut batch = Vec::new();
         rx.receive(pool, &mut batch, usize::MAX);
         batch.iter().map(bytes_of).collect()
     }

@@ -1,6 +1,5 @@
 //! Checks that need no cable, and so run alike on the software card and on a real one.
 
-use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,12 +77,12 @@ impl Loopback {
 
     /// Sends packets on the first queue, and waits until `expected` frames have come back.
     fn exchange(&mut self, packets: Vec<Packet>, expected: usize) -> Result<Vec<Echo>> {
-        let (mut packets, mut echoes) = (VecDeque::from(packets), Vec::new());
+        let (mut packets, mut echoes) = (packets, Vec::new());
         self.until("the frames to come back", |queues| {
             let Queue { tx, pool, .. } = &mut queues[0];
             tx.send(pool, &mut packets);
             for (number, queue) in queues.iter_mut().enumerate() {
-                let mut batch = VecDeque::new();
+                let mut batch = Vec::new();
                 queue.rx.receive(&mut queue.pool, &mut batch, 64);
                 echoes.extend(batch.into_iter().map(|packet| Echo {
                     bytes: bytes_of(&packet),

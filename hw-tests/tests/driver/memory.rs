@@ -79,12 +79,12 @@ fn foreign_memory_stays_mapped_until_the_card_lets_go() {
     bench.model.inject(Fault::TransmitHang);
 
     let Queue { tx, pool, .. } = &mut bench.queues[0];
-    let mut batch = VecDeque::new();
+    let mut batch = Vec::new();
     for (tag, pieces) in [(1, 2), (2, 38), (3, 37)] {
         let mut packet = pool.copy_of(&raw([2; 6], 0, 60)).unwrap();
         assert!(!packet.attach(&memory, [0..10, 4000..4097], tag));
         assert!(packet.attach(&memory, (0..pieces).map(|at| at..at + 10), tag));
-        batch.push_back(packet);
+        batch.push(packet);
     }
     drop(memory);
     assert_eq!(tx.send(pool, &mut batch), 2);
@@ -173,7 +173,7 @@ fn no_descriptor_makes_the_driver_panic_or_lose_a_page() {
 
     let Queue { rx, pool, .. } = &mut queues[0];
     let (free, mut random) = (pool.available(), fastrand::Rng::with_seed(2));
-    let (mut batch, mut delivered) = (VecDeque::new(), 0);
+    let (mut batch, mut delivered) = (Vec::new(), 0);
     for position in 0..20_000 {
         let len = [0, 13, 60, 3072, 3072, 3072, 3073, random.u64(..1 << 16)][random.usize(..8)];
         let status = 1 | u64::from(random.u32(..)) | len << 32;

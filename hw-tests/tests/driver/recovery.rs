@@ -1,6 +1,5 @@
 //! Link loss, transmit hangs and cards that vanish.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use usnet_hw_tests::eventually;
@@ -103,7 +102,7 @@ fn resets_do_not_trouble_a_queue_on_another_thread() {
     let (is_over, forwarded) = (AtomicBool::new(false), AtomicUsize::new(0));
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let (Queue { rx, tx, pool, .. }, mut batch) = (&mut queue, VecDeque::new());
+            let (Queue { rx, tx, pool, .. }, mut batch) = (&mut queue, Vec::new());
             while !is_over.load(Ordering::Relaxed) {
                 rx.receive(pool, &mut batch, 32);
                 forwarded.fetch_add(tx.send(pool, &mut batch), Ordering::Relaxed);

@@ -1,6 +1,5 @@
 //! Odd frames, full rings and counters.
 
-use std::collections::VecDeque;
 
 use usnet_ixgbe::{IpVersion, Queue, Transport, TxOffload};
 use usnet_ixgbe_slot::Slot;
@@ -39,7 +38,7 @@ fn no_length_or_offload_request_hangs_the_queue() {
     let mut accepted = 0;
     for _ in 0..1500 {
         let Queue { tx, pool, .. } = &mut bench.queues[0];
-        let mut batch = VecDeque::new();
+        let mut batch = Vec::new();
         for _ in 0..random.usize(1..4) {
             let longest = random.choice([80, 1600, 20_000, 130_000]).unwrap();
             let mut packet = pool.take(random.usize(..longest)).unwrap();
@@ -56,7 +55,7 @@ fn no_length_or_offload_request_hangs_the_queue() {
                     transport: transport.unwrap(),
                 });
             }
-            batch.push_back(packet);
+            batch.push(packet);
         }
         for _ in 0..4 {
             accepted += tx.send(pool, &mut batch);
@@ -85,7 +84,7 @@ fn udp_without_a_checksum_is_delivered_for_software_to_judge() {
     bench.model.receive(&unchecked);
     bench.model.receive(&corrupt);
 
-    let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], VecDeque::new());
+    let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], Vec::new());
     rx.receive(pool, &mut batch, 32);
     assert!(batch.iter().all(|packet| !packet.is_checksum_verified()));
     assert!(
@@ -145,7 +144,7 @@ fn a_jumbo_frame_read_a_page_at_a_time_arrives_whole() {
     for seed in 0..70 {
         let frame = raw(bench.card.mac(), seed, 9014);
         bench.model.receive(&frame);
-        let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], VecDeque::new());
+        let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], Vec::new());
         assert_eq!([(); 3].map(|()| rx.receive(pool, &mut batch, 1)), [0, 0, 1]);
         assert_eq!(frames::bytes_of(&batch[0]), frame);
     }
@@ -184,7 +183,7 @@ fn only_cards_in_one_address_space_send_each_others_packets() {
     for (mut other, expected) in [(sibling, 1), (Bench::new(Kind::Sfp), 0)] {
         let frame = raw(first.card.mac(), 0, 60);
         first.model.receive(&frame);
-        let (Queue { rx, pool, .. }, mut batch) = (&mut first.queues[0], VecDeque::new());
+        let (Queue { rx, pool, .. }, mut batch) = (&mut first.queues[0], Vec::new());
         rx.receive(pool, &mut batch, 32);
         assert_eq!(other.queues[0].tx.send(pool, &mut batch), expected);
         assert_eq!(other.sent(), vec![frame; expected]);

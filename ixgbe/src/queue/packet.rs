@@ -30,7 +30,7 @@ const LONGEST_SPAN: usize = 15 * 1024;
 ///
 /// ```compile_fail,E0382
 /// fn use_after_send(queue: &mut usnet_ixgbe::Queue, mut packet: usnet_ixgbe::Packet) {
-///     queue.tx.send(&mut queue.pool, &mut [packet].into());
+///     queue.tx.send(&mut queue.pool, &mut vec![packet]);
 ///     packet[0] = 0;
 /// }
 /// ```

@@ -1,6 +1,7 @@
 //! Free pages.
 
 use std::sync::Arc;
+use std::vec;
 
 use usnet_vfio::DmaSpace;
 
@@ -73,12 +74,11 @@ impl Pool {
     /// Frees a packet. One that came from another region goes back there.
     #[inline]
     pub fn put(&mut self, mut packet: Packet) {
-        if packet.is_chained() {
-            self.unchain(&mut packet);
-        }
         packet.0.offload = None;
-        if Arc::ptr_eq(packet.0.buffer.arena(), &self.arena) {
+        if !packet.is_chained() && self.is_home_of(&packet) {
             self.free.push(packet);
+        } else {
+            self.put_any(packet);
         }
     }
 
@@ -94,6 +94,25 @@ impl Pool {
             self.gather_dropped();
             self.free.pop()
         })
+    }
+
+    #[inline]
+    fn is_home_of(&self, page: &Packet) -> bool {
+        Arc::ptr_eq(page.0.buffer.arena(), &self.arena)
+    }
+
+    /// The free pages, without those that were dropped.
+    #[inline]
+    pub(super) fn at_hand(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Puts free pages in the place of `pages`, no more than are at hand, and returns the old ones.
+    #[inline]
+    pub(super) fn exchange(&mut self, pages: &mut [Packet]) -> vec::Drain<'_, Packet> {
+        let kept = self.free.len() - pages.len();
+        self.free[kept..].swap_with_slice(pages);
+        self.free.drain(kept..)
     }
 
     #[inline]
@@ -114,15 +133,17 @@ impl Pool {
     }
 
     #[inline(never)]
-    fn unchain(&mut self, packet: &mut Packet) {
+    fn put_any(&mut self, mut packet: Packet) {
         if let Some(loan) = packet.0.loan.take() {
             self.released_tags.push(loan.tag);
             packet.0.spans.clear();
         }
-        let mut rest = packet.0.next.take();
+        let mut rest = Some(packet);
         while let Some(mut page) = rest {
             rest = page.0.next.take();
-            self.put(page);
+            if self.is_home_of(&page) {
+                self.free.push(page);
+            }
         }
     }
 

@@ -33,6 +33,7 @@ impl Ring {
         self.region.space()
     }
 
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.mask + 1
     }
@@ -49,21 +50,48 @@ impl Ring {
     }
 
     #[inline]
-    pub(super) fn read(&self, slot: usize, word: Word) -> u64 {
-        u64::from_le(self.word(slot, word).read())
+    pub(super) fn at(&self, slot: usize) -> Descriptor<'_> {
+        // SAFETY: a wrapped slot is below the length.
+        unsafe { Descriptor::new(self.region.memory().start(), self.wrap(slot)) }
+    }
+
+    /// The descriptors from `slot` to where the ring wraps.
+    #[inline]
+    pub(super) fn run_from(&self, slot: usize) -> impl Iterator<Item = Descriptor<'_>> {
+        let start = self.region.memory().start();
+        // SAFETY: each slot is below the length.
+        (self.wrap(slot)..self.len()).map(move |slot| unsafe { Descriptor::new(start, slot) })
+    }
+}
+
+/// One slot of a [`Ring`].
+#[derive(Clone, Copy)]
+pub(super) struct Descriptor<'a>([VolatilePtr<'a, u64>; 2]);
+
+impl Descriptor<'_> {
+    /// # Safety
+    /// `ring` is the start of a [`Ring`] that outlives the result, and `slot` is below its length.
+    #[inline]
+    unsafe fn new(ring: NonNull<u8>, slot: usize) -> Self {
+        let words: NonNull<u64> = ring.cast();
+        // SAFETY: both words are in the ring, which is page-aligned and accessed only like this.
+        Self([0, 1].map(|word| unsafe { VolatilePtr::new(words.add(slot * 2 + word)) }))
     }
 
     #[inline]
-    pub(super) fn write(&self, slot: usize, word: Word, value: u64) {
-        self.word(slot, word).write(value.to_le());
+    pub(super) fn read(self, word: Word) -> u64 {
+        u64::from_le(self.0[word as usize].read())
     }
 
     #[inline]
-    fn word(&self, slot: usize, word: Word) -> VolatilePtr<'_, u64> {
-        let words: NonNull<u64> = self.region.memory().start().cast();
-        // SAFETY: the region is page-aligned, lives as long as `self` and holds `mask + 1`
-        // descriptors. It is only ever accessed through here.
-        unsafe { VolatilePtr::new(words.add(self.wrap(slot) * 2 + word as usize)) }
+    pub(super) fn write(self, word: Word, value: u64) {
+        self.0[word as usize].write(value.to_le());
+    }
+
+    #[inline]
+    pub(super) fn fill(self, [first, second]: [u64; 2]) {
+        self.write(Word::First, first);
+        self.write(Word::Second, second);
     }
 }
 

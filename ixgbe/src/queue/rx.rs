@@ -1,13 +1,13 @@
 //! Receiving.
 
-use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::buffer::CAPACITY;
-use super::ring::{Ring, Word, read_barrier, write_barrier};
+use super::ring::{Descriptor, Ring, Word, read_barrier, write_barrier};
 use super::{ETHERNET_HEADER_LEN, Interrupt, Port, longest_frame_like};
 use crate::{Error, Packet, Pool, reg};
 
@@ -27,6 +27,14 @@ pub(super) struct Received {
 }
 
 impl Received {
+    /// Reads the rest of a descriptor whose `status` says that it is done.
+    #[inline]
+    fn complete(descriptor: Descriptor<'_>, status: u64) -> Self {
+        read_barrier();
+        let rss = descriptor.read(Word::First);
+        Self { rss, status }
+    }
+
     #[inline]
     pub(super) fn is_checksum_verified(self) -> bool {
         self.status & (TRANSPORT_CHECKED | TRANSPORT_BAD | IPV4_BAD) == TRANSPORT_CHECKED
@@ -78,12 +86,7 @@ impl RxQueue {
     ///
     /// # Panics
     /// If the pool is not in the card's DMA space.
-    pub fn receive(
-        &mut self,
-        pool: &mut Pool,
-        batch: &mut VecDeque<Packet>,
-        limit: usize,
-    ) -> usize {
+    pub fn receive(&mut self, pool: &mut Pool, batch: &mut Vec<Packet>, limit: usize) -> usize {
         let Ok(mut ring) = self.ring.try_lock() else {
             return 0;
         };
@@ -96,21 +99,18 @@ impl RxQueue {
             return 0;
         }
         let (first_slot, before) = (ring.next, batch.len());
-        let ordinary = ETHERNET_HEADER_LEN..=self.port.longest_frame().min(CAPACITY);
-        for _ in 0..limit.min(ring.descriptors.len() - 1) {
-            let Some(mut page) = ring.take_filled(pool) else {
-                break;
-            };
-            let received = page.0.received;
-            if received.status & (END_OF_FRAME | FRAME_ERROR) == END_OF_FRAME
-                && ordinary.contains(&received.len())
-                && matches!(ring.frame, Assembly::Idle)
-            {
-                page.0.len = received.len();
-                batch.push_back(page);
-            } else {
+        let longest = self.port.longest_frame().min(CAPACITY);
+        let mut budget = limit.min(ring.descriptors.len() - 1);
+        while budget > 0 && ring.has_filled() {
+            let mut taken = ring.take_ordinary(pool, batch, budget, longest);
+            if taken == 0 {
+                let Some(page) = ring.take_any(pool) else {
+                    break;
+                };
                 batch.extend(ring.frame.add(page, pool, &self.port));
+                taken = 1;
             }
+            budget -= taken;
         }
         if ring.next != first_slot {
             write_barrier();
@@ -127,7 +127,7 @@ impl RxQueue {
         match self.ring.try_lock() {
             Ok(ring) if ring.is_running => {
                 self.port.device.write(reg::EIMS.0, 1 << self.index);
-                ring.descriptors.read(ring.next, Word::Second) & DONE == 0
+                !ring.has_filled()
             }
             _ => true,
         }
@@ -161,9 +161,7 @@ pub(super) struct RxRing {
 impl RxRing {
     /// Makes every page ready for a card that starts at slot 0.
     pub(super) fn rewind(&mut self) {
-        for (slot, page) in self.pages.iter().enumerate() {
-            offer(&self.descriptors, slot, page);
-        }
+        self.offer(0..self.pages.len());
         self.next = 0;
         self.frame = Assembly::Idle;
         write_barrier();
@@ -174,28 +172,65 @@ impl RxRing {
         self.descriptors.register_value(self.next.wrapping_sub(1))
     }
 
-    #[inline]
-    fn take_filled(&mut self, pool: &mut Pool) -> Option<Packet> {
-        let slot = self.next;
-        let status = self.descriptors.read(slot, Word::Second);
-        if status & DONE == 0 {
-            return None;
-        }
-        read_barrier();
-        let rss = self.descriptors.read(slot, Word::First);
-        let held = self.pages.get_mut(slot)?;
-        let mut filled = mem::replace(held, pool.take_page()?);
-        offer(&self.descriptors, slot, held);
-        self.next = self.descriptors.wrap(slot + 1);
-        filled.0.received = Received { rss, status };
-        Some(filled)
+    fn has_filled(&self) -> bool {
+        self.descriptors.at(self.next).read(Word::Second) & DONE != 0
     }
-}
 
-#[inline]
-fn offer(descriptors: &Ring, slot: usize, page: &Packet) {
-    descriptors.write(slot, Word::First, page.0.buffer.iova());
-    descriptors.write(slot, Word::Second, 0);
+    /// The fast path: takes a run of good frames of one page each, and returns its length.
+    fn take_ordinary(
+        &mut self,
+        pool: &mut Pool,
+        batch: &mut Vec<Packet>,
+        limit: usize,
+        longest: usize,
+    ) -> usize {
+        if !matches!(self.frame, Assembly::Idle) {
+            return 0;
+        }
+        let pages = &mut self.pages[self.next..];
+        let limit = limit.min(pages.len()).min(pool.at_hand());
+        let mut count = 0;
+        for (page, descriptor) in pages[..limit]
+            .iter_mut()
+            .zip(self.descriptors.run_from(self.next))
+        {
+            let status = descriptor.read(Word::Second);
+            if status & (DONE | END_OF_FRAME | FRAME_ERROR) != DONE | END_OF_FRAME {
+                break;
+            }
+            let received = Received::complete(descriptor, status);
+            if !(ETHERNET_HEADER_LEN..=longest).contains(&received.len()) {
+                break;
+            }
+            (page.0.len, page.0.received) = (received.len(), received);
+            count += 1;
+        }
+        batch.extend(pool.exchange(&mut pages[..count]));
+        self.advance(count);
+        count
+    }
+
+    /// Takes the page at the next slot, which the card has filled, whatever it holds.
+    fn take_any(&mut self, pool: &mut Pool) -> Option<Packet> {
+        let mut page = mem::replace(&mut self.pages[self.next], pool.take_page()?);
+        let descriptor = self.descriptors.at(self.next);
+        page.0.received = Received::complete(descriptor, descriptor.read(Word::Second));
+        self.advance(1);
+        Some(page)
+    }
+
+    /// Passes slots whose pages have been replaced.
+    fn advance(&mut self, count: usize) {
+        self.offer(self.next..self.next + count);
+        self.next = self.descriptors.wrap(self.next + count);
+    }
+
+    fn offer(&self, slots: Range<usize>) {
+        let descriptors = self.descriptors.run_from(slots.start);
+        for (page, descriptor) in self.pages[slots].iter().zip(descriptors) {
+            descriptor.fill([page.0.buffer.iova(), 0]);
+        }
+    }
 }
 
 /// A frame that spans descriptors, so far.

@@ -1,9 +1,9 @@
 //! Transmitting.
 
 use std::collections::VecDeque;
-use std::iter;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::vec::Drain;
 
 use super::buffer::CAPACITY;
 use super::offload::Plan;
@@ -30,6 +30,8 @@ pub struct TxQueue {
     index: u32,
     pub(super) ring: Arc<Mutex<TxRing>>,
     room: usize,
+    /// Holds what did not fit while the batch is being emptied.
+    unsent: Vec<Packet>,
 }
 
 impl TxQueue {
@@ -39,12 +41,13 @@ impl TxQueue {
     pub(super) fn new(port: &Arc<Port>, index: u32, len: usize) -> Result<Self, Error> {
         let ring = TxRing {
             descriptors: Ring::new(port.device.dma_space(), len)?,
-            packets: iter::repeat_with(|| None).take(len).collect(),
-            abandoned: VecDeque::new(),
+            packets: VecDeque::with_capacity(len),
+            abandoned: 0,
             reports: VecDeque::with_capacity(len),
             oldest: 0,
             unreported: 0,
             next: 0,
+            unreported_packets: 0,
             last_command: 0,
             context: None,
             is_running: false,
@@ -54,6 +57,7 @@ impl TxQueue {
             index,
             ring: Arc::new(Mutex::new(ring)),
             room: len - 1,
+            unsent: Vec::new(),
         })
     }
 
@@ -74,7 +78,7 @@ impl TxQueue {
     ///
     /// Short frames are padded. A packet that the card cannot send, or any packet while the link
     /// is down, is counted and put in `pool` too.
-    pub fn send(&mut self, pool: &mut Pool, batch: &mut VecDeque<Packet>) -> usize {
+    pub fn send(&mut self, pool: &mut Pool, batch: &mut Vec<Packet>) -> usize {
         let Ok(mut ring) = self.ring.try_lock() else {
             return 0;
         };
@@ -86,34 +90,29 @@ impl TxQueue {
         }
 
         let longest = self.port.longest_frame();
-        let ordinary = SHORTEST_FRAME..=longest.min(CAPACITY);
-        let mut sent = 0;
-        while ring.room() > 0
-            && let Some(packet) = batch.pop_front()
-        {
-            let page = &*packet.0;
-            if !packet.is_chained()
-                && page.offload.is_none()
-                && ordinary.contains(&page.len)
-                && packet.is_in(ring.descriptors.space())
+        let (mut waiting, mut sent) = (batch.drain(..), 0);
+        let mut unsent = None;
+        while waiting.len() > 0 {
+            let run = ring.push_ordinary(&mut waiting, longest.min(CAPACITY));
+            sent += run;
+            if run == 0
+                && let Some(packet) = waiting.next()
             {
-                ring.push_ordinary(packet);
-            } else {
                 match ring.push_any(packet, longest) {
-                    Ok(()) => {}
+                    Ok(()) => sent += 1,
                     Err(Refused::NoRoom(packet)) => {
-                        batch.push_front(packet);
+                        unsent = Some(packet);
                         break;
                     }
                     Err(Refused::Invalid(packet)) => {
                         self.port.tx_invalid.add(1);
                         pool.put(packet);
-                        continue;
                     }
                 }
             }
-            sent += 1;
         }
+        self.unsent.extend(unsent.into_iter().chain(waiting));
+        batch.append(&mut self.unsent);
 
         if sent > 0 {
             // Reporting on each batch's last packet lets an idle queue return every page.
@@ -140,18 +139,25 @@ enum Refused {
     Invalid(Packet),
 }
 
+/// A descriptor that the card marks when it is done with the packets since the last such one.
+#[derive(Clone, Copy)]
+struct Report {
+    position: usize,
+    packets: usize,
+}
+
 /// Positions count descriptors from the start without wrapping: `oldest <= unreported <= next`.
 pub(super) struct TxRing {
     pub(super) descriptors: Ring,
-    /// Each packet, at the slot of its last descriptor.
-    packets: Box<[Option<Packet>]>,
-    /// Packets that a reset took from the card.
-    abandoned: VecDeque<Packet>,
-    /// The positions at which the card will report that it is done.
-    reports: VecDeque<usize>,
+    /// Those that the card has, oldest first.
+    packets: VecDeque<Packet>,
+    /// How many of the first of them a reset has taken from it.
+    abandoned: usize,
+    reports: VecDeque<Report>,
     oldest: usize,
     unreported: usize,
     next: usize,
+    unreported_packets: usize,
     /// The second word of the descriptor before `next`.
     last_command: u64,
     /// The offload context that the card will have when it gets to `next`.
@@ -162,15 +168,9 @@ pub(super) struct TxRing {
 impl TxRing {
     /// Empties the ring once the card has stopped. Returns how many packets it had not reported on.
     pub(super) fn abandon(&mut self) -> usize {
-        let reported = self.reports.iter().take_while(|&&at| self.is_done(at));
-        let first_unsent = reported.last().map_or(self.oldest, |at| at + 1);
-        let mut unsent = 0;
-        for position in self.oldest..self.next {
-            if let Some(packet) = self.packets[self.descriptors.wrap(position)].take() {
-                self.abandoned.push_back(packet);
-                unsent += usize::from(position >= first_unsent);
-            }
-        }
+        let pending = self.reports.iter().filter(|&&report| !self.is_done(report));
+        let unsent = pending.map(|report| report.packets).sum();
+        self.abandoned = self.packets.len();
         self.reports.clear();
         (self.oldest, self.unreported, self.next) = (0, 0, 0);
         self.context = None;
@@ -183,36 +183,53 @@ impl TxRing {
         self.descriptors.len() - 1 - (self.next - self.oldest)
     }
 
-    #[inline]
-    fn is_done(&self, position: usize) -> bool {
-        self.descriptors.read(position, Word::Second) & DONE != 0
+    fn is_done(&self, report: Report) -> bool {
+        self.descriptors.at(report.position).read(Word::Second) & DONE != 0
     }
 
     fn reclaim(&mut self, pool: &mut Pool) {
-        while let Some(packet) = self.abandoned.pop_front() {
-            pool.put(packet);
-        }
+        let mut finished = std::mem::take(&mut self.abandoned);
         while let Some(&report) = self.reports.front()
             && self.is_done(report)
         {
-            read_barrier();
             self.reports.pop_front();
-            for position in self.oldest..report + 1 {
-                if let Some(packet) = self.packets[self.descriptors.wrap(position)].take() {
-                    pool.put(packet);
-                }
+            self.oldest = report.position + 1;
+            finished += report.packets;
+        }
+        if finished > 0 {
+            read_barrier();
+            for packet in self.packets.drain(..finished) {
+                pool.put(packet);
             }
-            self.oldest = report + 1;
         }
     }
 
-    #[inline]
-    fn push_ordinary(&mut self, packet: Packet) {
-        self.begin(1);
-        let len = packet.0.len as u64;
-        let command = DATA | END_OF_FRAME | len | len << PAYLOAD_LEN_SHIFT;
-        self.push_descriptor([packet.0.buffer.iova(), command]);
-        self.hold(packet);
+    /// The fast path: takes a run of finished frames of one page each, and returns its length.
+    fn push_ordinary(&mut self, batch: &mut Drain<'_, Packet>, longest: usize) -> usize {
+        let (packets, space) = (batch.as_slice(), self.descriptors.space());
+        let packets = &packets[..packets.len().min(self.room()).min(REPORT_INTERVAL)];
+        let (mut count, mut command) = (0, 0);
+        for (packet, descriptor) in packets.iter().zip(self.descriptors.run_from(self.next)) {
+            let page = &*packet.0;
+            if packet.is_chained()
+                || page.offload.is_some()
+                || !(SHORTEST_FRAME..=longest).contains(&page.len)
+                || !packet.is_in(space)
+            {
+                break;
+            }
+            let len = page.len as u64;
+            command = DATA | END_OF_FRAME | len | len << PAYLOAD_LEN_SHIFT;
+            descriptor.fill([page.buffer.iova(), command]);
+            count += 1;
+        }
+        if count > 0 {
+            self.begin(count);
+            (self.next, self.last_command) = (self.next + count, command);
+            self.packets.extend(batch.take(count));
+            self.unreported_packets += count;
+        }
+        count
     }
 
     #[inline(never)]
@@ -239,7 +256,8 @@ impl TxRing {
             let end = if number == spans { END_OF_FRAME } else { 0 };
             self.push_descriptor([address, command | end | len as u64]);
         }
-        self.hold(packet);
+        self.packets.push_back(packet);
+        self.unreported_packets += 1;
         Ok(())
     }
 
@@ -280,23 +298,15 @@ impl TxRing {
     /// Marks the last descriptor written, which the card has not been told of yet.
     fn request_report(&mut self) {
         if self.unreported < self.next {
-            let last = self.next - 1;
-            (self.descriptors).write(last, Word::Second, self.last_command | REPORT);
-            self.reports.push_back(last);
-            self.unreported = self.next;
+            let (position, packets) = (self.next - 1, self.unreported_packets);
+            (self.descriptors.at(position)).write(Word::Second, self.last_command | REPORT);
+            self.reports.push_back(Report { position, packets });
+            (self.unreported, self.unreported_packets) = (self.next, 0);
         }
     }
 
-    #[inline]
-    fn push_descriptor(&mut self, [first, second]: [u64; 2]) {
-        let slot = self.next;
-        (self.next, self.last_command) = (slot + 1, second);
-        self.descriptors.write(slot, Word::First, first);
-        self.descriptors.write(slot, Word::Second, second);
-    }
-
-    #[inline]
-    fn hold(&mut self, packet: Packet) {
-        self.packets[self.descriptors.wrap(self.next - 1)] = Some(packet);
+    fn push_descriptor(&mut self, words: [u64; 2]) {
+        self.descriptors.at(self.next).fill(words);
+        (self.next, self.last_command) = (self.next + 1, words[1]);
     }
 }
