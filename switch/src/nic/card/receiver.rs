@@ -1,6 +1,5 @@
 //! Lends the frames of a card's receive queue to a worker.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_ixgbe::{Packet, Pool, RxQueue};
@@ -11,7 +10,7 @@ use crate::nic::Receiver;
 pub(super) struct CardReceiver {
     queue: RxQueue,
     pool: Pool,
-    batch: VecDeque<Packet>,
+    batch: Vec<Packet>,
     /// Where the pages of a jumbo frame are joined.
     joined: Vec<u8>,
 }
@@ -24,7 +23,7 @@ impl CardReceiver {
         Self {
             queue,
             pool,
-            batch: VecDeque::with_capacity(Self::PAGES),
+            batch: Vec::with_capacity(Self::PAGES),
             joined: Vec::new(),
         }
     }
@@ -33,7 +32,7 @@ impl CardReceiver {
 impl Receiver for CardReceiver {
     fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
         let count = self.queue.receive(&mut self.pool, &mut self.batch, budget);
-        while let Some(packet) = self.batch.pop_front() {
+        for packet in self.batch.drain(..) {
             let offload = Offload::unsegmented(match packet.is_checksum_verified() {
                 true => Checksum::Verified,
                 false => Checksum::Unverified,

@@ -1,7 +1,5 @@
 //! Puts a worker's frames on a card's transmit queue, with the card doing what it can of the work.
 
-use std::collections::VecDeque;
-
 use usnet_ixgbe::{IpVersion, Packet, Pool, Transport, TxOffload, TxQueue};
 use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
 
@@ -11,7 +9,7 @@ pub(super) struct CardTransmitter {
     queue: TxQueue,
     pool: Pool,
     /// Packets that wait for the next flush.
-    batch: VecDeque<Packet>,
+    batch: Vec<Packet>,
     /// No fewer than the descriptors that they will take.
     batch_descriptors: usize,
 }
@@ -19,7 +17,7 @@ pub(super) struct CardTransmitter {
 impl CardTransmitter {
     pub(super) fn new(queue: TxQueue, pool: Pool) -> Self {
         Self {
-            batch: VecDeque::with_capacity(queue.room()),
+            batch: Vec::with_capacity(queue.room()),
             batch_descriptors: 0,
             queue,
             pool,
@@ -41,7 +39,7 @@ impl CardTransmitter {
 
     fn stage(&mut self, packet: Packet) {
         self.batch_descriptors += packet.descriptors();
-        self.batch.push_back(packet);
+        self.batch.push(packet);
     }
 
     /// For segments smaller, or headers longer, than the card takes.
