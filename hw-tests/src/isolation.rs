@@ -68,10 +68,10 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
 
 /// Runs a program's `main` in private namespaces, with the same arguments and terminal.
 ///
-/// The program also serves as `usnetd` there, by calling `daemon`, so `cargo run` need not build a second binary.
-pub fn isolated_main(daemon: fn() -> ExitCode, main: impl FnOnce() -> ExitCode) -> ExitCode {
+/// The program also serves as `usnetd` there, so `cargo run` need not build a second binary.
+pub fn isolated_main(main: impl FnOnce() -> ExitCode) -> ExitCode {
     if programs::called_as_daemon() {
-        return daemon();
+        return usnetd::main();
     }
     programs::serve_as_daemon();
     crate::process::keep_quiet();

@@ -20,6 +20,7 @@ mod pattern;
 mod process;
 mod programs;
 mod service;
+pub mod services;
 mod wait;
 mod wire;
 

@@ -4,9 +4,12 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
 use crate::PATIENCE;
+
+const BUFFER_LEN: usize = 64 << 20;
 
 /// Sends frames out of an interface, and captures those that arrive at it from now on.
 pub struct Wire(Socket);
@@ -16,7 +19,10 @@ impl Wire {
     #[allow(unsafe_code)]
     pub(crate) fn open(index: u32) -> Self {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None).expect("no packet socket");
-        socket.set_recv_buffer_size(64 << 20).unwrap();
+        // Only real root may go past the machine's limit.
+        if set_socket_recv_buffer_size_force(&socket, BUFFER_LEN).is_err() {
+            socket.set_recv_buffer_size(BUFFER_LEN).unwrap();
+        }
         let mut storage = SockAddrStorage::zeroed();
         let (len, on) = (storage.size_of(), 1_i32);
         // SAFETY: a `sockaddr_ll` fits the storage, and zeroes are valid in all its other fields.

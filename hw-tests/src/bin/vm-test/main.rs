@@ -57,12 +57,7 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     // Only here, outside the private network, can the mirror be reached.
     let toolbox = Toolbox::prepare(arguments.qemu.clone());
-    let outcome = toolbox.map(|toolbox| {
-        isolated_main(
-            || ExitCode::FAILURE,
-            || exit_code(run(&arguments, &toolbox)),
-        )
-    });
+    let outcome = toolbox.map(|toolbox| isolated_main(|| exit_code(run(&arguments, &toolbox))));
     exit_code(outcome)
 }
 

@@ -1,0 +1,201 @@
+//! The real daemon on a card that is only memory, feeding a service in another process.
+
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use rustix::event::{EventfdFlags, eventfd};
+use smoltcp::wire::IpProtocol;
+use usnet_channel::control::{Client, Rule};
+use usnet_channel::{DEFAULT_PAGES, ServiceEnd};
+use usnet_hw_tests::{
+    CLIENT_MAC, CONTROL_SOCKET, Host, SERVER_V4, command, eventually, eventually_some, hear,
+    packet, ready,
+};
+use usnet_packet::{Checksum, Offload};
+use usnetd::nic::{Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+
+use crate::frames;
+use crate::meter::{self, Effort, Sample, Unit, Work};
+
+const MAC: [u8; 6] = [0x02, 0, 0, 0, 0, 0x01];
+const PORT: u16 = 9000;
+const FRAME_LEN: usize = 64;
+const PAYLOAD_START: usize = 42;
+/// How many peers write to a listener: the frames of one receive ring.
+const LISTENER_PEERS: u32 = 512;
+
+/// The rate at which 64-byte datagrams reach a service: a listener, or else one that has sent to
+/// each of `flows` peers, so that the switch must find a flow for each reply.
+pub(crate) fn rate(flows: Option<u32>, effort: Effort) -> Sample {
+    let daemon = Host::here().spawn_with(flows.unwrap_or(LISTENER_PEERS), daemon);
+    let service = Host::here().spawn_with((flows, effort), service);
+    let status = Host::here()
+        .output(&mut command("usnetd status --json"))
+        .stdout;
+    let status: serde_json::Value = serde_json::from_slice(&status).unwrap();
+    assert_eq!(
+        status["flows"],
+        flows.unwrap_or(0),
+        "the switch lacks some flows"
+    );
+    daemon.tell(&());
+    Work::watch(&service, [&daemon]).rate(Unit::PACKETS)
+}
+
+fn peer(number: u32) -> SocketAddr {
+    let (host, port) = (16 + number % 128, 32_768 + number / 128);
+    (
+        Ipv4Addr::new(192, 0, 2, host.try_into().unwrap()),
+        port.try_into().unwrap(),
+    )
+        .into()
+}
+
+/// A datagram between the service and a peer, filled with that peer's port.
+fn frame(number: u32, incoming: bool) -> [u8; FRAME_LEN] {
+    let (mut macs, mut ends) = ([MAC, CLIENT_MAC], [peer(number), (SERVER_V4, PORT).into()]);
+    let payload = payload(ends[0].port().to_be_bytes());
+    if !incoming {
+        macs.reverse();
+        ends.reverse();
+    }
+    let datagram = packet::udp(ends[0], ends[1], payload.as_flattened());
+    [macs.as_flattened(), &[0x08, 0x00], &datagram]
+        .concat()
+        .try_into()
+        .unwrap()
+}
+
+fn payload(port: [u8; 2]) -> [[u8; 2]; (FRAME_LEN - PAYLOAD_START) / 2] {
+    [port; _]
+}
+
+fn service((flows, effort): (Option<u32>, Effort)) {
+    let mut client = eventually_some("the daemon", || {
+        Client::connect(Path::new(CONTROL_SOCKET)).ok()
+    });
+    let mut end = client.attach(DEFAULT_PAGES).unwrap();
+    let proof = UdpSocket::bind((SERVER_V4, PORT)).unwrap();
+    let mut rule = Rule::port(IpProtocol::Udp.into(), Some(SERVER_V4.into()), PORT);
+    rule.replies_only = flows.is_some();
+    client.claim(&[rule], &[proof.as_fd()]).unwrap();
+    open_flows(&mut end, flows.unwrap_or(0));
+
+    frames::receive(&mut end, effort, |frame| {
+        let expected = payload([frame[34], frame[35]]);
+        assert!(
+            frame[PAYLOAD_START..] == *expected.as_flattened(),
+            "a frame is wrong"
+        );
+    });
+}
+
+fn open_flows(end: &mut ServiceEnd, count: u32) {
+    for number in 0..count {
+        let mut buffer = eventually_some("room to send", || {
+            end.flush();
+            end.allocate(FRAME_LEN)
+        });
+        end.pool()
+            .bytes_mut(&mut buffer)
+            .copy_from_slice(&frame(number, false));
+        end.send(buffer, Offload::NONE);
+    }
+    end.flush();
+    eventually("the switch to take every frame", || end.is_drained());
+}
+
+/// Set once the service is there.
+static FLOWING: AtomicBool = AtomicBool::new(false);
+
+fn daemon(peers: u32) {
+    let mut frames: Vec<_> = (0..peers).map(|number| frame(number, true)).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut frames);
+    let interrupt = eventfd(0, EventfdFlags::empty()).unwrap();
+    let raise = interrupt.try_clone().unwrap();
+    thread::spawn(move || {
+        ready();
+        hear::<()>();
+        FLOWING.store(true, Ordering::SeqCst);
+        rustix::io::write(raise, &1_u64.to_ne_bytes())
+    });
+    let nic = Nic {
+        mac: MAC,
+        queues: vec![QueuePair {
+            receiver: Box::new(Source {
+                frames,
+                next: 0,
+                interrupt,
+            }),
+            transmitter: Box::new(Sink),
+        }],
+        control: Box::new(Sink),
+    };
+    let flags = format!(
+        "usnetd run --nic tap:memory --address {SERVER_V4}/24 --cpus {}",
+        meter::cores()[0]
+    );
+    let status = usnetd::run_on(nic, flags.split(' ').map(Into::into));
+    panic!("the daemon ended with {status:?}");
+}
+
+/// A receive queue that is never empty. Like the card, it has verified the checksums.
+struct Source {
+    frames: Vec<[u8; FRAME_LEN]>,
+    next: usize,
+    interrupt: OwnedFd,
+}
+
+impl Receiver for Source {
+    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
+        if !FLOWING.load(Ordering::Relaxed) {
+            return 0;
+        }
+        let batch = self.next..self.frames.len().min(self.next + budget);
+        self.next = batch.end % self.frames.len();
+        for frame in &self.frames[batch.clone()] {
+            deliver(frame, Offload::unsegmented(Checksum::Verified));
+        }
+        batch.len()
+    }
+
+    fn arm(&mut self) -> bool {
+        !FLOWING.load(Ordering::SeqCst)
+    }
+}
+
+impl AsFd for Source {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.interrupt.as_fd()
+    }
+}
+
+/// The rest of the card: its link is up, and leads nowhere.
+struct Sink;
+
+impl Transmitter for Sink {
+    fn has_room(&mut self) -> bool {
+        true
+    }
+
+    fn send(&mut self, _: &Frame<'_>) -> Result<(), SendError> {
+        Ok(())
+    }
+
+    fn flush(&mut self) {}
+}
+
+impl Control for Sink {
+    fn status(&self) -> Status {
+        Status {
+            description: "memory".into(),
+            link_mbps: Some(10_000),
+            ..Status::default()
+        }
+    }
+
+    fn set_mtu(&mut self, _: u16) {}
+}

@@ -1,0 +1,221 @@
+//! `cargo demo`: the whole system on the software card, in a private network.
+
+use std::env;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
+use std::net::{self, Ipv4Addr, SocketAddr};
+use std::process::{Command, ExitCode, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use clap::builder::styling::{AnsiColor, Style};
+use usnet_hw_tests::{
+    CABLE, CLIENT_V4, Host, KERNEL_INTERFACE, Network, PATIENCE, SERVER_V4, isolated_main, ready,
+};
+
+const WEB_PORT: u16 = 80;
+const SSH_PORT: u16 = 22;
+const GREETING: &str = "Hello from usnet";
+
+/// Shows a web service and the Linux kernel sharing one card and one address.
+#[derive(Parser)]
+#[command(name = "cargo demo", bin_name = "cargo demo")]
+struct Options {
+    /// Afterwards, keep the network up and open a shell on the client
+    #[arg(long)]
+    shell: bool,
+}
+
+/// Does one thing, and returns the lines that say what was seen.
+type Step = fn(&Network) -> Result<Vec<String>>;
+
+const STEPS: [(&str, Step); 4] = [
+    (
+        "The service answers, and the kernel sees none of it",
+        serve_a_request,
+    ),
+    (
+        "The kernel still connects out, from the same address",
+        connect_out,
+    ),
+    (
+        "A port that the kernel listens on cannot be reached",
+        knock_on_the_kernel,
+    ),
+    ("Local programs reach the service as usual", call_locally),
+];
+
+fn main() -> ExitCode {
+    isolated_main(|| demo(&Options::parse()))
+}
+
+fn demo(options: &Options) -> ExitCode {
+    let [bold, dim] = [Style::new().bold(), Style::new().dimmed()].map(on_terminal);
+    let [good, bad] =
+        [AnsiColor::Green, AnsiColor::Red].map(|c| on_terminal(c.on_default().bold()));
+    println!(
+        "
+{bold}usnet{bold:#}: one card and one address, shared by a Rust service and the kernel
+
+  {bold}client{bold:#} {CLIENT_V4}     {dim}┆{dim:#}  {bold}server{bold:#} {SERVER_V4}
+                       {dim}┆{dim:#}                    ┌─ rings ─── web service, port {WEB_PORT}
+  Linux ──── cable ───────  82599 ── {bold}usnetd{bold:#} ─┤           {dim}its own TCP, in Rust{dim:#}
+                       {dim}┆  software  driver{dim:#}  └─ usnet0 ── Linux, port {SSH_PORT}
+                       {dim}┆  model     switch               gets only replies{dim:#}
+"
+    );
+
+    let net = Network::start();
+    let service = net.server.spawn(web_service);
+    let _sshd = net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, SSH_PORT)).unwrap();
+    for (title, step) in STEPS {
+        match step(&net) {
+            Ok(lines) => {
+                println!("{good}✓{good:#} {bold}{title}{bold:#}");
+                lines.iter().for_each(|line| println!("    {line}"));
+                println!();
+            }
+            Err(error) => {
+                println!("{bad}✗{bad:#} {bold}{title}{bold:#}\n    {error:#}\n");
+                eprint!("{}{}", net.daemon().log(), service.log());
+                return ExitCode::FAILURE;
+            }
+        }
+    }
+
+    if options.shell {
+        println!("This shell is on the client, and {bold}exit{bold:#} removes the network. Try:");
+        println!("    curl http://{SERVER_V4}/\n    ping {SERVER_V4}\n    usnetd status\n");
+        open_shell(&net.client);
+    } else {
+        println!(
+            "Nothing is left behind. To look around with curl: {bold}cargo demo --shell{bold:#}"
+        );
+    }
+    ExitCode::SUCCESS
+}
+
+fn on_terminal(style: Style) -> Style {
+    let wanted = io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none();
+    if wanted { style } else { Style::new() }
+}
+
+/// A plain Rust web server. Only the path of `TcpListener` differs from one on the kernel's stack.
+fn web_service() {
+    let listener = usnet_sockets::TcpListener::bind(("::", WEB_PORT)).unwrap();
+    ready();
+    for mut stream in listener.incoming().flatten() {
+        thread::spawn(move || {
+            let request = BufReader::new(&stream).lines().map_while(Result::ok);
+            request.take_while(|line| !line.is_empty()).for_each(drop);
+            let length = GREETING.len() + 1;
+            let response =
+                format!("HTTP/1.0 200 OK\r\nContent-Length: {length}\r\n\r\n{GREETING}\n");
+            stream.write_all(response.as_bytes())
+        });
+    }
+}
+
+fn serve_a_request(net: &Network) -> Result<Vec<String>> {
+    // The kernel does see ARP, so a first request gets that out of the way.
+    get(&net.client, SERVER_V4)?;
+    let sent = || net.client.counters(CABLE).tx_packets;
+    let before = sent();
+    let (answer, counter) = past_the_kernel(net, || get(&net.client, SERVER_V4))?;
+    Ok(vec![
+        format!("client: {answer}"),
+        format!("{counter}, while the client sent {}", sent() - before),
+    ])
+}
+
+fn connect_out(net: &Network) -> Result<Vec<String>> {
+    let listener = net
+        .client
+        .run(|| net::TcpListener::bind((CLIENT_V4, 443)))?;
+    let before = kernel_packets(net);
+    let mut outgoing = connect(&net.server, listener.local_addr()?)?;
+    let (mut incoming, from) = listener.accept()?;
+    ensure!(from.ip() == SERVER_V4, "the connection came from {from}");
+    incoming.write_all(b"welcome")?;
+    drop(incoming);
+    let reply = io::read_to_string(&mut outgoing)?;
+    ensure!(reply == "welcome", "the kernel received {reply:?}");
+    Ok(vec![
+        format!("server: connect {}  →  {reply:?}", listener.local_addr()?),
+        format!(
+            "kernel's packet counter: {before} → {}, the replies to {from}",
+            kernel_packets(net)
+        ),
+    ])
+}
+
+fn knock_on_the_kernel(net: &Network) -> Result<Vec<String>> {
+    let ssh = SocketAddr::from((SERVER_V4, SSH_PORT));
+    connect(&net.server, ssh).context("the kernel does not listen")?;
+    let (refusal, counter) = past_the_kernel(net, || match connect(&net.client, ssh) {
+        Ok(_) => bail!("the client connected to {ssh}"),
+        Err(error) => Ok(error.kind()),
+    })?;
+    Ok(vec![
+        format!("client: connect {ssh}  →  {refusal}"),
+        format!("{counter}; --kernel-port tcp:{SSH_PORT} would open it"),
+    ])
+}
+
+fn call_locally(net: &Network) -> Result<Vec<String>> {
+    let call = |address| Ok(format!("server: {}", get(&net.server, address)?));
+    [Ipv4Addr::LOCALHOST, SERVER_V4]
+        .map(call)
+        .into_iter()
+        .collect()
+}
+
+/// Runs `action`, which must not move the kernel's packet counter, and describes the counter.
+fn past_the_kernel<T>(net: &Network, action: impl FnOnce() -> Result<T>) -> Result<(T, String)> {
+    let before = kernel_packets(net);
+    let outcome = action()?;
+    let after = kernel_packets(net);
+    let counter = format!("kernel's packet counter: {before} → {after}");
+    ensure!(before == after, counter);
+    Ok((outcome, counter))
+}
+
+fn kernel_packets(net: &Network) -> u64 {
+    net.server.counters(KERNEL_INTERFACE).rx_packets
+}
+
+/// Fetches the greeting, and describes the exchange.
+fn get(from: &Host, server: Ipv4Addr) -> Result<String> {
+    let request = format!("GET http://{server}/");
+    let mut stream = connect(from, (server, WEB_PORT).into()).context(request.clone())?;
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+    let mut response = String::new();
+    stream
+        .read_to_string(&mut response)
+        .context(request.clone())?;
+    let status = response
+        .lines()
+        .next()
+        .and_then(|line| line.split_once(' '));
+    match (status, response.lines().last()) {
+        (Some((_, status @ "200 OK")), Some(body @ GREETING)) => {
+            Ok(format!("{request}  →  {status}, {body:?}"))
+        }
+        _ => bail!("{request} gave {response:?}"),
+    }
+}
+
+fn connect(from: &Host, to: SocketAddr) -> io::Result<net::TcpStream> {
+    let stream = from.run(|| net::TcpStream::connect_timeout(&to, Duration::from_secs(10)))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    Ok(stream)
+}
+
+fn open_shell(client: &Host) {
+    let mut shell = Command::new(env::var_os("SHELL").unwrap_or("/bin/sh".into()));
+    // No proxy can be reached from this network.
+    shell.envs([("PS1", "client$ "), ("no_proxy", "*")]);
+    shell.stdin(Stdio::inherit());
+    client.output(shell.stdout(Stdio::inherit()).stderr(Stdio::inherit()));
+}

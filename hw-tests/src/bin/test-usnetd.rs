@@ -1,0 +1,5 @@
+//! The daemon, built within this package so that its tests can run it.
+
+fn main() -> std::process::ExitCode {
+    usnetd::main()
+}
