@@ -144,9 +144,16 @@ impl Sent<'_> {
         }
     }
 
+    /// Where in the channel's memory file the bytes after the head lie, in order.
+    pub fn rest_in_file(&self) -> impl Iterator<Item = Range<usize>> {
+        let offset = self.region.layout().pool_offset();
+        self.spans(0..self.len())
+            .map(move |span| offset + span.start..offset + span.end)
+    }
+
     /// Where in the pool those bytes of `wanted` lie that the head does not hold, in order.
     #[inline]
-    pub fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let wanted = wanted.start.max(HEAD_LEN)..wanted.end.min(self.len());
         let mut position = 0;
         self.chain.spans.iter().filter_map(move |span| {

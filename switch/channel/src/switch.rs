@@ -1,7 +1,6 @@
 //! The switch's end of a channel, which believes nothing that it reads there.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -100,14 +99,9 @@ pub fn pair(pages: u32) -> io::Result<(SwitchEnd, Handover)> {
 }
 
 impl Handover {
-    /// The memory file, and the range of it that is the pool.
-    pub fn pool(&self) -> (BorrowedFd<'_>, Range<usize>) {
-        let layout = Layout {
-            pages: self.pages as usize,
-        };
-        (
-            self.descriptors[0].as_fd(),
-            layout.pool_offset()..layout.file_len(),
-        )
+    /// The memory file and its length.
+    pub fn memory(&self) -> (BorrowedFd<'_>, usize) {
+        let pages = self.pages as usize;
+        (self.descriptors[0].as_fd(), Layout { pages }.file_len())
     }
 }

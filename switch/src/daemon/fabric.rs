@@ -152,8 +152,12 @@ impl Fabric {
 
     /// Lets a stack that a worker has paused go on. See [`Worker::resume`].
     pub(super) fn resume(&self, id: StackId, claimed: bool) {
-        let home = self.homes.get(&id).copied().unwrap_or(KERNEL_WORKER);
-        self.workers[home].call(move |worker| worker.resume(id, claimed));
+        self.home(id).call(move |worker| worker.resume(id, claimed));
+    }
+
+    /// The worker that has a stack.
+    pub(super) fn home(&self, id: StackId) -> &Handle {
+        &self.workers[self.homes.get(&id).copied().unwrap_or(KERNEL_WORKER)]
     }
 
     /// Keeps the flows of the kernel's live sockets, however long idle, and lets the others expire.

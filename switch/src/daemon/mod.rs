@@ -234,6 +234,7 @@ impl Daemon {
                 let claimed = self.claim_source_port(id, port);
                 self.services.fabric.resume(id, claimed);
             }
+            Ok(Notice::WantsPool(id)) => self.map_pool(id),
             Ok(Notice::Ended) => return Err(Error::WorkerCrashed),
             Err(_) => return Ok(false),
         }

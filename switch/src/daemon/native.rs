@@ -8,6 +8,7 @@ use rustix::net::RecvFlags;
 use socket2::Socket;
 use usnet_channel::control::transport::{self, MAX_REQUEST_LEN};
 use usnet_channel::control::{Code, MAX_RULES, Refusal, Reply, Request, VERSION};
+use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
 use super::Daemon;
@@ -27,6 +28,16 @@ pub(crate) struct Connection {
     allowance: Allowance,
     /// It has yet to be told of the network as it is now.
     behind: bool,
+    pool: Pool,
+}
+
+/// A channel's pages, as far as the card is concerned. Mapping pins them all, so it waits until a
+/// service sends large frames.
+enum Pool {
+    None,
+    Unmapped(OwnedFd, usize),
+    /// Kept so that this thread, and not a worker, spends the time that unmapping takes.
+    Mapped(#[expect(dead_code, reason = "held for its drop")] ForeignMemory),
 }
 
 impl AsFd for Connection {
@@ -64,6 +75,7 @@ impl Daemon {
                     greeted: false,
                     allowance: Allowance::new(REQUESTS_PER_SECOND, REQUEST_BURST, Instant::now()),
                     behind: false,
+                    pool: Pool::None,
                 };
                 let name = process_name(&who);
                 self.services
@@ -192,7 +204,28 @@ impl Daemon {
             ),
         })?;
         self.services.attach(id, Port::Channel(Box::new(end)))?;
+        let (file, len) = handover.memory();
+        if let (Some(connection), Ok(file)) = (self.connection(id), file.try_clone_to_owned()) {
+            connection.pool = Pool::Unmapped(file, len);
+        }
         Ok((Reply::Attached { pages }, handover.descriptors.into()))
+    }
+
+    /// Lets the card read a service's pages. Where that is refused, its frames go on being copied.
+    pub(super) fn map_pool(&mut self, id: StackId) {
+        let pool = self
+            .connection(id)
+            .map(|connection| std::mem::replace(&mut connection.pool, Pool::None));
+        if let Some(Pool::Unmapped(file, len)) = pool
+            && let Some(memory) = self.card.map_pool(file.as_fd(), len)
+            && let Some(connection) = self.connection(id)
+        {
+            connection.pool = Pool::Mapped(memory.clone());
+            self.services
+                .fabric
+                .home(id)
+                .call(move |worker| worker.set_pool(id, memory));
+        }
     }
 
     /// Tells clients of the network: all of them if it has `changed`, else those that missed it.

@@ -165,7 +165,7 @@ impl Recorder {
             Fate::Refused(reason) => {
                 format!("dropped, {}: {}", reason.name(), reason.explanation())
             }
-            Fate::Copied { stacks: 0, .. } => "to wire".into(),
+            Fate::Lent | Fate::Copied { stacks: 0, .. } => "to wire".into(),
             Fate::Copied { stacks, wire } => format!(
                 "to {stacks} of the stacks{}",
                 if wire { " and wire" } else { "" }

@@ -172,7 +172,7 @@ fn open_nic(
     }
 }
 
-/// Each service takes three descriptors, and the usual soft limit is a thousand.
+/// Each service takes four descriptors, and the usual soft limit is a thousand.
 fn raise_file_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;

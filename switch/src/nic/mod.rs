@@ -3,9 +3,10 @@
 pub(crate) mod card;
 pub(crate) mod tap;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_channel::Sent;
+use usnet_ixgbe::ForeignMemory;
 use usnet_packet::Offload;
 
 /// An open card. Its queues are dropped before its control, which stops it.
@@ -44,6 +45,15 @@ pub trait Transmitter: Send {
     /// Queues a frame, and sees to the work that its [`Offload`] names.
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError>;
 
+    /// Queues a service's frame so that the card reads its payload from `pool`, which is that
+    /// service's. Returns false, having done nothing, if the frame has to be copied instead.
+    fn send_in_place(&mut self, _sent: &Sent<'_>, _pool: &ForeignMemory, _tag: usize) -> bool {
+        false
+    }
+
+    /// Gives the tags of the frames sent in place that the card no longer reads.
+    fn released(&mut self, _each: &mut dyn FnMut(usize)) {}
+
     /// Starts on the frames queued so far.
     fn flush(&mut self);
 }
@@ -55,6 +65,11 @@ pub trait Control: Send {
 
     /// Makes the card take IP packets of up to `mtu` bytes.
     fn set_mtu(&mut self, mtu: u16);
+
+    /// Lets the card read, and only read, the `len` bytes of a service's `file`, if it can and may.
+    fn map_pool(&mut self, _file: BorrowedFd<'_>, _len: usize) -> Option<ForeignMemory> {
+        None
+    }
 }
 
 /// The state of a card.

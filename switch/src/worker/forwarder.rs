@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use usnet_channel::Sent;
+use slab::Slab;
+use usnet_channel::{Loan, Sent};
+use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{Delivery, DropReason, Matcher, StackId, Verdict};
 use usnet_packet::{MAX_FRAME_LEN, Offload};
 
@@ -14,6 +16,9 @@ use super::{Drops, Loss};
 use crate::nic::Frame;
 
 const _: () = assert!(usnet_channel::HEAD_LEN >= usnet_matcher::HEAD_LEN);
+
+/// From this length on, the card reads a frame from its service's pages. Below it, copying is cheaper.
+pub(super) const IN_PLACE_LEN: usize = 2 * usnet_channel::PAGE_SIZE;
 
 /// The stack that sent a frame.
 #[derive(Clone, Copy)]
@@ -27,6 +32,8 @@ pub(super) struct Sender {
 #[derive(Clone, Copy)]
 pub(crate) enum Fate {
     Sent(Target),
+    /// It goes to the wire from its service's pages, which must now be entered in the loans.
+    Lent,
     Lost(Target, Loss),
     Refused(DropReason),
     /// It went to this many stacks, and perhaps to the wire.
@@ -67,6 +74,8 @@ enum Step {
 pub(super) struct Forwarder {
     pub(super) matcher: Matcher,
     pub(super) exits: Exits,
+    /// The pages that the card is reading, by tag, and whose they are unless that service has left.
+    pub(super) loans: Slab<Option<(StackId, Loan)>>,
     whole: Box<[u8]>,
 }
 
@@ -94,6 +103,7 @@ impl Forwarder {
         Self {
             matcher,
             exits,
+            loans: Slab::new(),
             whole,
         }
     }
@@ -146,9 +156,14 @@ impl Forwarder {
     }
 
     /// Forwards a service's frame, unless its way is blocked. Most are decided by their head, and
-    /// the rest of them is copied only once, to where it is going.
+    /// the rest of them is copied once, to where it is going, or not at all if the card has `pool`.
     #[inline]
-    pub(super) fn forward_sent(&mut self, sender: Sender, sent: &mut Sent<'_>) -> Option<Fate> {
+    pub(super) fn forward_sent(
+        &mut self,
+        sender: Sender,
+        sent: &mut Sent<'_>,
+        pool: Option<&ForeignMemory>,
+    ) -> Option<Fate> {
         let (len, mut offload, place) = (sent.len(), sent.offload(), sent.head().as_ptr());
         let verdict =
             self.matcher
@@ -157,7 +172,17 @@ impl Forwarder {
             Step::Send(target, len, new_offload) => {
                 sent.truncate(len);
                 offload = new_offload.unwrap_or(offload);
-                self.exits.send(target, &Frame::shared(sent, offload))
+                let in_place =
+                    pool.filter(|_| len >= IN_PLACE_LEN && matches!(target, Target::Wire));
+                if in_place.is_some_and(|pool| {
+                    self.exits
+                        .outlets
+                        .send_in_place(sent, pool, self.loans.vacant_key())
+                }) {
+                    Fate::Lent
+                } else {
+                    self.exits.send(target, &Frame::shared(sent, offload))
+                }
             }
             Step::NeedWhole => match self.forward_copy(sender, sent) {
                 Ok(fate) => return Some(fate),

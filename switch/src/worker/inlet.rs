@@ -4,13 +4,15 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use usnet_channel::Loan;
+use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::DropReason;
 use usnet_packet::{MAX_FRAME_LEN, Offload};
 use usnet_tapdev::Tap;
 
 use super::datagram::DatagramPort;
-use super::forwarder::{Delay, Fate, Forwarder, Sender, SourcePort};
-use super::{FRAMES_PER_TURN, Loss, Origin, Traffic};
+use super::forwarder::{Delay, Fate, Forwarder, IN_PLACE_LEN, Sender, SourcePort};
+use super::{FRAMES_PER_TURN, Loss, Origin, Target, Traffic};
 use crate::nic::Frame;
 
 /// Large frames end a turn early, so that their sender gets no more than its share.
@@ -64,6 +66,8 @@ pub(super) enum Stop {
     Later,
     /// It sends from a port that the daemon has to claim for it first.
     Unclaimed(SourcePort),
+    /// It has begun to send large frames, so its pages are worth mapping for the card.
+    WantsPool,
     /// It cannot be read again.
     Failed(String),
 }
@@ -96,6 +100,9 @@ pub(super) struct Inlet {
     source: Source,
     sender: Sender,
     pub(super) traffic: Traffic,
+    /// The service's pages, if the card may read them.
+    pub(super) pool: Option<ForeignMemory>,
+    asked_for_pool: bool,
 }
 
 impl Inlet {
@@ -105,6 +112,8 @@ impl Inlet {
             source,
             sender,
             traffic,
+            pool: None,
+            asked_for_pool: false,
         }
     }
 
@@ -132,10 +141,24 @@ impl Inlet {
             Source::Channel(channel) => {
                 let mut sent = channel.peek()?.ok_or(Stop::Empty)?;
                 let fate = forwarder
-                    .forward_sent(self.sender, &mut sent)
+                    .forward_sent(self.sender, &mut sent, self.pool.as_ref())
                     .ok_or(Stop::Later)?;
-                self.traffic.count_taken(sent.len(), fate);
+                let len = sent.len();
+                self.traffic.count_taken(len, fate);
+                if let Fate::Lent = fate {
+                    forwarder
+                        .loans
+                        .insert(Some((self.sender.id, channel.lend())));
+                    return Ok(());
+                }
                 channel.finish()?;
+                if len >= IN_PLACE_LEN
+                    && matches!(fate, Fate::Sent(Target::Wire))
+                    && !self.asked_for_pool
+                {
+                    self.asked_for_pool = true;
+                    return Err(Stop::WantsPool);
+                }
             }
             Source::Reader(reader) => {
                 let (frame, offload) = match reader.peek() {
@@ -149,6 +172,15 @@ impl Inlet {
                 self.traffic.count_taken(frame.len(), fate);
                 reader.held = None;
             }
+        }
+        Ok(())
+    }
+
+    /// Gives the service back pages that the card has read.
+    pub(super) fn repay(&mut self, loan: Loan) -> Result<(), usnet_channel::Broken> {
+        if let Source::Channel(channel) = &mut self.source {
+            channel.repay(loan)?;
+            channel.flush();
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use usnet_channel::SwitchEnd;
+use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{Matcher, StackId};
 use usnet_tapdev::Tap;
 
@@ -68,6 +69,8 @@ pub(crate) enum Notice {
     Failed(StackId, String),
     /// A stack waits for [`Worker::resume`].
     Unclaimed(StackId, SourcePort),
+    /// A service would gain from [`Worker::set_pool`].
+    WantsPool(StackId),
     /// The worker's thread is ending.
     Ended,
 }
@@ -205,7 +208,10 @@ impl Worker {
     pub(crate) fn detach(&mut self, id: StackId) {
         if let Some(Stack { mut inlet, .. }) = self.stacks.remove(id) {
             for _ in 0..LAST_TURNS {
-                if !matches!(inlet.take_turn(&mut self.forwarder), Stop::Later) {
+                if !matches!(
+                    inlet.take_turn(&mut self.forwarder),
+                    Stop::Later | Stop::WantsPool
+                ) {
                     break;
                 }
             }
@@ -215,6 +221,9 @@ impl Worker {
                 .registry()
                 .deregister(&mut SourceFd(&inlet.as_fd().as_raw_fd()));
             self.queue.retain(|&other| other != id);
+            for (_, loan) in &mut self.forwarder.loans {
+                loan.take_if(|(owner, _)| *owner == id);
+            }
         }
         self.forwarder.exits.outlets.remove(id);
         self.forwarder.matcher.remove_stack(id);
@@ -228,6 +237,13 @@ impl Worker {
             }
             stack.attention = Attention::Armed;
             self.activate(id, self.now());
+        }
+    }
+
+    /// From now on the card reads a service's large frames from `pool`.
+    pub(crate) fn set_pool(&mut self, id: StackId, pool: ForeignMemory) {
+        if let Some(stack) = self.stacks.get_mut(id) {
+            stack.inlet.pool = Some(pool);
         }
     }
 
@@ -271,7 +287,7 @@ impl Worker {
             let now = self.now();
             self.forwarder.exits.now = now;
             let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
-            let unfinished = self.forwarder.exits.outlets.flush();
+            let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
             let next_expiry = self.forwarder.matcher.expire(now);
             let wait = if worked {
                 last_work = now;
@@ -327,6 +343,22 @@ impl Worker {
         }
     }
 
+    /// Returns to their services the pages that the card has read, and tells whether it has more.
+    fn repay_loans(&mut self) -> bool {
+        let Forwarder { loans, exits, .. } = &mut self.forwarder;
+        if !loans.is_empty() {
+            exits.outlets.released(|tag| {
+                if let Some(Some((id, loan))) = loans.try_remove(tag)
+                    && let Some(Err(cause)) =
+                        self.stacks.get_mut(id).map(|stack| stack.inlet.repay(loan))
+                {
+                    self.notifier.tell(Notice::Failed(id, cause.to_string()));
+                }
+            });
+        }
+        !loans.is_empty()
+    }
+
     fn read_mail(&mut self) -> bool {
         for count in 0..MAIL_PER_TURN {
             match self.mailbox.take() {
@@ -365,6 +397,9 @@ impl Worker {
             };
             let before = inlet.traffic.packets;
             let stop = inlet.take_turn(&mut self.forwarder);
+            if let Stop::WantsPool = stop {
+                self.notifier.tell(Notice::WantsPool(id));
+            }
             let moved = inlet.traffic.packets != before;
             let quiet = !self.busy_poll
                 && matches!(*attention, Attention::Active(since) if now > since + SPIN);
@@ -380,7 +415,7 @@ impl Worker {
                     *attention = Attention::Armed;
                     return false;
                 }
-                Stop::Empty | Stop::Later => return true,
+                Stop::Empty | Stop::Later | Stop::WantsPool => return true,
             };
             *attention = Attention::Paused;
             self.notifier.tell(notice);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_channel::DeliverError;
+use usnet_channel::{DeliverError, Sent};
+use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{StackId, Ticket};
 
 use super::datagram::DatagramPort;
@@ -135,6 +136,26 @@ impl Outlets {
         self.wire_needs_flush = true;
         self.wire_traffic.count(frame.len());
         Ok(())
+    }
+
+    /// See [`Transmitter::send_in_place`].
+    pub(super) fn send_in_place(
+        &mut self,
+        sent: &Sent<'_>,
+        pool: &ForeignMemory,
+        tag: usize,
+    ) -> bool {
+        let queued = self.wire.send_in_place(sent, pool, tag);
+        if queued {
+            self.wire_needs_flush = true;
+            self.wire_traffic.count(sent.len());
+        }
+        queued
+    }
+
+    /// See [`Transmitter::released`].
+    pub(super) fn released(&mut self, mut each: impl FnMut(usize)) {
+        self.wire.released(&mut each);
     }
 
     #[inline]
