@@ -1,8 +1,8 @@
-//! The kernel's own sockets and multicast groups, from `/proc`.
+//! The kernel's own sockets, from `/proc`.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use crate::Result;
 use crate::error::Context;
@@ -57,32 +57,6 @@ pub fn kernel_sockets() -> Result<Vec<KernelSocket>> {
         for_each_line(table, |line| sockets.extend(parse_socket(protocol, line)))?;
     }
     Ok(sockets)
-}
-
-/// The IPv4 and IPv6 groups that the kernel has joined on a link, sorted.
-pub fn multicast_groups(link: u32) -> Result<Vec<IpAddr>> {
-    let link = link.to_string();
-    let mut groups = Vec::new();
-    // An interface's line is followed by one indented line per group.
-    let mut ours = false;
-    for_each_line("igmp", |line| {
-        let first = line.split_whitespace().next();
-        if !line.starts_with('\t') {
-            ours = first == Some(&link);
-        } else if ours {
-            groups.extend(first.and_then(parse_ip));
-        }
-    })?;
-    for_each_line("igmp6", |line| {
-        if let [index, _, group, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-            && index == link
-            && let Ok(bits) = u128::from_str_radix(group, 16)
-        {
-            groups.push(Ipv6Addr::from_bits(bits).into());
-        }
-    })?;
-    groups.sort_unstable();
-    Ok(groups)
 }
 
 fn for_each_line(table: &str, mut visit: impl FnMut(&str)) -> Result<()> {

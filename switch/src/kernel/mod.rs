@@ -10,7 +10,6 @@ mod takeover;
 mod view;
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -28,8 +27,10 @@ use crate::config::Nic;
 
 /// Notices come in bursts, and each look lists every route.
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
-/// Older kernels do not announce multicast groups, so those are also read this often.
-const GROUP_INTERVAL: Duration = Duration::from_secs(1);
+/// After a look that failed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// When nothing has been announced.
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
 
 const TAP_OPTIONS: TapOptions = TapOptions {
     persistent: true,
@@ -77,11 +78,9 @@ pub(crate) struct Kernel {
     carrier: bool,
     network: Network,
     all_addresses: Vec<IpNet>,
-    groups: Vec<IpAddr>,
     resumed: bool,
     last_look: Instant,
-    next_look: Option<Instant>,
-    next_groups: Instant,
+    next_look: Instant,
     repairs: Backoff,
     exit: Exit,
 }
@@ -105,11 +104,9 @@ impl Kernel {
             carrier: false,
             network: Network::default(),
             all_addresses: Vec::new(),
-            groups: Vec::new(),
             resumed: matches!(exit, Exit::Restore(_)),
             last_look: now,
-            next_look: None,
-            next_groups: now,
+            next_look: now,
             repairs: Backoff::new(now),
             exit,
         };
@@ -121,7 +118,6 @@ impl Kernel {
             fix.apply(&mut kernel.netlink, view.link.index)?;
         }
         kernel.look(now)?;
-        kernel.read_groups(now);
         let tap = kernel.tap.try_clone()?;
         Ok((kernel, tap))
     }
@@ -147,34 +143,31 @@ impl Kernel {
     /// Shows the card's link on the interface. The next [`poll`](Self::poll) reports the change.
     pub(crate) fn set_carrier(&mut self, up: bool) {
         if std::mem::replace(&mut self.carrier, up) != up {
-            self.next_look = Some(self.last_look);
+            self.next_look = self.last_look;
             if let Err(error) = self.tap.set_carrier(up) {
                 log::warn!("{error}");
             }
         }
     }
 
-    /// Follows and repairs. Returns whether the network, the addresses or the groups changed.
+    /// Follows and repairs. Returns whether the network or the addresses changed.
     pub(crate) fn poll(&mut self, now: Instant) -> bool {
         if self.watcher.changed().unwrap_or(true) {
             self.look_by(self.last_look + MIN_INTERVAL);
         }
-        let mut changed = false;
-        if self.next_look.take_if(|due| *due <= now).is_some() {
-            self.last_look = now;
-            self.next_groups = now;
-            changed = self.look(now).unwrap_or_else(|error| {
-                log::warn!("{error}");
-                self.look_by(now + GROUP_INTERVAL);
-                false
-            });
+        if now < self.next_look {
+            return false;
         }
-        changed | (self.next_groups <= now && self.read_groups(now))
+        (self.last_look, self.next_look) = (now, now + MAX_INTERVAL);
+        self.look(now).unwrap_or_else(|error| {
+            log::warn!("{error}");
+            self.look_by(now + RETRY_INTERVAL);
+            false
+        })
     }
 
     pub(crate) fn deadline(&self) -> Instant {
         self.next_look
-            .map_or(self.next_groups, |due| due.min(self.next_groups))
     }
 
     /// The interface, as services are told of it.
@@ -197,17 +190,8 @@ impl Kernel {
         self.plan.former_name.as_deref()
     }
 
-    /// The multicast groups that the kernel has joined on the interface.
-    #[expect(
-        dead_code,
-        reason = "multicast reaches the kernel only on exposed ports"
-    )]
-    pub(crate) fn groups(&self) -> &[IpAddr] {
-        &self.groups
-    }
-
     fn look_by(&mut self, time: Instant) {
-        self.next_look = Some(self.next_look.map_or(time, |due| due.min(time)));
+        self.next_look = self.next_look.min(time);
     }
 
     fn look(&mut self, now: Instant) -> Result<bool, Error> {
@@ -261,12 +245,6 @@ impl Kernel {
                  tell the network manager to leave it alone"
             );
         }
-    }
-
-    fn read_groups(&mut self, now: Instant) -> bool {
-        self.next_groups = now + GROUP_INTERVAL;
-        usnet_tapdev::multicast_groups(self.network.index)
-            .is_ok_and(|groups| std::mem::replace(&mut self.groups, groups) != self.groups)
     }
 
     fn leave(&mut self) -> Result<(), Error> {

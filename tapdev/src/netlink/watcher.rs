@@ -9,11 +9,8 @@ use rustix::net::RecvFlags;
 use crate::Result;
 use crate::error::Context;
 
-/// RTNLGRP_IPV4_MCADDR and RTNLGRP_IPV6_MCADDR.
-const MULTICAST_GROUPS: [u32; 2] = [37, 38];
-
-/// Becomes readable when a link, address or route changes and, since Linux 6.14, when a multicast
-/// group is joined or left. It does not say what changed: read the state again.
+/// Becomes readable when a link, address or route changes. It does not say what changed: read the
+/// state again.
 #[derive(Debug)]
 pub struct Watcher(Socket);
 
@@ -29,10 +26,6 @@ impl Watcher {
             libc::RTNLGRP_IPV6_ROUTE,
         ] {
             socket.add_membership(group).doing("watch the network")?;
-        }
-        for group in MULTICAST_GROUPS {
-            // Older kernels do not announce these.
-            let _ = socket.add_membership(group);
         }
         Ok(Self(socket))
     }
