@@ -1,5 +1,7 @@
 //! The command line.
 
+#[cfg(test)]
+mod generated;
 mod logging;
 
 use std::ffi::OsString;
@@ -23,7 +25,7 @@ const USAGE: u8 = 2;
 
 /// A memory-safe switch that shares one network card and address between services and the kernel
 #[derive(Debug, Parser)]
-#[command(name = "usnetd", version)]
+#[command(name = "usnetd", version, disable_help_subcommand = true)]
 enum Command {
     /// Drive a card, and switch its frames between services and the kernel
     Run {

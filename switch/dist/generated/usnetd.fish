@@ -1,0 +1,81 @@
+# Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
+function __fish_usnetd_global_optspecs
+    string join \n h/help V/version
+end
+
+function __fish_usnetd_needs_command
+    # Figure out if the current invocation already has a command.
+    set -l cmd (commandline -opc)
+    set -e cmd[1]
+    argparse -s (__fish_usnetd_global_optspecs) -- $cmd 2>/dev/null
+    or return
+    if set -q argv[1]
+        # Also print the command, so this can be used to figure out what it is.
+        echo $argv[1]
+        return 1
+    end
+    return 0
+end
+
+function __fish_usnetd_using_subcommand
+    set -l cmd (__fish_usnetd_needs_command)
+    test -z "$cmd"
+    and return 1
+    contains -- $cmd[1] $argv
+end
+
+complete -c usnetd -n "__fish_usnetd_needs_command" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_needs_command" -s V -l version -d 'Print version'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "run" -d 'Drive a card, and switch its frames between services and the kernel'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "doctor" -d 'List the cards and check that this machine can run them; changes nothing'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bind" -d 'Record a card\'s driver, addresses, routes and MTU, and hand it to vfio-pci'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove what usnetd configured, and give a card back to the kernel as it was'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules and flows with their owners'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Record frames, with the verdict on each, as pcapng'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print the counters in Prometheus\'s text format'
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l gateway -d 'The default router; once for IPv4 and once for IPv6' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, udp:123:192.0.2.0/24 or gre; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l closed -d 'What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing) [default: reject]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l interface -d 'The name of the kernel\'s interface [default: usnet0]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l mtu -d 'The MTU, up to 9000 [default: what the interface had, or 1500]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l socket -d 'The control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l legacy-socket -d 'Also serve the original usnetd\'s datagram protocol, on this socket' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l allow-group -d 'The group whose members may attach services' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l user -d 'Become this user after start-up' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cleanup-on-exit -d 'Remove the kernel\'s interface on exit, instead of keeping it for a restart' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l workers -d 'Forwarding threads, each with a queue pair [default: 1, or one for each of --cpus]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cpus -d 'Pin the forwarding threads to these CPUs, in order' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and grants, quotas and endpoints; flags win over it' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check the flags and the file, and exit'
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand doctor" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l force -d 'Go ahead although the card carries the default route, or is in a bridge or bond'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand status" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand status" -l json -d 'Print JSON instead of tables'
+complete -c usnetd -n "__fish_usnetd_using_subcommand status" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l json -d 'Print JSON instead of tables'
+complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s n -l iterations -d 'Stop after this many screens' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand top" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s w -l write -d 'The file to write, or - for standard output' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s c -l count -d 'Stop after this many frames' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only frames from or to this TCP or UDP port' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -s h -l help -d 'Print help'
