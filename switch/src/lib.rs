@@ -4,6 +4,7 @@
 //! kernel's interface (`kernel`) in order, while `worker` threads move frames between the card
 //! (`nic`), the services and the kernel, as the matcher says.
 
+mod allowance;
 mod cli;
 mod config;
 mod daemon;

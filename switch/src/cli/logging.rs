@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use log::{Level, Log, Metadata, Record};
 
+use crate::allowance::Allowance;
+
 /// Each logging statement may write this many lines at once, and then one per [`REFILL`].
 const BURST: u32 = 100;
 const REFILL: Duration = Duration::from_secs(10);
@@ -22,9 +24,9 @@ pub(super) fn init() {
         })
         .build();
     log::set_max_level(sink.filter());
-    let allowances = Mutex::default();
+    let sites = Mutex::default();
     // A program that embeds the daemon may have a logger of its own.
-    let _ = log::set_logger(Box::leak(Box::new(Limited { sink, allowances })));
+    let _ = log::set_logger(Box::leak(Box::new(Limited { sink, sites })));
 }
 
 /// Escapes control characters, so that others' text can neither forge a line nor steer a terminal.
@@ -45,7 +47,7 @@ type Site = (Option<&'static str>, Option<u32>);
 
 struct Limited {
     sink: env_logger::Logger,
-    allowances: Mutex<HashMap<Site, Allowance>>,
+    sites: Mutex<HashMap<Site, Throttle>>,
 }
 
 impl Log for Limited {
@@ -59,13 +61,10 @@ impl Log for Limited {
             return self.sink.log(record);
         }
         let now = Instant::now();
-        let skipped = (self
-            .allowances
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner))
-        .entry((record.file_static(), record.line()))
-        .or_insert_with(|| Allowance::new(now))
-        .spend(now);
+        let mut sites = self.sites.lock().unwrap_or_else(PoisonError::into_inner);
+        let site = sites.entry((record.file_static(), record.line()));
+        let skipped = site.or_insert_with(|| Throttle::new(now)).spend(now);
+        drop(sites);
         match skipped {
             None => {}
             Some(0) => self.sink.log(record),
@@ -84,28 +83,25 @@ impl Log for Limited {
     fn flush(&self) {}
 }
 
-struct Allowance {
-    /// When the whole burst will be available again.
-    full_at: Instant,
+struct Throttle {
+    allowance: Allowance,
     skipped: u64,
 }
 
-impl Allowance {
+impl Throttle {
     fn new(now: Instant) -> Self {
         Self {
-            full_at: now,
+            allowance: Allowance::new(REFILL, BURST, now),
             skipped: 0,
         }
     }
 
     /// If a line may be written now, how many were skipped before it.
     fn spend(&mut self, now: Instant) -> Option<u64> {
-        let full_at = self.full_at.max(now) + REFILL;
-        if full_at > now + REFILL * BURST {
+        if !self.allowance.allows(now) {
             self.skipped += 1;
             return None;
         }
-        self.full_at = full_at;
         Some(std::mem::take(&mut self.skipped))
     }
 }
@@ -117,10 +113,10 @@ mod tests {
     #[test]
     fn a_flood_is_cut_to_a_burst_and_then_counted() {
         let now = Instant::now();
-        let mut allowance = Allowance::new(now);
-        assert_eq!((0..1000).filter_map(|_| allowance.spend(now)).count(), 100);
-        assert_eq!(allowance.spend(now + REFILL), Some(900));
-        assert_eq!(allowance.spend(now + REFILL), None);
+        let mut throttle = Throttle::new(now);
+        assert_eq!((0..1000).filter_map(|_| throttle.spend(now)).count(), 100);
+        assert_eq!(throttle.spend(now + REFILL), Some(900));
+        assert_eq!(throttle.spend(now + REFILL), None);
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! `usnetd run`: the control thread. It talks to clients and follows the card, the kernel and
 //! signals, and never touches a frame.
 
-mod allowance;
 mod endpoint;
 mod error;
 mod fabric;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::net::RecvFlags;
 use socket2::Socket;
@@ -12,12 +12,13 @@ use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
 use super::Daemon;
-use super::allowance::Allowance;
 use super::reservation::Proof;
 use super::services::{Line, process_name};
+use crate::allowance::Allowance;
 use crate::worker::Port;
 
-const REQUESTS_PER_SECOND: u32 = 10_000;
+const REQUESTS_PER_SECOND: u64 = 10_000;
+const REQUEST_INTERVAL: Duration = Duration::from_micros(1_000_000 / REQUESTS_PER_SECOND);
 const REQUEST_BURST: u32 = 20_000;
 /// How much of a parser's complaint is repeated. It quotes the request, which may be long.
 const MAX_COMPLAINT_CHARS: usize = 300;
@@ -73,7 +74,7 @@ impl Daemon {
                 let connection = Connection {
                     socket,
                     greeted: false,
-                    allowance: Allowance::new(REQUESTS_PER_SECOND, REQUEST_BURST, Instant::now()),
+                    allowance: Allowance::new(REQUEST_INTERVAL, REQUEST_BURST, Instant::now()),
                     behind: false,
                     pool: Pool::None,
                 };

@@ -11,8 +11,7 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
-    pub(crate) fn new(per_second: u32, burst: u32, now: Instant) -> Self {
-        let interval = Duration::from_secs(1) / per_second;
+    pub(crate) fn new(interval: Duration, burst: u32, now: Instant) -> Self {
         Self {
             interval,
             burst,
@@ -37,7 +36,7 @@ mod tests {
     #[test]
     fn a_burst_is_allowed_and_then_the_rate() {
         let start = Instant::now();
-        let mut allowance = Allowance::new(10, 5, start);
+        let mut allowance = Allowance::new(Duration::from_millis(100), 5, start);
         let mut allowed_at = |millis| {
             (0..100)
                 .filter(|_| allowance.allows(start + Duration::from_millis(millis)))
