@@ -1,3 +1,4 @@
 //! The whole system against the real Linux stack, in one binary because linking is slow.
 
+mod switch;
 mod test_network;

@@ -12,6 +12,8 @@ mod inlet;
 mod mail;
 mod outlets;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -96,8 +98,17 @@ enum Attention {
     Active(Duration),
     /// It will signal.
     Armed,
-    /// The control thread has been told of it, and decides.
+    /// It waits for the control thread.
     Paused,
+}
+
+/// What came of giving every active port its turn.
+enum Turn {
+    Worked,
+    /// Nothing moved, but something may without a signal.
+    Watching,
+    /// Every port is armed.
+    Idle,
 }
 
 struct Stack {
@@ -144,7 +155,7 @@ impl Worker {
         let worker = Self {
             forwarder: Forwarder::new(matcher, Outlets::new(queues.transmitter, notifier.clone())),
             wire: queues.receiver,
-            wire_attention: Attention::Active(Duration::ZERO),
+            wire_attention: Attention::Paused,
             wire_traffic: Traffic::default(),
             stacks: Table::new(),
             queue: Vec::new(),
@@ -162,6 +173,11 @@ impl Worker {
     /// Tells it of all the workers, by their numbers.
     pub(crate) fn connect(&mut self, workers: &[Handle]) {
         self.forwarder.exits.outlets.connect(workers);
+    }
+
+    /// Begins to take frames from the wire.
+    pub(crate) fn open_wire(&mut self) {
+        self.wire_attention = Attention::Active(self.now());
     }
 
     pub(crate) fn matcher(&mut self) -> &mut Matcher {
@@ -285,31 +301,39 @@ impl Worker {
         let (mut last_work, mut last_signals) = (Duration::ZERO, Duration::ZERO);
         while self.running {
             let now = self.now();
-            self.forwarder.exits.now = now;
-            let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
-            let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
+            let turn = self.turn(now);
             let next_expiry = self.forwarder.matcher.expire(now);
-            let wait = if worked {
-                last_work = now;
-                if now < last_signals + SIGNAL_INTERVAL {
-                    continue;
+            let wait = match turn {
+                Turn::Worked => {
+                    last_work = now;
+                    if now < last_signals + SIGNAL_INTERVAL {
+                        continue;
+                    }
+                    Some(Duration::ZERO)
                 }
-                Some(Duration::ZERO)
-            } else if self.busy_poll {
-                Some(Duration::ZERO)
-            } else if !unfinished
-                && self.queue.is_empty()
-                && self.wire_attention == Attention::Armed
-            {
-                next_expiry.map(|due| due.saturating_sub(now))
-            } else if now > last_work + NAP {
-                Some(NAP)
-            } else {
-                std::thread::yield_now();
-                Some(Duration::ZERO)
+                _ if self.busy_poll => Some(Duration::ZERO),
+                Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
+                Turn::Watching if now > last_work + NAP => Some(NAP),
+                Turn::Watching => {
+                    std::thread::yield_now();
+                    Some(Duration::ZERO)
+                }
             };
             last_signals = now;
             self.take_signals(&mut events, wait);
+        }
+    }
+
+    fn turn(&mut self, now: Duration) -> Turn {
+        self.forwarder.exits.now = now;
+        let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
+        let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
+        if worked {
+            Turn::Worked
+        } else if unfinished || !self.queue.is_empty() || self.wire_attention != Attention::Armed {
+            Turn::Watching
+        } else {
+            Turn::Idle
         }
     }
 
@@ -327,7 +351,7 @@ impl Worker {
         for event in events.iter() {
             let now = self.now();
             match (event.token(), u16::try_from(event.token().0)) {
-                (WIRE, _) => self.wire_attention = Attention::Active(now),
+                (WIRE, _) if self.wire_attention == Attention::Armed => self.open_wire(),
                 (_, Ok(id)) => self.activate(StackId(id), now),
                 _ => {}
             }

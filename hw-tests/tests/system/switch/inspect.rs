@@ -1,0 +1,195 @@
+//! What an operator can see.
+
+use std::fs::File;
+
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketOption;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionOption;
+use pcap_file::pcapng::blocks::opt_common::CommonOption;
+use pcap_file::pcapng::{Block, PcapNgReader};
+use serde_json::{Value, json};
+
+use super::*;
+
+/// Each frame's interface and comment.
+fn read_capture(path: &str) -> Vec<(String, String)> {
+    let mut reader = PcapNgReader::new(File::open(path).unwrap()).unwrap();
+    let (mut interfaces, mut frames) = (Vec::new(), Vec::new());
+    while let Some(block) = reader.next_block() {
+        match block.unwrap().0 {
+            Block::InterfaceDescription(block) => match &block.options[0] {
+                InterfaceDescriptionOption::IfName(name) => interfaces.push(name.to_string()),
+                other => panic!("{other:?}"),
+            },
+            Block::EnhancedPacket(block) => match &block.options[0] {
+                EnhancedPacketOption::Common(CommonOption::Comment(comment)) => {
+                    frames.push((
+                        interfaces[block.interface_id as usize].clone(),
+                        comment.to_string(),
+                    ));
+                }
+                other => panic!("{other:?}"),
+            },
+            other => panic!("{other:?}"),
+        }
+    }
+    frames
+}
+
+fn start_capture(net: &Network, arguments: &str) -> Process {
+    let capture = net
+        .server
+        .start(&mut command(&format!("usnetd capture {arguments}")));
+    capture.wait_for_log("Capturing");
+    capture
+}
+
+fn has_row(table: &str, cells: &[&str]) -> bool {
+    table.lines().any(|line| {
+        cells
+            .iter()
+            .all(|cell| line.split_whitespace().any(|word| word == *cell))
+    })
+}
+
+#[test]
+fn every_report_shows_a_service_its_traffic_and_the_drops() {
+    isolated(|| {
+        let net = Network::tap().args("--kernel-port tcp:22").start();
+        std::fs::write("/proc/self/comm", "a\x1b[2J\"\nb").unwrap();
+        let (mut stack, client) = (Raw::on_udp(53), client_udp(&net, 9));
+        let _kernels =
+            std::net::TcpStream::connect(net.client.kernel_echo((CLIENT_V4, 7))).unwrap();
+        for port in [54, 53, 53] {
+            client.send_to(b"query", (SERVER_V4, port)).unwrap();
+        }
+        (stack.receive(), stack.receive());
+
+        let status = net.status();
+        let service = &status["services"][0];
+        assert_eq!(service["name"], "a\x1b[2J\"\nb");
+        assert_eq!(
+            (&service["pid"], &service["ports"]),
+            (&json!(std::process::id()), &json!(["udp:53"]))
+        );
+        assert_eq!(status["drops"]["closed_port"], 1);
+
+        let owner = format!(r#"a\u{{1b}}[2J"\nb#{}"#, service["id"]);
+        let (text, flows) = (net.cli("status"), net.cli("flows"));
+        assert!(
+            has_row(&text, &[&owner, "root", "udp:53"]) && has_row(&text, &["closed_port", "1"]),
+            "{text}"
+        );
+        assert!(has_row(&text, &["kernel", "tcp:22"]), "{text}");
+        assert!(has_row(&flows, &[&owner, "udp", "*:53", "2"]), "{flows}");
+        assert!(
+            has_row(&flows, &["kernel", "tcp", "192.0.2.2:7", "established"]),
+            "{flows}"
+        );
+        let flows: Value = serde_json::from_str(&net.cli("flows --json")).unwrap();
+        assert_eq!(flows["flows"][0]["remote"], "192.0.2.2:7");
+
+        let metrics = net.cli("metrics");
+        assert!(
+            metrics.contains("usnet_drops_total{reason=\"closed_port\"} 1\n"),
+            "{metrics}"
+        );
+        let top = net.cli("top -n 1");
+        assert!(
+            has_row(&top, &[&owner]) && has_row(&top, &["wire"]),
+            "{top}"
+        );
+        assert!(![text, metrics, top].concat().contains('\x1b'));
+    });
+}
+
+#[test]
+fn a_capture_gives_each_frames_port_and_fate() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let (mut stack, cable) = (Raw::on_udp(53), net.cable());
+        let service = net.status()["services"][0].clone();
+        let service = format!("{}#{}", service["name"].as_str().unwrap(), service["id"]);
+        let counted = start_capture(&net, "-w /run/counted --port 53 -c 4");
+        let by_host = start_capture(&net, "-w /run/by-host --host 192.0.2.9");
+
+        let stranger = [192, 0, 2, 9];
+        cable.send(&net.frame(&packet::udp((stranger, 9), (SERVER_V4, 54), b"")));
+        cable.send(&net.frame(&packet::syn((CLIENT_V4, 9), (SERVER_V4, 53))));
+        cable.send(&net.frame(&packet::udp((CLIENT_V4, 9), (SERVER_V4, 53), b"")));
+        stack.receive();
+        stack.send(&packet::udp((SERVER_V4, 53), (CLIENT_V4, 9), &[0; 1000]));
+        counted.finish();
+        let frames = read_capture("/run/counted");
+        let frames: Vec<_> = frames
+            .iter()
+            .map(|(port, fate)| (&**port, fate.split(':').next().unwrap()))
+            .collect();
+        let to_service = format!("to {service}");
+        assert_eq!(
+            frames,
+            [
+                ("wire", "dropped, closed_port"),
+                ("switch", "to wire"),
+                ("wire", &to_service),
+                (&service, "to wire")
+            ]
+        );
+
+        by_host.signal(Signal::INT);
+        by_host.finish();
+        let ports: Vec<_> = read_capture("/run/by-host")
+            .into_iter()
+            .map(|(port, _)| port)
+            .collect();
+        assert_eq!(ports, ["wire", "switch"]);
+    });
+}
+
+#[test]
+fn a_stalled_capture_holds_up_nothing() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let _echo = net.echo_service(7);
+        let before = net.daemon().resident_bytes();
+        let capture = start_capture(&net, "-w /run/stalled");
+        capture.pause();
+        check_echo(&net.client.connect((SERVER_V4, 7)), 1, 60 << 20);
+        let growth = net.daemon().resident_bytes().saturating_sub(before);
+        assert!(growth < 60 << 20, "the daemon grew by {growth} bytes");
+    });
+}
+
+#[test]
+#[ignore = "needs tcpdump"]
+fn tcpdump_reads_a_capture_from_a_pipe() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let mut pipeline = command("sh -c");
+        let pipeline = net
+            .server
+            .start(pipeline.arg("usnetd capture -w - -c 1 --port 81 | tcpdump -n -Z root -r -"));
+        pipeline.wait_for_log("Capturing");
+        net.cable()
+            .send(&net.frame(&packet::syn((CLIENT_V4, 9), (SERVER_V4, 81))));
+        pipeline.wait_for_log("IP 192.0.2.2.9 > 192.0.2.1.81: Flags [S]");
+        pipeline.finish();
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_the_operator_may_capture() {
+    isolated(|| {
+        let net = Network::tap().args("--allow-group 2000").start();
+        let member = net.server.as_user(1000, 2000);
+        assert!(
+            member
+                .output(&mut command("usnetd status"))
+                .status
+                .success()
+        );
+        let refused = member.output(&mut command("usnetd capture -w -"));
+        assert!(String::from_utf8_lossy(&refused.stderr).contains("run it as root"));
+        assert!(!refused.status.success() && refused.stdout.is_empty());
+    });
+}

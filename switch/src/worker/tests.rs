@@ -1,0 +1,199 @@
+//! A worker's turns, one at a time, on a wire that takes only what the test lets it.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+
+use usnet_channel::{MIN_PAGES, ServiceEnd};
+use usnet_matcher::{Config, Local, Place, Rule};
+use usnet_packet::{Checksum, Offload, Sum, protocol};
+
+use super::*;
+use crate::nic::{Frame, SendError, Transmitter};
+
+const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+const SHARED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const REMOTE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 9);
+
+#[derive(Default)]
+struct Line {
+    room: usize,
+    /// The source port of each frame sent.
+    senders: Vec<u16>,
+}
+
+impl Transmitter for Arc<Mutex<Line>> {
+    fn has_room(&mut self) -> bool {
+        self.lock().unwrap().room > 0
+    }
+
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
+        let mut line = self.lock().unwrap();
+        line.room -= 1;
+        line.senders
+            .push(u16::from_be_bytes([frame.head()[34], frame.head()[35]]));
+        Ok(())
+    }
+
+    fn flush(&mut self) {}
+}
+
+struct Quiet(OwnedFd);
+
+impl AsFd for Quiet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Receiver for Quiet {
+    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8], Offload)) -> usize {
+        0
+    }
+
+    fn arm(&mut self) -> bool {
+        true
+    }
+}
+
+struct Bench {
+    worker: Worker,
+    line: Arc<Mutex<Line>>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let line = Arc::<Mutex<Line>>::default();
+        let receiver = Box::new(Quiet(
+            rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap(),
+        ));
+        let queues = QueuePair {
+            receiver,
+            transmitter: Box::new(Arc::clone(&line)),
+        };
+        let waker = Arc::new(mio::Waker::new(Poll::new().unwrap().registry(), MAIL).unwrap());
+        let notifier = Notifier {
+            notices: mpsc::channel().0,
+            waker,
+        };
+        let mut matcher = Matcher::new(Config::new(MAC, [1, 2, 3, 4]));
+        matcher.set_addresses(&["192.0.2.1/24".parse().unwrap()]);
+        let (worker, _) = Worker::new(matcher, queues, notifier, Instant::now(), true).unwrap();
+        Self { worker, line }
+    }
+
+    /// A service of `user` whose id is also its UDP port.
+    fn service(&mut self, port: u16, user: u32) -> Service {
+        let (id, (end, handover)) = (StackId(port), usnet_channel::pair(8 * MIN_PAGES).unwrap());
+        let matcher = self.worker.matcher();
+        matcher.add_stack(id, user, Place::Here).unwrap();
+        matcher
+            .claim(id, Rule::listener(protocol::UDP, Local::Shared, Some(port)))
+            .unwrap();
+        self.worker
+            .attach(id, Some(user), Port::Channel(Box::new(end)))
+            .unwrap();
+        Service {
+            port,
+            end: ServiceEnd::open(handover).unwrap(),
+        }
+    }
+
+    fn turn(&mut self, room: usize, now: Duration) {
+        self.line.lock().unwrap().room = room;
+        self.worker.turn(now);
+    }
+
+    fn sent_by(&self, service: &Service) -> usize {
+        self.line
+            .lock()
+            .unwrap()
+            .senders
+            .iter()
+            .filter(|&&port| port == service.port)
+            .count()
+    }
+
+    fn lost(&self) -> u64 {
+        self.worker.drops().iter().map(|(_, _, count)| count).sum()
+    }
+}
+
+struct Service {
+    port: u16,
+    end: ServiceEnd,
+}
+
+impl Service {
+    /// Queues up to `count` empty datagrams.
+    fn send(&mut self, to: SocketAddrV4, count: usize) {
+        let mut ip = [
+            &[0x45, 0, 0, 28, 0, 0, 0, 0, 64, 17, 0, 0][..],
+            &SHARED.octets(),
+            &to.ip().octets(),
+        ]
+        .concat();
+        let checksum = Sum::of(&ip).finish();
+        ip[10..12].copy_from_slice(&checksum.to_be_bytes());
+        let udp = [self.port, to.port(), 8, 0].map(u16::to_be_bytes);
+        let frame = [&[2; 6][..], &MAC, &[8, 0], &ip, udp.as_flattened()].concat();
+        for _ in 0..count {
+            if let Some(mut buffer) = self.end.allocate(frame.len()) {
+                self.end
+                    .pool()
+                    .bytes_mut(&mut buffer)
+                    .copy_from_slice(&frame);
+                self.end
+                    .send(buffer, Offload::unsegmented(Checksum::Pending));
+            }
+        }
+        self.end.flush();
+    }
+}
+
+#[test]
+fn a_flooding_service_gets_an_equal_share_of_a_full_wire() {
+    for room in [1, 10, 100] {
+        let mut bench = Bench::new();
+        let mut services = [1, 2, 3].map(|port| bench.service(port, port.into()));
+        for _ in 0..300 {
+            services[0].send(REMOTE, 1000);
+            services[1..]
+                .iter_mut()
+                .for_each(|service| service.send(REMOTE, 50));
+            bench.turn(room, Duration::ZERO);
+        }
+        for service in &services {
+            let share = bench.sent_by(service) as f64 / (300 * room) as f64;
+            assert!(
+                (0.32..0.35).contains(&share),
+                "{share} with room for {room}"
+            );
+        }
+        assert_eq!(bench.lost(), 0, "a full wire holds senders back");
+    }
+}
+
+#[test]
+fn a_full_service_holds_up_only_its_own_user_and_only_briefly() {
+    for (user, waits) in [(1, true), (2, false)] {
+        let mut bench = Bench::new();
+        let (mut sender, _stopped) = (bench.service(1, user), bench.service(2, 1));
+        for _ in 0..20 {
+            sender.send(SocketAddrV4::new(SHARED, 2), FRAMES_PER_TURN);
+            bench.turn(1, Duration::ZERO);
+        }
+        sender.send(REMOTE, 1);
+        bench.turn(1, Duration::ZERO);
+        assert_eq!(
+            (bench.lost() == 0, bench.sent_by(&sender) == 0),
+            (waits, waits)
+        );
+
+        (0..20).for_each(|_| bench.turn(1, Duration::from_millis(20)));
+        assert_eq!(
+            (bench.lost(), bench.sent_by(&sender)),
+            (4 * FRAMES_PER_TURN as u64, 1)
+        );
+    }
+}
