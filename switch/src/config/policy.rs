@@ -120,6 +120,8 @@ pub(crate) struct Endpoint {
     pub(crate) path: PathBuf,
     /// The stack's socket. Without it, frames go to the last sender.
     pub(crate) peer: Option<PathBuf>,
+    /// Who may send to `path`, besides root. Without it, the user who starts the daemon.
+    pub(crate) uid: Option<u32>,
     pub(crate) ports: Vec<PortRule>,
     /// An address of the stack's own, in place of the shared ones.
     pub(crate) address: Option<IpAddr>,
@@ -130,6 +132,7 @@ pub(crate) struct Endpoint {
 struct EndpointEntry {
     path: PathBuf,
     peer: Option<PathBuf>,
+    user: Option<User>,
     #[serde(default, deserialize_with = "one_or_many")]
     ports: Vec<PortRule>,
     address: Option<Unicast>,
@@ -145,6 +148,7 @@ impl TryFrom<EndpointEntry> for Endpoint {
         Ok(Self {
             path: entry.path,
             peer: entry.peer,
+            uid: entry.user.map(|user| user.0),
             ports: entry.ports,
             address: entry.address.map(|address| address.0),
         })

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
@@ -15,7 +16,7 @@ use super::fabric::{AttachError, Fabric};
 use super::reservation::{self, Proof, Registrar};
 use super::{legacy, native, rules};
 use crate::config::{Grant, Quotas, Settings};
-use crate::worker::Port;
+use crate::worker::{DatagramPort, Port};
 
 /// The most clients at once, of all users together.
 const MAX_SERVICES: u16 = 16_384;
@@ -36,6 +37,8 @@ pub(crate) struct Service {
     pub(crate) name: String,
     pub(crate) line: Line,
     pub(crate) attached: bool,
+    /// Held so that it is closed here, and not by a worker.
+    datagram_port: Option<Arc<DatagramPort>>,
     /// Its rules, each with its reservation if the daemon holds that.
     pub(crate) rules: HashMap<Rule, Option<Socket>>,
     pub(crate) addresses: Vec<IpAddr>,
@@ -152,6 +155,7 @@ impl Services {
             name,
             line,
             attached: false,
+            datagram_port: None,
             rules: HashMap::new(),
             addresses: Vec::new(),
         };
@@ -180,6 +184,10 @@ impl Services {
         let user = service.who.uid;
         log::debug!("service {} is {:?}, of user {user}", id.0, service.name);
         self.apply_quota(user);
+        let datagram_port = match &port {
+            Port::Datagram(port) => Some(Arc::clone(port)),
+            _ => None,
+        };
         self.fabric
             .attach(id, user, port)
             .map_err(|error| match error {
@@ -188,9 +196,9 @@ impl Services {
                     Refusal::new(Code::Other, format!("cannot attach: {error}"))
                 }
             })?;
-        self.table
-            .entry(id)
-            .and_modify(|service| service.attached = true);
+        if let Some(service) = self.table.get_mut(&id) {
+            (service.attached, service.datagram_port) = (true, datagram_port);
+        }
         Ok(())
     }
 

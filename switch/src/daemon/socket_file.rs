@@ -9,6 +9,14 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::Error;
 
+/// Who may use a socket, besides root.
+#[derive(Clone, Copy)]
+pub(super) struct Access {
+    /// In place of this process's.
+    pub(super) user: Option<u32>,
+    pub(super) group: Option<u32>,
+}
+
 pub(super) struct SocketFile {
     path: PathBuf,
     /// Where the name is now: beside `path`, until it is published.
@@ -16,12 +24,8 @@ pub(super) struct SocketFile {
 }
 
 impl SocketFile {
-    /// Binds a non-blocking socket that this user and `group` may use.
-    pub(super) fn bind(
-        path: &Path,
-        kind: Type,
-        group: Option<u32>,
-    ) -> Result<(Self, Socket), Error> {
+    /// Binds a non-blocking socket.
+    pub(super) fn bind(path: &Path, kind: Type, access: Access) -> Result<(Self, Socket), Error> {
         let failed = |cause| Error::Socket {
             path: path.into(),
             cause,
@@ -41,18 +45,18 @@ impl SocketFile {
             current: hidden(path),
         };
         let socket = new_socket()?;
-        file.prepare(&socket, group).map_err(failed)?;
+        file.prepare(&socket, access).map_err(failed)?;
         Ok((file, socket))
     }
 
-    fn prepare(&self, socket: &Socket, group: Option<u32>) -> io::Result<()> {
+    fn prepare(&self, socket: &Socket, Access { user, group }: Access) -> io::Result<()> {
         fs::create_dir_all(self.current.parent().unwrap_or(Path::new("/")))?;
         let _ = fs::remove_file(&self.current);
         // The name takes this mode, less the umask, so it is never more open than it should be.
         rustix::fs::fchmod(socket, 0o600.into())?;
         socket.bind(&SockAddr::unix(&self.current)?)?;
+        std::os::unix::fs::chown(&self.current, user, group)?;
         if group.is_some() {
-            std::os::unix::fs::chown(&self.current, None, group)?;
             fs::set_permissions(&self.current, Permissions::from_mode(0o660))?;
         }
         Ok(())

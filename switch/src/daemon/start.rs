@@ -13,12 +13,12 @@ use usnet_tapdev::{Credentials, Tap, TapOptions};
 
 use super::fabric::Fabric;
 use super::services::Services;
-use super::socket_file::SocketFile;
+use super::socket_file::{Access, SocketFile};
 use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, endpoint, rules};
 use crate::config::{self, Settings};
 use crate::kernel::{Kernel, Plan, Takeover};
 use crate::nic::{Nic, card, tap};
-use crate::worker::Notifier;
+use crate::worker::{Notifier, Worker};
 use crate::{notify, sandbox};
 
 const BACKLOG: i32 = 4096;
@@ -40,25 +40,31 @@ impl Daemon {
 
         // The sockets come first, to find another daemon before anything is changed.
         let mut socket_files = Vec::new();
-        let mut bind = |path, kind| {
-            let (file, socket) = SocketFile::bind(path, kind, settings.allow_group)?;
+        let mut bind = |path, kind, user, group| {
+            let (file, socket) = SocketFile::bind(path, kind, Access { user, group })?;
             socket_files.push(file);
             Ok::<_, Error>(socket)
         };
-        let listener = bind(&settings.socket, Type::SEQPACKET)?;
+        let listener = bind(
+            &settings.socket,
+            Type::SEQPACKET,
+            None,
+            settings.allow_group,
+        )?;
         listener.listen(BACKLOG)?;
         let legacy = settings
             .legacy_socket
             .as_deref()
-            .map(|path| bind(path, Type::DGRAM))
+            .map(|path| bind(path, Type::DGRAM, None, settings.allow_group))
             .transpose()?;
         legacy
             .iter()
             .try_for_each(|socket| socket.set_passcred(true))?;
+        // Whoever can send to an endpoint speaks as its stack, so the group of services may not.
         let endpoints = settings
             .endpoints
             .iter()
-            .map(|endpoint| bind(&endpoint.path, Type::DGRAM));
+            .map(|endpoint| bind(&endpoint.path, Type::DGRAM, endpoint.uid, None));
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
         let (takeover, plan, nic) = open_nic(&settings, given)?;
@@ -101,6 +107,11 @@ impl Daemon {
                     cause,
                 }
             })?;
+        }
+
+        // Only now, or the first frames for an endpoint would find its port closed.
+        for worker in services.fabric.workers() {
+            worker.call(Worker::open_wire);
         }
 
         let now = Instant::now();

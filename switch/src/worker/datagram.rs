@@ -1,15 +1,19 @@
 //! A stack at the far end of a Unix datagram socket, which knows only finished frames.
 
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, SocketAddrAny};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrAny};
 use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN};
 
 use super::Loss;
 use crate::nic::Frame;
+
+/// The most descriptors that Linux lets one datagram carry.
+const SCM_MAX_FD: usize = 253;
 
 /// Where a [`DatagramPort`] sends.
 pub(crate) enum Peer {
@@ -19,6 +23,9 @@ pub(crate) enum Peer {
 }
 
 /// Both directions of such a stack's port.
+///
+/// A datagram can carry descriptors, and closing one can block for as long as its sender likes. So
+/// the port keeps them open, and the control thread must hold its last reference.
 pub(crate) struct DatagramPort {
     socket: OwnedFd,
     /// Only one worker ever takes this lock, and each frame costs it a system call anyway.
@@ -32,6 +39,7 @@ struct State {
     mac: Option<[u8; 6]>,
     whole: Box<[u8]>,
     segment: Vec<u8>,
+    strays: Vec<OwnedFd>,
 }
 
 impl DatagramPort {
@@ -42,22 +50,33 @@ impl DatagramPort {
             mac: None,
             whole: vec![0; MAX_FRAME_LEN].into(),
             segment: Vec::new(),
+            strays: Vec::new(),
         });
         Arc::new(Self { socket, state })
     }
 
     pub(super) fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (len, _, sender) =
-            rustix::net::recvfrom(&self.socket, &mut *buffer, RecvFlags::DONTWAIT)?;
-        if let Ok(mut state) = self.state.lock() {
-            state.last_sender = sender;
-            state.mac = buffer[..len].get(6..12).and_then(|mac| mac.try_into().ok());
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(SCM_MAX_FD))];
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        let parts = &mut [IoSliceMut::new(buffer)];
+        let received = rustix::net::recvmsg(&self.socket, parts, &mut rights, RecvFlags::DONTWAIT)?;
+        let mut state = self.state();
+        for message in rights.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                state.strays.extend(descriptors);
+            }
         }
-        Ok(len)
+        if !state.strays.is_empty() {
+            return Err(io::Error::other("it sent a descriptor with a frame"));
+        }
+        let frame = &buffer[..received.bytes];
+        state.mac = frame.get(6..12).and_then(|mac| mac.try_into().ok());
+        state.last_sender = received.address;
+        Ok(frame.len())
     }
 
     pub(super) fn send(&self, frame: &Frame<'_>) -> Result<(), Loss> {
-        let state = &mut *self.state.lock().map_err(|_| Loss::ServiceGone)?;
+        let state = &mut *self.state();
         let peer = match &state.peer {
             Peer::Connected => None,
             Peer::At(address) => Some(address),
@@ -87,6 +106,10 @@ impl DatagramPort {
             self.send_finished(&state.segment, peer)?;
         }
         Ok(())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn send_finished(&self, frame: &[u8], peer: Option<&SocketAddrAny>) -> Result<(), Loss> {
