@@ -1,6 +1,5 @@
 //! Memory shared with a device: its registers, and the files that it reaches by DMA.
 
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
@@ -50,7 +49,6 @@ impl Drop for Mapping {
 #[derive(Debug)]
 pub struct Memory {
     file: OwnedFd,
-    offset: u64,
     mapping: Mapping,
     access: Access,
 }
@@ -68,31 +66,23 @@ impl Memory {
             .map_err(Error::during("allocate DMA memory"))
     }
 
-    /// Part of somebody else's file, from a page boundary on, for a device to read and never write.
-    pub fn read_only(file: BorrowedFd<'_>, part: Range<usize>) -> Result<Self, Error> {
+    /// The first `len` bytes of somebody else's file, for a device to read and never write.
+    pub fn read_only(file: BorrowedFd<'_>, len: usize) -> Result<Self, Error> {
         rustix::io::fcntl_dupfd_cloexec(file, 0)
-            .and_then(|file| {
-                Self::map(
-                    file,
-                    part.start as u64,
-                    whole_pages(part.len()),
-                    Access::Read,
-                )
-            })
+            .and_then(|file| Self::map(file, whole_pages(len), Access::Read))
             .map_err(Error::during("map shared memory"))
     }
 
     fn create(len: usize, flags: MemfdFlags) -> Result<Self, Errno> {
         let file = memfd_create("usnet-dma", flags | MemfdFlags::CLOEXEC)?;
         ftruncate(&file, len as u64)?;
-        Self::map(file, 0, len, Access::ReadWrite)
+        Self::map(file, len, Access::ReadWrite)
     }
 
-    fn map(file: OwnedFd, offset: u64, len: usize, access: Access) -> Result<Self, Errno> {
+    fn map(file: OwnedFd, len: usize, access: Access) -> Result<Self, Errno> {
         Ok(Self {
-            mapping: Mapping::new(file.as_fd(), offset, len, access)?,
+            mapping: Mapping::new(file.as_fd(), 0, len, access)?,
             file,
-            offset,
             access,
         })
     }
@@ -107,11 +97,6 @@ impl Memory {
     #[inline]
     pub fn size(&self) -> usize {
         self.mapping.len
-    }
-
-    /// Where in its file it starts.
-    pub fn file_offset(&self) -> u64 {
-        self.offset
     }
 
     pub(crate) fn access(&self) -> Access {

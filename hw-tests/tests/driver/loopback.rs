@@ -237,14 +237,9 @@ fn segmentation(port: &mut Loopback) -> Result<()> {
 }
 
 fn foreign_payload(port: &mut Loopback) -> Result<()> {
-    let contents = pattern(4, 3 << 16);
+    let contents = pattern(4, 1 << 17);
     let file = frames::shared_file(&contents);
-    let memory = ForeignMemory::map(
-        port.device.dma_space(),
-        file.as_fd(),
-        1 << 16..contents.len(),
-    )?;
-    let contents = &contents[1 << 16..];
+    let memory = ForeignMemory::map(port.device.dma_space(), file.as_fd(), contents.len())?;
     let ranges = [70_001..110_000, 5..4000];
     let payload = ranges.clone().map(|range| &contents[range]).concat();
 

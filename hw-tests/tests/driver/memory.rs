@@ -17,7 +17,7 @@ use crate::frames::{pattern, raw, shared_file};
 fn borrow(bench: &Bench, len: usize) -> Result<ForeignMemory, Error> {
     let file = shared_file(&pattern(0, 4096));
     file.set_len(len as u64).unwrap();
-    ForeignMemory::map(bench.slot.dma_space(), file.as_fd(), 0..len)
+    ForeignMemory::map(bench.slot.dma_space(), file.as_fd(), len)
 }
 
 #[test]

@@ -143,8 +143,7 @@ impl Iommu for SharedIommu {
         };
         let len = memory.size() as u64;
         for card in &self.cards {
-            if let Err(refusal) = card.map(memory.as_fd(), memory.file_offset(), iova, len, access)
-            {
+            if let Err(refusal) = card.map(memory.as_fd(), 0, iova, len, access) {
                 self.unmap(iova, len)?;
                 return Err(refusal.into());
             }

@@ -223,8 +223,8 @@ impl fmt::Debug for Packet {
 pub struct ForeignMemory(Arc<DmaRegion>);
 
 impl ForeignMemory {
-    /// Maps and pins `part` of a memory file, from a page boundary on. Ranges count from there.
-    pub fn map(space: &DmaSpace, file: BorrowedFd<'_>, part: Range<usize>) -> Result<Self, Error> {
-        Ok(Self(Arc::new(space.map(Memory::read_only(file, part)?)?)))
+    /// Maps and pins the first `len` bytes of a memory file.
+    pub fn map(space: &DmaSpace, file: BorrowedFd<'_>, len: usize) -> Result<Self, Error> {
+        Ok(Self(Arc::new(space.map(Memory::read_only(file, len)?)?)))
     }
 }
