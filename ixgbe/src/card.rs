@@ -4,6 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use usnet_vfio::DmaSpace;
+
 use crate::bus::Bus;
 use crate::link::Phy;
 use crate::queue::{Interrupt, Port, QueueControl};
@@ -31,6 +33,7 @@ pub struct Card {
     queues: Vec<QueueControl>,
     events: Interrupt,
     next_revival: Instant,
+    failed_at: Option<Instant>,
 }
 
 impl Card {
@@ -66,6 +69,7 @@ impl Card {
             queues: controls,
             events: Interrupt::new()?,
             next_revival: bus.now(),
+            failed_at: None,
             bus,
         };
         card.bring_up()?;
@@ -83,9 +87,19 @@ impl Card {
         self.mac
     }
 
+    /// The memory that it can reach, for more pools and for foreign memory.
+    pub fn dma_space(&self) -> &DmaSpace {
+        self.bus.device.dma_space()
+    }
+
     /// The link as of the last [`Self::upkeep`].
     pub fn link(&self) -> Link {
         self.link
+    }
+
+    /// For how long the link has been [`Link::Failed`], if it is.
+    pub fn failed_for(&self) -> Option<Duration> {
+        self.failed_at.map(|at| self.bus.now() - at)
     }
 
     /// The totals as of the last [`Self::upkeep`].
@@ -133,6 +147,8 @@ impl Card {
         };
         if outcome.is_err() {
             self.fail();
+        } else if self.link != Link::Failed {
+            self.failed_at = None;
         }
         self.port.collect_drops(&mut self.stats);
         outcome
@@ -231,6 +247,7 @@ impl Card {
 
     fn fail(&mut self) {
         self.set_link(Link::Failed);
+        self.failed_at.get_or_insert(self.bus.now());
         self.next_revival = self.bus.now() + REVIVAL_INTERVAL;
         self.queues.iter().for_each(QueueControl::pause);
         self.cut_off();

@@ -17,7 +17,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use usnet_ixgbe::{Device, Error};
@@ -31,6 +31,7 @@ pub struct Slot {
     dma: DmaSpace,
     clock: model::Clock,
     epoch: Instant,
+    brake: Mutex<()>,
 }
 
 impl Slot {
@@ -62,6 +63,7 @@ impl Slot {
             dma: dma.clone(),
             clock: spec.clock,
             epoch: Instant::now(),
+            brake: Mutex::default(),
         });
         Ok(slots.map(Arc::new).collect())
     }
@@ -69,6 +71,11 @@ impl Slot {
     /// The card, for its cable and its faults.
     pub fn card(&self) -> &model::Card {
         &self.card
+    }
+
+    /// Makes the driver's next delay last until the result is dropped, to show what goes on without it.
+    pub fn hold_delays(&self) -> impl Drop {
+        self.brake.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -119,6 +126,7 @@ impl Device for Slot {
     }
 
     fn sleep(&self, duration: Duration) {
+        drop(self.hold_delays());
         self.clock.sleep(duration);
     }
 }

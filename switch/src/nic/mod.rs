@@ -1,6 +1,6 @@
 //! What the switch needs of a network card, whatever kind it is.
 
-pub(crate) mod card;
+pub mod card;
 pub(crate) mod tap;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -54,8 +54,8 @@ pub trait Transmitter: Send {
     /// Gives the tags of the frames sent in place that the card no longer reads.
     fn released(&mut self, _each: &mut dyn FnMut(usize)) {}
 
-    /// Starts on the frames queued so far.
-    fn flush(&mut self);
+    /// Starts on the frames queued so far, and tells whether some must wait for another call.
+    fn flush(&mut self) -> bool;
 }
 
 /// The part of a card that the control thread talks to. No method blocks.

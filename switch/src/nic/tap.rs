@@ -184,7 +184,9 @@ impl Transmitter for TapWriter {
         })
     }
 
-    fn flush(&mut self) {}
+    fn flush(&mut self) -> bool {
+        false
+    }
 }
 
 /// Copies the headers of `frame` with the start of the checksum in them, as the kernel expects.

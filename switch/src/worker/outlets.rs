@@ -237,11 +237,11 @@ impl Outlets {
                 }
             }
         }
-        if std::mem::take(&mut self.wire_needs_flush) {
-            self.wire.flush();
-        }
+        self.wire_needs_flush = self.wire_needs_flush && self.wire.flush();
         self.couriers
             .iter_mut()
-            .fold(false, |left, courier| courier.flush() | left)
+            .fold(self.wire_needs_flush, |left, courier| {
+                courier.flush() | left
+            })
     }
 }

@@ -35,7 +35,9 @@ impl Transmitter for Arc<Mutex<Line>> {
         Ok(())
     }
 
-    fn flush(&mut self) {}
+    fn flush(&mut self) -> bool {
+        false
+    }
 }
 
 struct Quiet(OwnedFd);

@@ -185,7 +185,9 @@ impl Transmitter for Sink {
         Ok(())
     }
 
-    fn flush(&mut self) {}
+    fn flush(&mut self) -> bool {
+        false
+    }
 }
 
 impl Control for Sink {

@@ -1,11 +1,13 @@
 //! The thread that does the card's slow work, so that nothing else ever waits for it.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use usnet_ixgbe::{Card, Config, Link, Stats};
+use usnet_ixgbe::{Card, Config, ForeignMemory, Link, Stats};
+use usnet_vfio::DmaSpace;
 
 use super::background::{Alarm, Background};
 use super::cable::Cable;
@@ -16,6 +18,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Keeper {
     description: String,
+    dma: DmaSpace,
+    sent_in_place: Arc<AtomicU64>,
+    was_refused: bool,
     notes: Arc<Mutex<Notes>>,
     thread: Background,
     cable: Option<Cable>,
@@ -30,7 +35,12 @@ struct Notes {
 }
 
 impl Keeper {
-    pub(super) fn spawn(card: Card, description: String, cable: Option<Cable>) -> io::Result<Self> {
+    pub(super) fn spawn(
+        card: Card,
+        description: String,
+        sent_in_place: Arc<AtomicU64>,
+        cable: Option<Cable>,
+    ) -> io::Result<Self> {
         let notes = Arc::new(Mutex::new(Notes {
             link: card.link(),
             stats: card.stats(),
@@ -40,6 +50,9 @@ impl Keeper {
         let theirs = Arc::clone(&notes);
         Ok(Self {
             description,
+            dma: card.dma_space().clone(),
+            sent_in_place,
+            was_refused: false,
             notes,
             thread: Background::spawn("keeper", move |alarm| keep(card, &theirs, alarm))?,
             cable,
@@ -60,6 +73,8 @@ impl Control for Keeper {
             counters: notes.stats.named().collect(),
         };
         drop(notes);
+        let in_place = self.sent_in_place.load(Ordering::Relaxed);
+        status.counters.push(("tx_in_place", in_place));
         if let Some(cable) = &self.cable {
             status.counters.push(("rules_broken", cable.violations()));
             if cable.is_cut() {
@@ -77,26 +92,35 @@ impl Control for Keeper {
         lock(&self.notes).new_mtu = Some(supported);
         self.thread.wake();
     }
+
+    fn map_pool(&mut self, file: BorrowedFd<'_>, len: usize) -> Option<ForeignMemory> {
+        let mapped = ForeignMemory::map(&self.dma, file, len);
+        if let Err(error) = &mapped
+            && !self.was_refused
+        {
+            log::warn!("copying a service's payloads, as the card cannot read them: {error}");
+        }
+        self.was_refused = mapped.is_err();
+        mapped.ok()
+    }
 }
 
 fn keep(mut card: Card, notes: &Mutex<Notes>, alarm: &Alarm) {
-    let mut failed_at = None;
     while alarm.sleep(&[card.as_fd()], Some(Card::UPKEEP_INTERVAL)) {
         let new_mtu = lock(notes).new_mtu.take();
         if let Some(Err(error)) = new_mtu.map(|mtu| card.set_mtu(mtu)) {
             log::warn!("{error}");
         }
 
-        let mut failure = None;
-        match (card.upkeep(), failed_at) {
+        let failed_for = card.failed_for();
+        let failure = match (card.upkeep(), failed_for) {
             (Err(error), None) => {
                 log::error!("the card has failed: {error}");
-                failed_at = Some(Instant::now());
+                None
             }
-            (Err(error), Some(at)) if at.elapsed() >= PATIENCE => failure = Some(error.to_string()),
-            _ if card.link() != Link::Failed => failed_at = None,
-            _ => {}
-        }
+            (Err(error), Some(time)) if time >= PATIENCE => Some(error.to_string()),
+            _ => None,
+        };
 
         let mut notes = lock(notes);
         (notes.link, notes.stats) = (card.link(), card.stats());

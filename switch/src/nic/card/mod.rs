@@ -4,7 +4,10 @@ mod background;
 mod cable;
 mod keeper;
 mod receiver;
+#[cfg(test)]
+mod tests;
 mod transmitter;
+mod work;
 
 use std::io;
 use std::sync::Arc;
@@ -23,13 +26,17 @@ use super::{Nic, QueuePair};
 
 /// Why a card could not be opened.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
+pub enum Error {
+    /// VFIO does not give it to this process.
     #[error("{0}; `usnetd doctor` checks the card and the machine")]
     Open(usnet_ixgbe::Error),
+    /// It does not start.
     #[error(transparent)]
     Driver(#[from] usnet_ixgbe::Error),
+    /// The software card's interface cannot be made.
     #[error(transparent)]
     Cable(#[from] usnet_tapdev::Error),
+    /// A thread or descriptor cannot be had.
     #[error("cannot start the card: {0}")]
     System(#[from] io::Error),
 }
@@ -45,7 +52,11 @@ pub(crate) fn open_model(name: &str, workers: usize, mtu: u16) -> Result<Nic, Er
     // With no module to read bit by bit, it starts in a fraction of the time.
     let mut spec = model::Spec::new(model::Kind::Backplane);
     spec.mac = super::tap::mac_for(name);
-    let slot = Slot::new(spec)?;
+    open_slot(Slot::new(spec)?, name, workers, mtu)
+}
+
+/// Starts the software card in `slot`, through which a test can make things go wrong with it.
+pub fn open_slot(slot: Arc<Slot>, name: &str, workers: usize, mtu: u16) -> Result<Nic, Error> {
     let tap = Tap::open(name, TapOptions::default())?;
     let cable = Cable::spawn(slot.card().clone(), tap)?;
     let place = format!("in software, cabled to {name}");
@@ -65,17 +76,22 @@ fn start(
     getrandom(&mut config.rss_key, GetRandomFlags::empty()).map_err(io::Error::from)?;
     let (card, queues) = Card::start(device, &config)?;
 
+    let in_place = Arc::default();
     let queues = queues.into_iter().map(|mut queue| {
         let for_receiving = queue.pool.split_off(CardReceiver::PAGES);
         QueuePair {
             receiver: Box::new(CardReceiver::new(queue.rx, for_receiving)),
-            transmitter: Box::new(CardTransmitter::new(queue.tx, queue.pool)),
+            transmitter: Box::new(CardTransmitter::new(
+                queue.tx,
+                queue.pool,
+                Arc::clone(&in_place),
+            )),
         }
     });
     let description = format!("{} {place}", card.model());
     Ok(Nic {
         mac: card.mac(),
         queues: queues.collect(),
-        control: Box::new(Keeper::spawn(card, description, cable)?),
+        control: Box::new(Keeper::spawn(card, description, in_place, cable)?),
     })
 }

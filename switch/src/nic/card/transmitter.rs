@@ -1,8 +1,13 @@
 //! Puts a worker's frames on a card's transmit queue, with the card doing what it can of the work.
 
-use usnet_ixgbe::{IpVersion, Packet, Pool, Transport, TxOffload, TxQueue};
-use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use usnet_channel::Sent;
+use usnet_ixgbe::{ForeignMemory, Packet, Pool, TxQueue};
+use usnet_packet::{Layout, Segment};
+
+use super::work::{Work, unfinished_layout};
 use crate::nic::{Frame, SendError, Transmitter};
 
 pub(super) struct CardTransmitter {
@@ -12,20 +17,34 @@ pub(super) struct CardTransmitter {
     batch: Vec<Packet>,
     /// No fewer than the descriptors that they will take.
     batch_descriptors: usize,
+    uncut: Option<Uncut>,
+    sent_in_place: Arc<AtomicU64>,
+}
+
+/// A frame with segments smaller, or headers longer, than the card takes. It can make more
+/// segments than the ring holds, so it is cut as room appears.
+struct Uncut {
+    bytes: Vec<u8>,
+    layout: Layout,
+    segment_size: u16,
+    segments_done: usize,
 }
 
 impl CardTransmitter {
-    pub(super) fn new(queue: TxQueue, pool: Pool) -> Self {
+    pub(super) fn new(queue: TxQueue, pool: Pool, sent_in_place: Arc<AtomicU64>) -> Self {
         Self {
             batch: Vec::with_capacity(queue.room()),
             batch_descriptors: 0,
+            uncut: None,
             queue,
             pool,
+            sent_in_place,
         }
     }
 
     fn fits_any_frame(&self) -> bool {
-        self.batch_descriptors + TxQueue::MAX_DESCRIPTORS <= self.queue.room()
+        self.uncut.is_none()
+            && self.batch_descriptors + TxQueue::MAX_DESCRIPTORS <= self.queue.room()
     }
 
     /// A packet with the first `len` bytes of `frame`.
@@ -37,34 +56,64 @@ impl CardTransmitter {
         Ok(packet)
     }
 
+    /// A packet with the checked copy of the frame's head, and the rest where it lies in `memory`.
+    fn borrow(&mut self, sent: &Sent<'_>, memory: &ForeignMemory, tag: usize) -> Option<Packet> {
+        let frame = Frame::shared(sent, sent.offload());
+        let work = match unfinished_layout(&frame).ok()? {
+            Some(layout) if layout.payload_offset() > sent.head().len() => return None,
+            Some(layout) => Some(Work::of(layout, sent.offload().segment_size)?),
+            None => None,
+        };
+        let mut packet = self.pool.copy_of(sent.head())?;
+        if let Some(work) = work {
+            work.request(&mut packet);
+        }
+        packet
+            .attach(memory, sent.rest_in_file(), tag as u64)
+            .then_some(packet)
+    }
+
     fn stage(&mut self, packet: Packet) {
         self.batch_descriptors += packet.descriptors();
         self.batch.push(packet);
     }
 
-    /// For segments smaller, or headers longer, than the card takes.
-    fn segment(&mut self, frame: &Frame<'_>, layout: Layout) -> Result<(), SendError> {
+    /// Stages as many segments of the uncut frame as fit.
+    fn cut(&mut self) {
+        let Some(mut uncut) = self.uncut.take() else {
+            return;
+        };
+        let mut segments = (uncut.layout)
+            .segments(&uncut.bytes, uncut.segment_size)
+            .skip(uncut.segments_done);
+        let is_finished = segments.all(|segment| {
+            let is_staged =
+                self.fits_any_frame() && self.stage_segment(&segment, &uncut.bytes, uncut.layout);
+            uncut.segments_done += usize::from(is_staged);
+            is_staged
+        });
+        drop(segments);
+        self.uncut = (!is_finished).then_some(uncut);
+    }
+
+    fn stage_segment(&mut self, segment: &Segment<'_>, whole: &[u8], layout: Layout) -> bool {
         let headers = layout.payload_offset();
-        for segment in layout.segments(frame.head(), frame.offload().segment_size) {
-            let len = headers + segment.payload().len();
-            let mut packet = self.pool.take(len).ok_or(SendError::Full)?;
-            let (head, payload) = packet
-                .split_at_mut_checked(headers)
-                .ok_or(SendError::Invalid)?;
-            let layout = segment.write_header(head);
-            let mut from = segment.payload().start;
-            frame.copy_to(from, payload);
-            from += payload.len();
-            for page in packet.pages_mut().skip(1) {
-                frame.copy_to(from, page);
-                from += page.len();
-            }
-            Work::of(layout, 0)
-                .ok_or(SendError::Invalid)?
-                .request(&mut packet);
-            self.stage(packet);
+        let source = &whole[segment.payload().start - headers..segment.payload().end];
+        // What precedes the payload is overwritten by the headers.
+        let Some(mut packet) = self.pool.copy_of(source) else {
+            return false;
+        };
+        let layout = segment.write_header(&mut packet);
+        if let Some(work) = Work::of(layout, 0) {
+            work.request(&mut packet);
         }
-        Ok(())
+        self.stage(packet);
+        true
+    }
+
+    fn send_batch(&mut self) {
+        self.queue.send(&mut self.pool, &mut self.batch);
+        self.batch_descriptors = self.batch.iter().map(Packet::descriptors).sum();
     }
 }
 
@@ -94,71 +143,48 @@ impl Transmitter for CardTransmitter {
                 self.stage(packet);
                 Ok(())
             }
-            None if layout.protocol() == protocol::TCP && frame.offload().segment_size != 0 => {
-                self.segment(frame, layout)
+            None if Work::of(layout, 0).is_some() => {
+                let mut bytes = vec![0; layout.frame_len()];
+                frame.copy_to(0, &mut bytes);
+                self.uncut = Some(Uncut {
+                    bytes,
+                    layout,
+                    segment_size: frame.offload().segment_size,
+                    segments_done: 0,
+                });
+                self.cut();
+                Ok(())
             }
             None => Err(SendError::Invalid),
         }
     }
 
-    fn flush(&mut self) {
-        self.queue.send(&mut self.pool, &mut self.batch);
-        self.batch_descriptors = self.batch.iter().map(Packet::descriptors).sum();
-    }
-}
-
-/// The layout of a frame that needs more than copying.
-fn unfinished_layout(frame: &Frame<'_>) -> Result<Option<Layout>, SendError> {
-    let Offload {
-        checksum,
-        segment_size,
-    } = frame.offload();
-    (checksum == Checksum::Pending || segment_size != 0)
-        .then(|| Layout::parse(frame.head(), frame.len()).map_err(|_| SendError::Invalid))
-        .transpose()
-}
-
-/// What the card is to do to one frame.
-struct Work {
-    layout: Layout,
-    offload: TxOffload,
-}
-
-impl Work {
-    /// `None` if the card cannot do it.
-    fn of(layout: Layout, segment_size: u16) -> Option<Self> {
-        let payload_len = layout.frame_len() - layout.payload_offset();
-        let transport = match layout.protocol() {
-            _ if layout.is_fragment() => return None,
-            protocol::TCP if segment_size != 0 && payload_len > segment_size.into() => {
-                let header_len = layout.payload_offset() - layout.transport_offset();
-                Transport::TcpSegments {
-                    header_len: header_len.try_into().ok()?,
-                    segment_size,
-                }
-            }
-            protocol::TCP => Transport::Tcp,
-            protocol::UDP => Transport::Udp,
-            _ => return None,
-        };
-        let offload = TxOffload {
-            ethernet_len: ETHERNET_LEN.try_into().ok()?,
-            ip_len: (layout.transport_offset() - ETHERNET_LEN).try_into().ok()?,
-            ip: match layout.version() {
-                usnet_packet::IpVersion::V4 => IpVersion::V4,
-                usnet_packet::IpVersion::V6 => IpVersion::V6,
-            },
-            transport,
-        };
-        (offload.is_possible(layout.frame_len())).then_some(Self { layout, offload })
-    }
-
-    /// Seeds the checksum in the packet's own copy of the headers.
-    fn request(&self, packet: &mut Packet) {
-        match self.offload.transport {
-            Transport::TcpSegments { .. } => self.layout.prepare_segmentation_offload(packet),
-            _ => self.layout.prepare_checksum_offload(packet),
+    fn send_in_place(&mut self, sent: &Sent<'_>, memory: &ForeignMemory, tag: usize) -> bool {
+        if self.queue.is_link_up()
+            && self.has_room()
+            && let Some(packet) = self.borrow(sent, memory, tag)
+        {
+            self.stage(packet);
+            self.sent_in_place.fetch_add(1, Ordering::Relaxed);
+            return true;
         }
-        packet.set_offload(self.offload);
+        false
+    }
+
+    fn released(&mut self, each: &mut dyn FnMut(usize)) {
+        self.queue.reclaim(&mut self.pool);
+        self.pool
+            .released_tags()
+            .flat_map(usize::try_from)
+            .for_each(each);
+    }
+
+    fn flush(&mut self) -> bool {
+        self.send_batch();
+        if self.uncut.is_some() {
+            self.cut();
+            self.send_batch();
+        }
+        !self.batch.is_empty() || self.uncut.is_some()
     }
 }

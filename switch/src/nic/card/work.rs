@@ -1,0 +1,62 @@
+//! Turns the checksums and segmentation that a stack left undone into requests to the card.
+
+use usnet_ixgbe::{IpVersion, Packet, Transport, TxOffload};
+use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
+
+use crate::nic::{Frame, SendError};
+
+/// The layout of a frame that needs more than copying.
+pub(super) fn unfinished_layout(frame: &Frame<'_>) -> Result<Option<Layout>, SendError> {
+    let Offload {
+        checksum,
+        segment_size,
+    } = frame.offload();
+    (checksum == Checksum::Pending || segment_size != 0)
+        .then(|| Layout::parse(frame.head(), frame.len()).map_err(|_| SendError::Invalid))
+        .transpose()
+}
+
+/// What the card is to do to one frame.
+pub(super) struct Work {
+    layout: Layout,
+    offload: TxOffload,
+}
+
+impl Work {
+    /// `None` if the card cannot do it.
+    pub(super) fn of(layout: Layout, segment_size: u16) -> Option<Self> {
+        let payload_len = layout.frame_len() - layout.payload_offset();
+        let transport = match layout.protocol() {
+            _ if layout.is_fragment() => return None,
+            protocol::TCP if segment_size != 0 && payload_len > segment_size.into() => {
+                let header_len = layout.payload_offset() - layout.transport_offset();
+                Transport::TcpSegments {
+                    header_len: header_len.try_into().ok()?,
+                    segment_size,
+                }
+            }
+            protocol::TCP => Transport::Tcp,
+            protocol::UDP => Transport::Udp,
+            _ => return None,
+        };
+        let offload = TxOffload {
+            ethernet_len: ETHERNET_LEN.try_into().ok()?,
+            ip_len: (layout.transport_offset() - ETHERNET_LEN).try_into().ok()?,
+            ip: match layout.version() {
+                usnet_packet::IpVersion::V4 => IpVersion::V4,
+                usnet_packet::IpVersion::V6 => IpVersion::V6,
+            },
+            transport,
+        };
+        (offload.is_possible(layout.frame_len())).then_some(Self { layout, offload })
+    }
+
+    /// Seeds the checksum in the packet's own copy of the headers.
+    pub(super) fn request(&self, packet: &mut Packet) {
+        match self.offload.transport {
+            Transport::TcpSegments { .. } => self.layout.prepare_segmentation_offload(packet),
+            _ => self.layout.prepare_checksum_offload(packet),
+        }
+        packet.set_offload(self.offload);
+    }
+}
