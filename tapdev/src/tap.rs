@@ -3,7 +3,9 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::retry_on_intr;
 use usnet_packet::Offload;
 
 use crate::error::Context;
@@ -100,6 +102,15 @@ impl Tap {
     /// Tells the kernel whether the cable is plugged in. A macvtap follows its card instead.
     pub fn set_carrier(&self, on: bool) -> Result<()> {
         sys::set_carrier(self.as_fd(), on).doing(format_args!("set the carrier of {}", self.name))
+    }
+
+    /// Whether the interface is up, in whichever network namespace it is now.
+    pub fn is_up(&self) -> bool {
+        // Linux calls a TAP device writable only while it is up.
+        let mut watched = [PollFd::new(&self.fd, PollFlags::OUT)];
+        let at_once = Timespec::default();
+        retry_on_intr(|| poll(&mut watched, Some(&at_once))).is_ok()
+            && watched[0].revents().contains(PollFlags::OUT)
     }
 
     /// Decides whether the interface outlives its last descriptor.

@@ -1,7 +1,9 @@
 //! The software card's cable: a TAP interface, and a thread that carries frames between the two.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use usnet_ixgbe_slot::model;
 use usnet_packet::MAX_FRAME_LEN;
@@ -14,14 +16,34 @@ const BUDGET: usize = 64;
 
 pub(super) struct Cable {
     card: model::Card,
+    tap: Arc<Tap>,
+    is_plugged: Cell<bool>,
     thread: Background,
 }
 
 impl Cable {
     pub(super) fn spawn(card: model::Card, tap: Tap) -> io::Result<Self> {
-        let theirs = card.clone();
-        let thread = Background::spawn("cable", move |alarm| carry(&theirs, &tap, alarm))?;
-        Ok(Self { card, thread })
+        let tap = Arc::new(tap);
+        let ends = (card.clone(), Arc::clone(&tap));
+        let thread = Background::spawn("cable", move |alarm| carry(&ends.0, &ends.1, alarm))?;
+        let cable = Self {
+            card,
+            tap,
+            is_plugged: Cell::new(true),
+            thread,
+        };
+        cable.follow_far_end();
+        Ok(cable)
+    }
+
+    /// Gives the card a link partner for as long as the interface is up. No event says when it
+    /// goes down, so call this now and then.
+    pub(super) fn follow_far_end(&self) {
+        let is_up = self.tap.is_up();
+        if self.is_plugged.replace(is_up) != is_up {
+            self.card.set_partner(is_up.then_some(model::Speed::G10));
+            self.thread.wake();
+        }
     }
 
     /// Whether the interface has been deleted.

@@ -76,6 +76,7 @@ impl Control for Keeper {
         let in_place = self.sent_in_place.load(Ordering::Relaxed);
         status.counters.push(("tx_in_place", in_place));
         if let Some(cable) = &self.cable {
+            cable.follow_far_end();
             status.counters.push(("rules_broken", cable.violations()));
             if cable.is_cut() {
                 status.failure = Some("its cable's interface was deleted".into());
