@@ -296,6 +296,10 @@ impl Daemon {
             Ok(settings) => settings,
             Err(error) => return log::error!("the old settings stay in force: {error}"),
         };
+        // A connection on which the kernel has not spoken yet has no flow to outlive its rule.
+        if let Err(error) = self.services.fabric.refresh_kernel_flows() {
+            log::warn!("{error}");
+        }
         let exposed = rules::for_kernel(&settings.kernel_ports);
         match self
             .services
