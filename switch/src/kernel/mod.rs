@@ -196,6 +196,7 @@ impl Kernel {
 
     fn look(&mut self, now: Instant) -> Result<bool, Error> {
         let mut view = self.read_view()?;
+        self.plan.note_link_local(&view);
         if !self.plan.fixes(&view, self.mac).is_empty() {
             if self.repairs.allows(now) {
                 self.repair(&view, now);

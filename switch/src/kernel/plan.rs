@@ -25,6 +25,8 @@ pub(crate) struct Plan {
     pub(super) interface: String,
     pub(super) remove_on_exit: bool,
     addresses: Vec<IpNet>,
+    /// The last that Linux made. It makes none in place of one that is deleted.
+    link_local: Option<Address>,
     /// One per destination, those on the link first.
     routes: Vec<Route>,
 }
@@ -44,6 +46,7 @@ impl Plan {
             interface: settings.interface.clone(),
             remove_on_exit: settings.cleanup_on_exit || matches!(settings.nic, Nic::Macvtap(_)),
             addresses: settings.addresses.clone(),
+            link_local: None,
             routes: Vec::new(),
         };
         let inherited = match former {
@@ -109,6 +112,15 @@ impl Plan {
         )
     }
 
+    /// Remembers the link-local address, without which planned IPv6 addresses stop working:
+    /// routers and snooping switches heed only solicitations and reports that come from one.
+    pub(super) fn note_link_local(&mut self, view: &View) {
+        let has_ipv6 = self.addresses.iter().any(|net| net.addr().is_ipv6());
+        if let Some(address) = view.link_local().filter(|found| has_ipv6 && found.usable) {
+            self.link_local = Some(address);
+        }
+    }
+
     /// What must be done, in order, for `view` to be as planned.
     pub(super) fn fixes(&self, view: &View, mac: Mac) -> Vec<Fix> {
         let link = &view.link;
@@ -123,6 +135,10 @@ impl Plan {
         };
         let missing = self.addresses.iter().filter(|net| !present(net.addr()));
         fixes.extend(missing.copied().map(Fix::Address));
+        // An interface that comes up gets a new one.
+        if link.up && link.carrier && view.link_local().is_none() {
+            fixes.extend(self.link_local.map(Fix::LinkLocal));
+        }
         let losing = self.routes.iter().filter(|route| !wins(view, route));
         fixes.extend(losing.copied().map(Fix::Route));
         fixes
@@ -148,6 +164,7 @@ pub(super) enum Fix {
     Mtu,
     Up,
     Address(IpNet),
+    LinkLocal(Address),
     Route(Route),
 }
 
@@ -160,6 +177,10 @@ impl Fix {
             Self::Address(net) => {
                 let mut address = Address::new(index, net);
                 address.protocol = MARK;
+                netlink.add_address(&address)
+            }
+            Self::LinkLocal(mut address) => {
+                address.link = index;
                 netlink.add_address(&address)
             }
             Self::Route(mut route) => {
@@ -179,6 +200,7 @@ impl fmt::Display for Fix {
             Self::Mtu => write!(f, "an MTU of at most {MAX_MTU}"),
             Self::Up => f.write_str("the state up"),
             Self::Address(net) => write!(f, "the address {net}"),
+            Self::LinkLocal(address) => write!(f, "the address {}", address.net),
             Self::Route(route) => write!(f, "the route to {route}"),
         }
     }

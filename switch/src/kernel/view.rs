@@ -31,6 +31,11 @@ impl View {
         route.link == Some(self.link.index)
     }
 
+    pub(super) fn link_local(&self) -> Option<Address> {
+        let mut addresses = self.addresses.iter().copied();
+        addresses.find(|address| is_link_local(address.net.addr()))
+    }
+
     /// Deletes those of the daemon's own addresses and routes that the predicates pick.
     pub(super) fn remove_ours(
         &self,
