@@ -1,6 +1,5 @@
 //! Odd frames, full rings and counters.
 
-
 use usnet_ixgbe::{IpVersion, Queue, Transport, TxOffload};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::Kind;

@@ -1,4 +1,5 @@
 //! The whole system against the real Linux stack, in one binary because linking is slow.
 
+mod host;
 mod switch;
 mod test_network;
