@@ -172,7 +172,7 @@ impl Engine {
             Input::Tcp(layout) => {
                 let segment = &frame[layout.transport_offset()..layout.frame_len()];
                 let (from, to) = (layout.source(frame), layout.destination(frame));
-                self.tcp.receive(self.ip.now, from, to, &[segment]);
+                self.tcp.receive(self.ip.now, from, to, segment);
             }
             Input::Udp(layout) => {
                 let wake = |slot: usize| self.slots[slot].waiters.readers.wake(&mut self.woken);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pair::Pair;
 use usnet_tcp::{Config, ConnectionId};
 
-const ROUNDS: u32 = 10_000;
+const ROUNDS: u32 = 1000;
 
 fn request(pair: &mut Pair, ids: [ConnectionId; 2]) {
     pair.transfer(ids, 0, &mut [0; 64]);
@@ -31,6 +31,16 @@ fn main() {
     let ids = pair.connect(0);
     match workload.as_str() {
         "request" => measured(&mut |_| request(&mut pair, ids)),
+        "requests-100" | "requests-10k" => {
+            let count = if workload == "requests-100" {
+                100
+            } else {
+                10_000
+            };
+            let all: Vec<_> = (1..=count).map(|number| pair.connect(number)).collect();
+            (all.iter().cycle().take(3 * all.len())).for_each(|&ids| request(&mut pair, ids));
+            measured(&mut |round| request(&mut pair, all[(round % count) as usize]));
+        }
         "request-among-idle" => {
             for number in 1..=10_000 {
                 pair.connect(number);
@@ -50,6 +60,8 @@ fn main() {
                 pair.rest(Duration::from_millis(1));
             });
         }
-        _ => println!("workloads: request, request-among-idle, connect, bulk, bulk-1500"),
+        _ => {
+            println!("workloads: request[-among-idle], requests-{{100,10k}}, connect, bulk[-1500]")
+        }
     }
 }

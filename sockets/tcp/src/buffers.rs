@@ -149,11 +149,16 @@ impl Pool {
     }
 
     /// Gives the kernel the pages of buffers that nobody has wanted lately.
+    #[inline]
     pub(crate) fn trim(&mut self, now: Micros) {
         self.now = now;
-        if now < self.deadline() {
-            return;
+        if now >= self.deadline() {
+            self.release_stale(now);
         }
+    }
+
+    #[cold]
+    fn release_stale(&mut self, now: Micros) {
         // Taking those that are half-way to their deadline too saves a wake-up for each.
         let stale = (self.warm).partition_point(|(_, since)| since + KEEP_WARM / 2 <= now);
         for (mut buffer, _) in self.warm.drain(..stale.min(TRIM_BATCH)) {

@@ -1,6 +1,6 @@
 //! smoltcp as the engine of one connection: its state machine, reassembly and receive buffer.
 //!
-//! The engine hears every segment that carries data or changes the state, on a private link with
+//! The engine hears the segments that change the state or come out of order, on a private link with
 //! fixed addresses. It is given no data to send, so of our own sequence space it knows only the
 //! SYN and the FIN. Its clock stands still: all timers are ours.
 
@@ -14,7 +14,8 @@ use smoltcp::wire::{HardwareAddress, IpAddress, IpCidr, IpProtocol, Ipv4Packet, 
 
 use crate::Error;
 use crate::buffers::{HostedSocket, Pool};
-use crate::segment::{Control, Header, Payload, Segment};
+use crate::queue::CHUNK_LEN;
+use crate::segment::{Control, Header, Segment};
 use crate::seq::{Seq, count};
 
 const NEAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -36,7 +37,7 @@ pub(crate) struct Input<'a> {
     pub(crate) seq: Seq,
     /// How much it acknowledges: [`SYN_ACKED`], [`FIN_ACKED`], or in a handshake anything.
     pub(crate) acked: Option<u32>,
-    pub(crate) payload: Payload<'a>,
+    pub(crate) payload: &'a [u8],
 }
 
 pub(crate) const SYN_ACKED: Option<u32> = Some(1);
@@ -44,21 +45,27 @@ pub(crate) const FIN_ACKED: Option<u32> = Some(2);
 
 impl Input<'_> {
     pub(crate) fn bare(control: Control, seq: Seq, acked: Option<u32>) -> Self {
-        let payload = Payload::default();
         Self {
             control,
             seq,
             acked,
-            payload,
+            payload: &[],
         }
+    }
+
+    /// The sequence number after its data.
+    pub(crate) fn end(&self) -> Seq {
+        self.seq + count(self.payload.len())
     }
 }
 
-/// What the engines of one stack share.
+/// What the connections of one stack draw on.
 pub(crate) struct Host {
     interface: Interface,
     wire: Wire,
+    /// For engines, and for queues.
     pub(crate) buffers: Pool,
+    pub(crate) chunks: Pool,
     max_window: u32,
 }
 
@@ -72,6 +79,7 @@ impl Host {
             interface,
             wire,
             buffers: Pool::new(max_window + SLACK),
+            chunks: Pool::new(CHUNK_LEN),
             max_window: count(max_window),
         }
     }
@@ -126,7 +134,7 @@ impl Engine {
     pub(crate) fn feed(&mut self, host: &mut Host, input: Input<'_>) -> Option<Header> {
         if input.control == Control::Syn {
             self.edge = input.seq + 1 + host.max_window;
-        } else if input.payload.len > 0 && input.seq + input.payload.len > self.edge {
+        } else if !input.payload.is_empty() && input.end() > self.edge {
             self.move_window(host, input.acked);
         }
         self.deliver(host, input)
@@ -135,7 +143,7 @@ impl Engine {
     /// smoltcp moves its window only when it sends, and an old byte makes it send.
     fn move_window(&mut self, host: &mut Host, acked: Option<u32>) {
         let mut old = Input::bare(Control::None, self.edge - host.max_window - 1, acked);
-        old.payload = Payload::new(&[&[0]], 0);
+        old.payload = &[0];
         self.deliver(host, old);
         self.edge += std::mem::take(&mut self.read_unannounced);
     }
@@ -162,7 +170,6 @@ impl Engine {
     pub(crate) fn read_with<R>(&mut self, f: impl FnOnce(&[u8]) -> (usize, R)) -> (u32, R) {
         let take = |data: &mut [u8]| {
             let (len, result) = f(data);
-            assert!(len <= data.len(), "took more data than was offered");
             (len, (count(len), result))
         };
         let (len, result) = (self.socket.with(|socket| socket.recv(take))).expect("there is data");
@@ -174,6 +181,7 @@ impl Engine {
         (self.socket).with(|socket| socket.peek_slice(buffer).unwrap_or(0))
     }
 
+    #[inline(never)]
     pub(crate) fn retire(self, host: &mut Host) {
         host.buffers.give(self.socket.into_buffer());
     }
@@ -195,7 +203,7 @@ impl Wire {
             true => (&SYN_OPTIONS, TCP_LEN + 8),
             false => (&[], TCP_LEN),
         };
-        let len = u32::from(IP_LEN + tcp_len) + input.payload.len;
+        let len = usize::from(IP_LEN + tcp_len) + input.payload.len();
 
         let mut ip = Ipv4Packet::new_unchecked(ip);
         ip.set_version(4);
@@ -221,12 +229,12 @@ impl Wire {
         self.inbound.clear();
         self.inbound.extend_from_slice(&headers);
         self.inbound.extend_from_slice(options);
-        input.payload.append_to(&mut self.inbound);
+        self.inbound.extend_from_slice(input.payload);
     }
 
     fn take_reply(&mut self) -> Option<Header> {
-        let pieces = [self.outbound.get(IP_LEN.into()..)?];
-        Segment::parse(NEAR.into(), FAR.into(), &pieces).map(|(_, segment)| segment.header)
+        let bytes = self.outbound.get(IP_LEN.into()..)?;
+        Segment::parse(NEAR.into(), FAR.into(), bytes).map(|(_, segment)| segment.header)
     }
 }
 

@@ -11,11 +11,11 @@
 //!
 //! # Inside
 //!
-//! Each connection has a smoltcp socket (`engine`), which runs the state machine and reassembles
-//! and buffers what arrives. `receiver` guards it, and decides on windows and acknowledgements.
-//! smoltcp can resend only its oldest segment or everything, so written data stays outside it, in
-//! `sender`, with congestion control and loss recovery. `connection` joins the two halves, and
-//! `stack` finds the connection for a segment, a timer or a call.
+//! A smoltcp socket (`engine`) runs a connection's state machine and reassembles what arrives out of
+//! order. `receiver` guards it, spares it data that simply comes next, and decides on windows and
+//! acknowledgements. smoltcp can resend only its oldest segment or everything, so written data
+//! stays outside it, in `sender`, with congestion control and loss recovery. `connection` joins the
+//! two halves, and `stack` finds the connection for a segment, a timer or a call.
 
 mod buffers;
 mod connection;
@@ -24,6 +24,7 @@ mod engine;
 mod error;
 mod handshake;
 mod link;
+mod queue;
 mod receiver;
 mod segment;
 mod sender;

@@ -2,6 +2,7 @@
 
 use crate::Error;
 use crate::engine::{Engine, Host, Input, MAX_PAYLOAD, Phase};
+use crate::queue::Queue;
 use crate::segment::{Control, Header, Segment};
 use crate::seq::{Seq, Span, count};
 use crate::time::{MILLISECOND, Micros, NEVER};
@@ -9,9 +10,6 @@ use crate::time::{MILLISECOND, Micros, NEVER};
 /// The window that a reader gets before it has shown that it keeps up.
 const INITIAL_WINDOW: u32 = 128 << 10;
 const ACK_DELAY: Micros = 10 * MILLISECOND;
-/// smoltcp's ring never rewinds, so a long connection would touch all of its pages. An empty
-/// engine that has gone this far is replaced, which also keeps bulk data in the cache.
-const REWIND_AFTER: u32 = 16 << 10;
 /// On a path faster than this, the window must cover scheduling delays rather than the path.
 const MIN_TUNING_PERIOD: Micros = 250;
 
@@ -25,6 +23,8 @@ pub(crate) enum Urgency {
 }
 
 pub(crate) struct Receiver {
+    /// Unread data that went past the engine. What the engine holds comes after it.
+    queue: Queue,
     /// Absent while it would hold nothing, to save memory.
     engine: Option<Engine>,
     pub(crate) phase: Phase,
@@ -37,7 +37,6 @@ pub(crate) struct Receiver {
     pub(crate) finished: bool,
     /// A FIN that overtook data, which smoltcp would forget.
     early_fin: Option<Seq>,
-    read_from_engine: u32,
 
     shift: u8,
     sack: bool,
@@ -63,6 +62,7 @@ pub(crate) struct Receiver {
 impl Receiver {
     pub(crate) fn new(max_space: usize, mss: u16) -> Self {
         Self {
+            queue: Queue::default(),
             engine: None,
             phase: Phase::Closed,
             next: Seq(0),
@@ -70,7 +70,6 @@ impl Receiver {
             unread: 0,
             finished: false,
             early_fin: None,
-            read_from_engine: 0,
             shift: 0,
             sack: false,
             mss: mss.into(),
@@ -130,7 +129,8 @@ impl Receiver {
     ) -> Result<Option<Header>, Error> {
         let engine = self.wake(host)?;
         let reply = engine.feed(host, input);
-        let (phase, unread) = engine.status();
+        let (phase, held) = engine.status();
+        let unread = self.queue.len() + held;
         let finished = matches!(
             phase,
             Phase::CloseWait | Phase::Closing | Phase::LastAck | Phase::TimeWait
@@ -141,8 +141,38 @@ impl Receiver {
         Ok(reply)
     }
 
-    /// Passes on the part of an accepted segment that is new and inside the window.
+    /// Takes in the part of an accepted segment that is new and inside the window.
     pub(crate) fn receive(
+        &mut self,
+        host: &mut Host,
+        now: Micros,
+        segment: &Segment<'_>,
+        acked: Option<u32>,
+    ) -> Result<Urgency, Error> {
+        if !self.is_predicted(segment) {
+            return self.reassemble(host, now, segment, acked);
+        }
+        self.retire_engine(host);
+        self.queue.push(&mut host.chunks, segment.payload)?;
+        let len = count(segment.payload.len());
+        self.next += len;
+        self.unread += len;
+        self.schedule_ack(now, true);
+        Ok(Urgency::Normal)
+    }
+
+    /// Whether the segment only adds the next bytes, so that the engine would have nothing to decide.
+    fn is_predicted(&self, segment: &Segment<'_>) -> bool {
+        matches!(self.phase, Phase::Established | Phase::FinWait2)
+            && segment.header.control != Control::Fin
+            && segment.header.seq == self.next
+            && count(segment.payload.len()) <= self.edge.since(self.next)
+            && self.is_engine_empty()
+            && self.early_fin.is_none()
+    }
+
+    #[inline(never)]
+    fn reassemble(
         &mut self,
         host: &mut Host,
         now: Micros,
@@ -155,13 +185,14 @@ impl Receiver {
         }
         // smoltcp must never get more than fits: it would honour the FIN of a segment that it cut.
         input.seq = segment.header.seq.max(self.next);
-        let room = self.edge.since(input.seq).min(MAX_PAYLOAD);
-        input.payload = (segment.payload).part(input.seq.since(segment.header.seq), room);
-        let end = input.seq + input.payload.len;
-        let is_whole = end == segment.header.seq + segment.payload.len;
+        let room = self.edge.since(input.seq).min(MAX_PAYLOAD) as usize;
+        let old = input.seq.since(segment.header.seq) as usize;
+        let new = segment.payload.get(old..).unwrap_or_default();
+        input.payload = &new[..new.len().min(room)];
+        let is_whole = input.end() == segment.header.seq + count(segment.payload.len());
         if segment.header.control == Control::Fin && is_whole {
             input.control = Control::Fin;
-            self.early_fin = Some(end);
+            self.early_fin = Some(input.end());
         }
 
         let (in_order, had_holes) = (input.seq == self.next, self.has_holes());
@@ -172,15 +203,18 @@ impl Receiver {
         let island = reply.and_then(|reply| reply.sacks[0]);
         let is_news = (had_holes || island.is_some()) && self.note_island(island);
 
-        self.data_at = now;
-        let is_routine = in_order && is_whole && !had_holes && !self.finished;
-        let may_wait = is_routine && self.conversing && self.next.since(self.acked) <= self.mss;
-        self.ack_at = (self.ack_at).min(if may_wait { now + ACK_DELAY } else { 0 });
+        self.schedule_ack(now, in_order && is_whole && !had_holes && !self.finished);
         // A peer without SACK counts duplicate acknowledgements.
         Ok(match !in_order && (is_news || !self.sack) {
             true => Urgency::Immediate,
             false => Urgency::Normal,
         })
+    }
+
+    fn schedule_ack(&mut self, now: Micros, is_routine: bool) {
+        let may_wait = is_routine && self.conversing && self.next.since(self.acked) <= self.mss;
+        self.ack_at = (self.ack_at).min(if may_wait { now + ACK_DELAY } else { 0 });
+        self.data_at = now;
     }
 
     /// smoltcp reports one island at a time; the peer recovers sooner with three. Returns whether
@@ -270,12 +304,22 @@ impl Receiver {
         host: &mut Host,
         f: impl FnOnce(&[u8]) -> (usize, R),
     ) -> R {
-        let engine = self.engine.as_mut().expect("unread data keeps the engine");
-        let (len, result) = engine.read_with(f);
+        let take = |data: &[u8]| {
+            let (len, result) = f(data);
+            assert!(len <= data.len(), "took more data than was offered");
+            (len, result)
+        };
+        let (len, result) = match &mut self.engine {
+            Some(engine) if self.queue.len() == 0 => engine.read_with(take),
+            _ => {
+                let (len, result) = take(self.queue.stretch(0));
+                self.queue.pop(&mut host.chunks, count(len));
+                (count(len), result)
+            }
+        };
         self.unread -= len;
         self.read_since_tuning = self.read_since_tuning.saturating_add(len);
-        self.read_from_engine = self.read_from_engine.saturating_add(len);
-        if self.read_from_engine >= REWIND_AFTER || self.is_over() {
+        if self.is_over() {
             self.park(host);
         }
         let (old, new) = (
@@ -289,7 +333,8 @@ impl Receiver {
     }
 
     pub(crate) fn peek(&mut self, buffer: &mut [u8]) -> usize {
-        self.engine.as_mut().map_or(0, |engine| engine.peek(buffer))
+        let len = self.queue.peek(buffer);
+        len + (self.engine.as_mut()).map_or(0, |engine| engine.peek(&mut buffer[len..]))
     }
 
     /// Tells the engine that a FIN will follow our data.
@@ -311,27 +356,38 @@ impl Receiver {
         }
     }
 
-    /// Whether there is an engine that holds nothing but what [`Engine::resume`] can restore.
-    pub(crate) fn can_park(&self) -> bool {
-        let is_steady = matches!(
-            self.phase,
-            Phase::Established | Phase::CloseWait | Phase::FinWait2
-        );
-        let is_spare = is_steady && !self.has_holes() || self.is_over();
-        self.engine.is_some() && self.unread == 0 && is_spare
+    fn is_engine_empty(&self) -> bool {
+        self.unread == self.queue.len() && !self.has_holes()
     }
 
+    /// Gives up the engine if it holds nothing but what [`Engine::resume`] can restore.
     pub(crate) fn park(&mut self, host: &mut Host) {
-        if self.can_park() {
-            self.discard(host);
+        let is_spare = match self.phase {
+            Phase::Established | Phase::CloseWait | Phase::FinWait2 => self.is_engine_empty(),
+            _ => self.is_over() && self.unread == self.queue.len(),
+        };
+        if is_spare {
+            self.retire_engine(host);
         }
     }
 
-    /// Drops the engine with whatever it holds.
+    /// Frees the memory that only a busy receiver needs.
+    pub(crate) fn shrink(&mut self, host: &mut Host) {
+        self.park(host);
+        self.queue.shrink();
+    }
+
+    /// Drops all unread data.
     pub(crate) fn discard(&mut self, host: &mut Host) {
+        self.retire_engine(host);
+        self.queue.pop(&mut host.chunks, u32::MAX);
+        self.unread = 0;
+    }
+
+    #[inline]
+    fn retire_engine(&mut self, host: &mut Host) {
         if let Some(engine) = self.engine.take() {
             engine.retire(host);
         }
-        (self.unread, self.read_from_engine) = (0, 0);
     }
 }

@@ -4,6 +4,7 @@ use std::net::Shutdown;
 
 use super::{Connection, News, Shared};
 use crate::Error;
+use crate::queue::copy;
 use crate::time::NEVER;
 
 impl Connection {
@@ -52,7 +53,7 @@ impl Connection {
         }
         let result = self.receiver.read_with(&mut shared.host, f);
         if self.is_resting {
-            self.receiver.park(&mut shared.host);
+            self.receiver.shrink(&mut shared.host);
         }
         Ok(result)
     }
@@ -60,7 +61,10 @@ impl Connection {
     pub(crate) fn read(&mut self, shared: &mut Shared, buffer: &mut [u8]) -> Result<usize, Error> {
         let mut filled = 0;
         loop {
-            filled += self.read_with(shared, |data| copy(data, &mut buffer[filled..]))?;
+            filled += self.read_with(shared, |data| {
+                let len = copy(data, &mut buffer[filled..]);
+                (len, len)
+            })?;
             if filled == buffer.len() || self.receiver.unread == 0 {
                 return Ok(filled);
             }
@@ -93,7 +97,7 @@ impl Connection {
         f: impl FnOnce(&mut [u8]) -> (usize, R),
     ) -> Result<R, Error> {
         self.check_writable()?;
-        let result = self.sender.write_with(&mut shared.chunks, f);
+        let result = self.sender.write_with(&mut shared.host.chunks, f);
         self.writer_waits |= self.sender.room() == 0;
         result
     }
@@ -102,12 +106,9 @@ impl Connection {
         if data.is_empty() && !self.is_write_closed() && !self.is_opening() {
             return Ok(0);
         }
-        let mut taken = self.write_with(shared, |room| copy(data, room))?;
-        while taken < data.len()
-            && let Ok(more) = self.write_with(shared, |room| copy(&data[taken..], room))
-        {
-            taken += more;
-        }
+        self.check_writable()?;
+        let taken = self.sender.write(&mut shared.host.chunks, data)?;
+        self.writer_waits |= self.sender.room() == 0;
         Ok(taken)
     }
 
@@ -138,10 +139,4 @@ impl Connection {
         (self.is_orphan, self.read_shut, self.waiting_since) = (true, true, NEVER);
         self.news = News::default();
     }
-}
-
-fn copy(from: &[u8], to: &mut [u8]) -> (usize, usize) {
-    let len = from.len().min(to.len());
-    to[..len].copy_from_slice(&from[..len]);
-    (len, len)
 }

@@ -3,7 +3,7 @@
 use super::{Connection, Shared};
 use crate::engine::{FIN_ACKED, Input, Phase, SYN_ACKED};
 use crate::receiver::Urgency;
-use crate::segment::{Control, Header, Payload, Segment};
+use crate::segment::{Control, Header, Segment};
 use crate::seq::{Seq, Span};
 use crate::time::{MILLISECOND, Micros, NEVER};
 use crate::{Error, IcmpError, handshake};
@@ -136,7 +136,7 @@ impl Connection {
                 self.answer_stray(shared, span);
                 // Without this, two ends that both retransmit might never hear each other.
                 if self.receiver.is_recent(span) && ack > self.sender.unacked {
-                    let payload = Payload::default();
+                    let payload = &[];
                     let header = Header {
                         control: Control::None,
                         ..*header
@@ -156,7 +156,10 @@ impl Connection {
     ) -> Result<(), Error> {
         let (now, was_fin_acked) = (shared.now, self.sender.is_fin_acked());
         (self.heard_at, self.keepalives, self.is_resting) = (now, 0, false);
-        if self.sender.on_ack(now, &mut shared.chunks, ack, segment) {
+        if self
+            .sender
+            .on_ack(now, &mut shared.host.chunks, ack, segment)
+        {
             (self.waiting_since, self.soft_error) = (NEVER, None);
         }
         if self.writer_waits && self.sender.has_ample_room() {
@@ -170,7 +173,7 @@ impl Connection {
 
         // Nobody will ever read it, and the peer should know (RFC 1122, 4.2.2.13).
         let is_unwanted = self.read_shut && self.sender.is_closed() && !self.receiver.finished;
-        if is_unwanted && segment.payload.len > 0 {
+        if is_unwanted && !segment.payload.is_empty() {
             self.abort(shared, Error::ConnectionReset);
             return Ok(());
         }
@@ -179,7 +182,9 @@ impl Connection {
             if is_fin_acked { FIN_ACKED } else { SYN_ACKED },
         );
         self.receiver.tune(now, self.sender.rtt.smoothed());
-        let urgency = (self.receiver).receive(&mut shared.host, now, segment, acked)?;
+        let urgency = self
+            .receiver
+            .receive(&mut shared.host, now, segment, acked)?;
         self.news.readable |= self.receiver.next != before;
         if urgency == Urgency::Immediate || self.is_over() && self.receiver.ack_at != NEVER {
             shared.reply(&self.flow, self.acknowledgement());

@@ -8,12 +8,11 @@ mod timers;
 use std::collections::VecDeque;
 
 pub(crate) use self::output::Turn;
-use crate::buffers::Pool;
 use crate::engine::{Host, Phase};
 use crate::handshake;
 use crate::receiver::Receiver;
 use crate::segment::{Control, Header};
-use crate::sender::{CHUNK_LEN, Sender};
+use crate::sender::Sender;
 use crate::seq::Seq;
 use crate::time::{Micros, NEVER};
 use crate::{Config, Counters, Error, Flow, Options};
@@ -27,7 +26,6 @@ pub(crate) struct Shared {
     /// The latest time that the stack was told.
     pub(crate) now: Micros,
     pub(crate) host: Host,
-    pub(crate) chunks: Pool,
     pub(crate) counters: Counters,
     /// Segments without data that are sent once, before anything else.
     pub(crate) replies: VecDeque<(Flow, Header)>,
@@ -39,7 +37,6 @@ impl Shared {
         Self {
             now: 0,
             host: Host::new(config.receive_buffer),
-            chunks: Pool::new(CHUNK_LEN),
             counters: Counters::default(),
             replies: VecDeque::new(),
             connections: 0,
@@ -85,7 +82,7 @@ pub(crate) struct Connection {
     pub(crate) news: News,
     receiver: Receiver,
     sender: Sender,
-    opening: Option<Opening>,
+    opening: Option<Box<Opening>>,
 
     /// The reason for the end, until it has been reported.
     error: Option<Error>,
@@ -119,13 +116,13 @@ impl Connection {
             news: News::default(),
             receiver: Receiver::new(config.receive_buffer, handshake::link_mss(config, &flow)),
             sender: Sender::new(&flow, initial, config.send_buffer),
-            opening: Some(Opening {
+            opening: Some(Box::new(Opening {
                 syn: handshake::syn(config, &flow, initial, None),
                 is_due: true,
                 sends: 0,
                 sent_at: 0,
                 resend_at: NEVER,
-            }),
+            })),
             error: None,
             soft_error: None,
             read_shut: false,
@@ -193,7 +190,7 @@ impl Connection {
             self.receiver.phase = Phase::Closed;
         }
         (self.error, self.opening, self.news) = (error, None, News::ALL);
-        self.sender.discard(&mut shared.chunks);
+        self.sender.discard(&mut shared.host.chunks);
         self.receiver.park(&mut shared.host);
     }
 

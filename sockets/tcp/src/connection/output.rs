@@ -2,6 +2,7 @@
 
 use super::{Connection, Shared};
 use crate::segment::{Control, Header, Outgoing};
+use crate::sender::Plan;
 use crate::{Blocked, Error, Link};
 
 /// After sending this many bytes, a connection lets the others go first.
@@ -89,26 +90,59 @@ impl Connection {
         let now = shared.now;
         let max_len = (shared.config.max_packet_len).saturating_sub(self.flow.header_len());
         let nodelay = self.options.nodelay || self.resets;
+        // Without large sends, a burst is still planned and recorded as one.
+        let (burst_len, packet_len) = match u32::from(max_len) {
+            max_len if max_len > self.sender.mss() => (max_len, max_len),
+            _ => (TURN_LEN, self.sender.mss()),
+        };
         let mut sent = 0;
-        while let Some(plan) = self.sender.plan(now, nodelay, max_len.into()) {
+        while let Some(mut plan) = self.sender.plan(now, nodelay, burst_len) {
             if sent >= TURN_LEN {
                 return Ok(Turn::More);
             }
-            let (payload, segment_size) = self.sender.payload(&plan);
-            send(Outgoing {
-                flow: &self.flow,
-                ttl: self.options.ttl,
-                header: &self.receiver.header(plan.control, plan.span.start),
-                payload,
-                segment_size,
-            })?;
-            self.sender.on_sent(now, &plan);
-            self.receiver.on_sent(now, true);
-            shared.counters.retransmissions += u64::from(plan.resent);
+            let outcome = self.send_burst(shared, &mut plan, packet_len, send);
+            if plan.span.len() > 0 {
+                self.sender.on_sent(now, &plan);
+                self.receiver.on_sent(now, true);
+            }
+            outcome?;
             sent += plan.span.len();
         }
         self.sender.on_exhausted(now);
         Ok(Turn::Done)
+    }
+
+    /// If the link refuses a packet, `plan` is cut down to what went before it.
+    fn send_burst(
+        &self,
+        shared: &mut Shared,
+        plan: &mut Plan,
+        packet_len: u32,
+        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+    ) -> Result<(), Blocked> {
+        let mut header = self.receiver.header(Control::None, plan.span.start);
+        let mut left = plan.span.len() - u32::from(plan.control == Control::Fin);
+        loop {
+            let len = left.min(packet_len);
+            left -= len;
+            if left == 0 {
+                header.control = plan.control;
+            }
+            let (payload, segment_size) = self.sender.payload(header.seq, len);
+            let outgoing = Outgoing {
+                flow: &self.flow,
+                ttl: self.options.ttl,
+                header: &header,
+                payload,
+                segment_size,
+            };
+            send(outgoing).inspect_err(|_| plan.span.end = header.seq)?;
+            shared.counters.retransmissions += u64::from(plan.resent);
+            if left == 0 {
+                return Ok(());
+            }
+            header.seq += len;
+        }
     }
 
     fn send_ack_if_due(

@@ -49,7 +49,7 @@ impl Connection {
             self.keep_alive(shared);
         }
         if self.rest_at() <= now {
-            self.receiver.park(&mut shared.host);
+            self.receiver.shrink(&mut shared.host);
             self.sender.shrink();
             self.is_resting = true;
         }

@@ -2,19 +2,17 @@
 
 mod cubic;
 mod path;
-mod queue;
 mod recovery;
 mod rtt;
 mod scoreboard;
 
 use self::cubic::Cubic;
 use self::path::Path;
-pub(crate) use self::queue::CHUNK_LEN;
-use self::queue::Queue;
 use self::recovery::Recovery;
 use self::rtt::Rtt;
 use self::scoreboard::Scoreboard;
 use crate::buffers::Pool;
+use crate::queue::Queue;
 use crate::segment::{Control, Header};
 use crate::seq::{Seq, Span, count};
 use crate::time::{MILLISECOND, Micros, NEVER};
@@ -27,7 +25,7 @@ const MIN_PACED_RTT: Micros = 2 * MILLISECOND;
 /// A paced burst holds this much time's worth of data.
 const BURST: Micros = MILLISECOND;
 
-/// The next packet of data.
+/// The next burst of data.
 pub(crate) struct Plan {
     /// Includes the FIN, if any.
     pub(crate) span: Span,
@@ -118,6 +116,12 @@ impl Sender {
         self.room() >= self.capacity() / 3
     }
 
+    /// Queues as much as there is room for, and returns how much that is.
+    pub(crate) fn write(&mut self, pool: &mut Pool, data: &[u8]) -> Result<usize, Error> {
+        let len = data.len().min(self.room() as usize);
+        self.queue.push(pool, &data[..len]).map(|()| len)
+    }
+
     /// There must be room.
     pub(crate) fn write_with<R>(
         &mut self,
@@ -162,13 +166,16 @@ impl Sender {
         }
     }
 
-    /// Chooses a packet of at most `max_len` bytes of data, or one segment if that is more.
+    /// Chooses a burst of at most `max_len` bytes of data, or one segment if that is more.
+    #[inline]
     pub(crate) fn plan(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
         self.resume_at = NEVER;
-        let lost = self.board.first_lost();
-        if lost.is_none() && self.next == self.end() && !self.recovery.owes_segment {
-            return None;
-        }
+        let has_work =
+            self.next != self.end() || self.board.has_lost() || self.recovery.owes_segment;
+        has_work.then(|| self.choose(now, nodelay, max_len))?
+    }
+
+    fn choose(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
         if self.unacked == self.next {
             self.restart(now);
         }
@@ -177,7 +184,7 @@ impl Sender {
             true => mss,
             false => self.allowance(now).min(max_len.max(mss)),
         };
-        match lost {
+        match self.board.first_lost() {
             Some(lost) => self.fit(lost, allowed, true),
             None => self
                 .plan_new(allowed, nodelay)
@@ -271,15 +278,15 @@ impl Sender {
     }
 
     /// The data of a packet, and the size to cut it into, or 0 if it is one segment.
-    pub(crate) fn payload(&self, plan: &Plan) -> ([&[u8]; 2], u16) {
-        let len = plan.span.len() - u32::from(plan.control == Control::Fin);
-        let segment_size = if len > self.path.mss {
-            self.path.mss
-        } else {
-            0
-        };
-        let data = self.queue.get(plan.span.start.since(self.unacked), len);
+    #[inline]
+    pub(crate) fn payload(&self, start: Seq, len: u32) -> ([&[u8]; 2], u16) {
+        let segment_size = if len > self.mss() { self.mss() } else { 0 };
+        let data = self.queue.get(start.since(self.unacked), len);
         (data, segment_size.try_into().unwrap_or(u16::MAX))
+    }
+
+    pub(crate) fn mss(&self) -> u32 {
+        self.path.mss
     }
 
     pub(crate) fn on_sent(&mut self, now: Micros, plan: &Plan) {

@@ -29,7 +29,7 @@ pub(super) struct Recovery {
     episode: Option<Episode>,
     /// The window before the last episode, and how much of what was resent in it the peer has not
     /// yet reported as a duplicate.
-    undo: Option<(Cubic, u32)>,
+    undo: Option<(Box<Cubic>, u32)>,
     /// Counted only for peers without SACK.
     pub(super) duplicate_acks: u32,
     /// One segment may go whatever the congestion window says.
@@ -105,6 +105,7 @@ impl Sender {
         advances
     }
 
+    #[inline(never)]
     fn on_sacks(&mut self, now: Micros, sacks: &[Option<Span>; 3], delivery: &mut Delivery) {
         if let Some(first) = sacks[0] {
             let is_inside = |other: Span| other.start <= first.start && first.end <= other.end;
@@ -135,7 +136,7 @@ impl Sender {
 
     fn undo(&mut self) {
         if let Some((before, _)) = self.recovery.undo.take() {
-            self.congestion = before;
+            self.congestion = *before;
             self.recovery.episode = None;
             self.board.unlose_all();
         }
@@ -198,7 +199,7 @@ impl Sender {
 
     fn begin_episode(&mut self) {
         if self.recovery.episode.is_none() {
-            self.recovery.undo = Some((self.congestion, 0));
+            self.recovery.undo = Some((Box::new(self.congestion), 0));
             self.recovery.episode = Some(Episode {
                 end: self.next,
                 timed_out: false,

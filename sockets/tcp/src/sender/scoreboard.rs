@@ -66,7 +66,7 @@ impl Scoreboard {
         self.totals[Fate::Sacked as usize]
     }
 
-    fn has_lost(&self) -> bool {
+    pub(super) fn has_lost(&self) -> bool {
         self.totals[Fate::Lost as usize] > 0
     }
 

@@ -48,7 +48,7 @@ impl<T: Default> Tcp<T> {
 
     /// When [`Self::transmit`] next has a timer to run.
     pub fn deadline(&self) -> Option<Duration> {
-        let buffers = (self.shared.host.buffers.deadline()).min(self.shared.chunks.deadline());
+        let buffers = (self.shared.host.buffers.deadline()).min(self.shared.host.chunks.deadline());
         let deadline = (self.timers.deadline().min(self.time_wait.deadline())).min(buffers);
         (deadline != NEVER).then(|| Duration::from_micros(deadline))
     }
@@ -66,7 +66,7 @@ impl<T: Default> Tcp<T> {
     fn run_timers(&mut self) {
         let now = self.shared.now;
         self.shared.host.buffers.trim(now);
-        self.shared.chunks.trim(now);
+        self.shared.host.chunks.trim(now);
         self.time_wait.expire(now);
         while let Some(index) = self.timers.pop(now) {
             if self.entries[index].connection.deadline() <= now {

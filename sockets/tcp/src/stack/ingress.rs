@@ -17,15 +17,8 @@ use crate::{Flow, IcmpError};
 const QUOTED_LEN: usize = 8;
 
 impl<T: Default> Tcp<T> {
-    /// Handles a unicast segment whose checksum is good. It may come in several pieces, of which
-    /// the first holds the whole TCP header.
-    pub fn receive(
-        &mut self,
-        now: Duration,
-        source: IpAddr,
-        destination: IpAddr,
-        segment: &[&[u8]],
-    ) {
+    /// Handles a unicast segment whose checksum is good.
+    pub fn receive(&mut self, now: Duration, source: IpAddr, destination: IpAddr, segment: &[u8]) {
         self.set_time(now);
         let Some((flow, segment)) = Segment::parse(source, destination, segment) else {
             self.shared.counters.malformed += 1;

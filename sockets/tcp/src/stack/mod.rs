@@ -282,6 +282,7 @@ impl<T: Default> Tcp<T> {
     }
 
     /// Brings the tables in line with a connection that has changed. Returns whether it is live.
+    #[inline]
     fn settle(&mut self, index: usize) -> bool {
         let entry = &mut self.entries[index];
         let (connection, serial) = (&entry.connection, entry.serial);
@@ -289,13 +290,7 @@ impl<T: Default> Tcp<T> {
         let (news, is_over) = (connection.news, connection.is_over());
         match entry.holder {
             Holder::HalfOpen(listener) if !connection.is_opening() => {
-                entry.holder = if is_over {
-                    Holder::Nobody
-                } else {
-                    Holder::Queue
-                };
-                let opened = (!is_over).then_some(id);
-                (self.events).extend(self.listeners.finish_handshake(listener, opened));
+                self.finish_handshake(listener, id);
             }
             Holder::Owner if (news.readable || news.writable) && !entry.is_ready => {
                 entry.is_ready = true;
@@ -309,7 +304,16 @@ impl<T: Default> Tcp<T> {
         !is_over
     }
 
+    #[inline(never)]
+    fn finish_handshake(&mut self, listener: usize, id: ConnectionId) {
+        let entry = &mut self.entries[id.index];
+        let opened = (!entry.connection.is_over()).then_some(id);
+        entry.holder = opened.map_or(Holder::Nobody, |_| Holder::Queue);
+        (self.events).extend(self.listeners.finish_handshake(listener, opened));
+    }
+
     /// Takes a connection that is over off the network, and frees it unless someone holds it.
+    #[inline(never)]
     fn retire(&mut self, id: ConnectionId) {
         let entry = &mut self.entries[id.index];
         let (flow, holder) = (entry.connection.flow, entry.holder);

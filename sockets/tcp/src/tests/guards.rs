@@ -168,8 +168,7 @@ fn arbitrary_bytes_are_counted_and_dropped() {
     for _ in 0..20_000 {
         let mut bytes = vec![0; random.usize(..80)];
         random.fill(&mut bytes);
-        let (first, rest) = bytes.split_at(random.usize(..=bytes.len()));
-        bench.tcp.receive(bench.now, from, to, &[first, rest]);
+        bench.tcp.receive(bench.now, from, to, &bytes);
     }
     let counters = bench.tcp.counters();
     assert_eq!(counters.malformed + counters.no_connection, 20_000);

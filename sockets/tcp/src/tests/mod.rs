@@ -62,11 +62,10 @@ impl Wired {
             let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
             (from, to, ip.hop_limit(), ip.payload())
         };
-        let pieces = [tcp];
-        let (flow, segment) = Segment::parse(from, to, &pieces).unwrap();
+        let (flow, segment) = Segment::parse(from, to, tcp).unwrap();
         assert_eq!(reverse(flow), *packet.flow);
         let data = packet.payload.concat();
-        assert_eq!(segment.payload.len as usize, data.len());
+        assert_eq!(segment.payload, data);
         Self {
             flow: *packet.flow,
             ttl,
@@ -99,11 +98,9 @@ impl Wired {
         sender.receive_icmp(now, from, to, &self.bytes()[..8], error);
     }
 
-    /// Hands it over in pages, as a ring would.
     fn deliver(&self, now: Duration, to: &mut Tcp<()>) {
         let bytes = self.bytes();
-        let pages: Vec<_> = bytes.chunks(4000).collect();
-        to.receive(now, self.flow.local.ip(), self.flow.remote.ip(), &pages);
+        to.receive(now, self.flow.local.ip(), self.flow.remote.ip(), &bytes);
     }
 }
 

@@ -34,12 +34,14 @@ fn only_busy_connections_hold_buffers() {
 fn busy_connections_give_their_pages_back(pair: &mut Pair) {
     let mut data = vec![1; 12_000];
     let before = memory();
-    for number in 0..2000 {
-        let ids = pair.connect(number);
-        pair.transfer(ids, 0, &mut data);
-        pair.transfer(ids, 1, &mut data);
+    let all: Vec<_> = (0..2000).map(|number| pair.connect(number)).collect();
+    for (&ids, from) in all.iter().flat_map(|ids| [(ids, 0), (ids, 1)]) {
+        assert_eq!(pair.write(ids, from, &data), data.len());
     }
     let busy = memory() - before;
+    for (&ids, to) in all.iter().flat_map(|ids| [(ids, 0), (ids, 1)]) {
+        assert_eq!(pair.read(ids, to, &mut data), data.len());
+    }
     pair.rest(REST);
     let idle = memory().saturating_sub(before);
     assert!(busy > 4000 * 12_000 && idle < 4000 * 4096, "{busy}, {idle}");

@@ -56,7 +56,7 @@ impl Pair {
         let (to, mut bytes) = (&mut self.stacks[1 - from], &self.wire.bytes[..]);
         for (flow, len) in self.wire.segments.drain(..) {
             let segment = bytes.split_off(..len).unwrap();
-            to.receive(self.now, flow.local.ip(), flow.remote.ip(), &[segment]);
+            to.receive(self.now, flow.local.ip(), flow.remote.ip(), segment);
         }
         while to.next_event().is_some() {}
         self.wire.bytes.clear();
@@ -78,13 +78,23 @@ impl Pair {
         ]
     }
 
+    /// Writes what fits, and carries what leaves at once.
+    pub(crate) fn write(&mut self, ids: [ConnectionId; 2], from: usize, data: &[u8]) -> usize {
+        let len = self.stacks[from].write(ids[from], data).unwrap_or(0);
+        self.carry(from);
+        len
+    }
+
+    pub(crate) fn read(&mut self, ids: [ConnectionId; 2], to: usize, buffer: &mut [u8]) -> usize {
+        self.stacks[to].read(ids[to], buffer).unwrap_or(0)
+    }
+
     /// Sends the contents of `buffer` from one side, and reads them back into it on the other.
     pub(crate) fn transfer(&mut self, ids: [ConnectionId; 2], from: usize, buffer: &mut [u8]) {
         let (mut written, mut read, to) = (0, 0, 1 - from);
         loop {
-            written += (self.stacks[from].write(ids[from], &buffer[written..])).unwrap_or(0);
-            self.carry(from);
-            read += (self.stacks[to].read(ids[to], &mut buffer[read..])).unwrap_or(0);
+            written += self.write(ids, from, &buffer[written..]);
+            read += self.read(ids, to, &mut buffer[read..]);
             if read == buffer.len() {
                 return;
             }
