@@ -16,6 +16,7 @@ mod host;
 mod isolation;
 mod network;
 pub mod packet;
+mod path;
 mod pattern;
 mod process;
 mod programs;
@@ -30,6 +31,7 @@ pub use network::{
     CABLE, CLIENT_MAC, CLIENT_V4, CLIENT_V6, CONTROL_SOCKET, KERNEL_INTERFACE, Network,
     NetworkBuilder, SERVER_V4, SERVER_V6,
 };
+pub use path::{FAR_V4, FAR_V6, Faults, Path, Tally};
 pub use pattern::{Pattern, check_echo, expect_pattern, send_pattern};
 pub use process::{Process, command};
 pub use programs::is_installed;

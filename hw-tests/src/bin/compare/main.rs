@@ -12,6 +12,7 @@ mod ring;
 mod rows;
 mod site;
 mod switch;
+mod tcp;
 mod web;
 
 use std::fs;

@@ -5,7 +5,7 @@ use crate::memif::TESTPMD;
 use crate::meter::{Sample, Unit};
 use crate::method::Row;
 use crate::site::Site;
-use crate::{idle, memif, ring, switch, web};
+use crate::{idle, memif, ring, switch, tcp, web};
 
 pub(crate) const ROWS: &[Row] = &[
     Row {
@@ -127,5 +127,35 @@ pub(crate) const ROWS: &[Row] = &[
         needs: &[],
         ours: idle::cpu,
         peer: |_| Sample::of(1.0),
+    },
+    Row {
+        name: "loss-lan",
+        work: "One stream to a Linux host, at 1% loss",
+        peer_name: "Linux's CUBIC",
+        unit: Unit::GIGABITS,
+        target: 1.0,
+        needs: &[],
+        ours: |effort| tcp::lossy::<Usnet>(Site::tap(), tcp::LAN, effort),
+        peer: |effort| tcp::lossy::<Linux>(Site::veth(), tcp::LAN, effort),
+    },
+    Row {
+        name: "loss-wan",
+        work: "The same at 0.1% loss and a round trip of 20 ms",
+        peer_name: "Linux's CUBIC",
+        unit: Unit::GIGABITS,
+        target: 0.7,
+        needs: &[],
+        ours: |effort| tcp::lossy::<Usnet>(Site::tap(), tcp::WAN, effort),
+        peer: |effort| tcp::lossy::<Linux>(Site::veth(), tcp::WAN, effort),
+    },
+    Row {
+        name: "idle-memory",
+        work: "Resident memory for each of 100,000 idle connections",
+        peer_name: "A limit of 4 KiB",
+        unit: Unit::cost("bytes"),
+        target: 1.0,
+        needs: &[],
+        ours: tcp::idle_memory,
+        peer: |_| Sample::of(4096.0),
     },
 ];
