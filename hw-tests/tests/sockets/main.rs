@@ -1,0 +1,3 @@
+//! The socket library against the real Linux stack.
+
+mod own_device;
