@@ -78,6 +78,20 @@ impl StackBuilder {
         self
     }
 
+    /// Pins the background thread to these CPUs, and any thread that calls [`Stack::pin_thread`].
+    /// Shards take one each, in turn.
+    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.0.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// Makes the stack share `index`, from 0, of `count` equal shares of each port that it binds.
+    /// The other shards may be in other processes of the same user.
+    pub fn shard(mut self, index: u16, count: u16) -> Self {
+        self.0.shard = Some(Shard { index, count });
+        self
+    }
+
     /// Whether checksums and segmentation are left to the switch or device, as they are by default.
     pub fn offloads(mut self, on: bool) -> Self {
         self.0.offloads = on;
@@ -115,11 +129,7 @@ impl StackBuilder {
     pub fn build_shards(self, count: usize) -> io::Result<Vec<Stack>> {
         let count = u16::try_from(count).ok().filter(|count| *count > 0);
         let count = count.ok_or(Error::Settings("there must be 1 to 65,535 shards"))?;
-        let shards = (0..count).map(|index| {
-            let mut builder = self.clone();
-            builder.0.shard = Some(Shard { index, count });
-            builder.build()
-        });
+        let shards = (0..count).map(|index| self.clone().shard(index, count).build());
         shards.collect()
     }
 }

@@ -110,8 +110,10 @@ impl Control {
         let (mut client, channel) = self.greet(runtime, path)?;
         self.owed = self.held.keys().copied().collect();
         self.reclaim(&mut client, true)?;
+        let lifeline = client.as_fd().try_clone_to_owned()?;
         runtime.events.add(&client, Token::Control, false)?;
         runtime.bell.add(&channel, Token::Bell, false)?;
+        runtime.set_lifeline(Some(lifeline));
         let routes = routes(runtime, &client);
         runtime.reconfigure(|engine| {
             engine.plug(channel, None);
@@ -281,6 +283,7 @@ impl Control {
                 log::warn!("{error}; connections wait for it");
                 runtime.events.remove(&*client);
                 (self.client, self.lost) = (None, true);
+                runtime.set_lifeline(None);
                 runtime.reconfigure(|engine| {
                     if let Some(channel) = engine.unplug() {
                         runtime.bell.remove(channel);

@@ -25,6 +25,8 @@ reasons! {
     NoRoute = "no_route",
     /// The daemon is away, or the device refused the frame.
     LinkDown = "link_down",
+    /// A connection that the kernel accepted on an interface which usnetd does not serve.
+    OtherInterface = "other_interface",
 }
 
 #[derive(Default)]

@@ -34,6 +34,15 @@ pub enum Error {
     /// No DHCP server answered in time.
     #[error("no DHCP server answered on {0}; check the link, or give the stack an address")]
     NoLease(String),
+    /// A thread cannot be pinned as the settings ask.
+    #[error("this process may run on none of the CPUs {0:?}; choose others, or none")]
+    Cpus(Vec<usize>),
+    /// A forked child used its parent's socket or stack.
+    #[error("this socket belongs to the parent process; open sockets after the fork")]
+    Forked,
+    /// A socket was used while a stack was locked for a closure.
+    #[error("a closure of read_with or write_with uses or drops a socket; do that after it")]
+    InsideClosure,
 }
 
 impl From<Error> for io::Error {
@@ -41,8 +50,12 @@ impl From<Error> for io::Error {
         let kind = match error {
             Error::OtherInterface(_) => io::ErrorKind::NetworkUnreachable,
             Error::UnknownHost(_) => io::ErrorKind::NotFound,
-            Error::Variable { .. } | Error::Settings(_) => io::ErrorKind::InvalidInput,
+            Error::Variable { .. } | Error::Settings(_) | Error::Cpus(_) => {
+                io::ErrorKind::InvalidInput
+            }
             Error::NoLease(_) => io::ErrorKind::TimedOut,
+            Error::Forked => io::ErrorKind::Unsupported,
+            Error::InsideClosure => io::ErrorKind::Deadlock,
         };
         Self::new(kind, error)
     }

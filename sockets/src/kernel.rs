@@ -15,6 +15,7 @@ use crate::control::{Claim, Lease, is_refusal};
 use crate::engine::source_ports::random_port;
 use crate::engine::{Direction, Engine, Interest};
 use crate::error::{Error, would_block};
+use crate::runtime::Mode;
 use crate::runtime::poller::Token;
 use crate::stack::Stack;
 
@@ -69,7 +70,7 @@ impl Stack {
             return self.bind_own(protocol, bound, enter);
         }
         match bound.kernel.bind(&address.into()) {
-            Err(error) if on_link && error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(error) if on_link && is_denied(&error) => {
                 let (rule, runtime) = (self.rule(protocol, &bound, address), self.runtime());
                 let (kernel, lease) = runtime.control().claim_granted(runtime, rule)?;
                 self.confine(&kernel)?;
@@ -115,9 +116,13 @@ impl Stack {
     }
 
     fn confine(&self, socket: &Socket) -> io::Result<()> {
-        match self.runtime().settings.other_interfaces {
-            true => Ok(()),
-            false => socket.attach_filter(&LOCAL_ONLY),
+        if self.runtime().settings.other_interfaces {
+            return Ok(());
+        }
+        match socket.attach_filter(&LOCAL_ONLY) {
+            // Linux asks for CAP_NET_ADMIN to filter TCP, so listeners also check what they accept.
+            Err(error) if is_denied(&error) && socket.r#type()? == Type::STREAM => Ok(()),
+            result => result,
         }
     }
 
@@ -210,14 +215,24 @@ impl Stack {
 
     /// Fails unless the kernel may be used to reach `destination`, which another interface leads to.
     pub(crate) fn allow_other_destination(&self, destination: SocketAddr) -> io::Result<()> {
-        (self.allow_other_interface(destination.ip())).or_else(|refusal| {
-            // The kernel sends from an address to itself only if that is the host's own.
-            let probe = Socket::new(Domain::for_address(destination), Type::DGRAM, None)?;
-            let is_own = probe.connect(&destination.into()).is_ok()
-                && local_address(&probe)?.ip() == destination.ip();
-            if is_own { Ok(()) } else { Err(refusal) }
-        })
+        match self.allow_other_interface(destination.ip()) {
+            Err(_) if is_on_this_host(destination)? => Ok(()),
+            result => result,
+        }
     }
+}
+
+/// The kernel sends from an address to itself only if that is the host's own.
+pub(crate) fn is_on_this_host(address: SocketAddr) -> io::Result<bool> {
+    if address.ip().to_canonical().is_loopback() {
+        return Ok(true);
+    }
+    let probe = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    Ok(probe.connect(&address.into()).is_ok() && local_address(&probe)?.ip() == address.ip())
+}
+
+fn is_denied(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied
 }
 
 /// A port that no other socket has on any address. Linux picks it at random.
@@ -252,10 +267,11 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(crate) fn new(stack: &Stack) -> Self {
+    pub(crate) fn new(stack: &Stack) -> io::Result<Self> {
+        stack.runtime().check_caller()?;
         let slot = (stack.runtime()).inspect(|engine| engine.slots.insert(Default::default()));
         let stack = stack.clone();
-        Self { stack, slot }
+        Ok(Self { stack, slot })
     }
 
     /// Wakes the waiters when `socket` has input, and when it has `room` if asked.
@@ -271,11 +287,32 @@ impl Watch {
         Interest::Slot(self.slot, direction)
     }
 
+    /// Takes a connection or datagram. `has_more` tells whether the link has others waiting.
+    pub(crate) fn take<T>(
+        &self,
+        mode: Mode<'_>,
+        has_more: impl Fn(&Engine) -> bool,
+        mut attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let interest = match mode {
+            Mode::Block(_) => Interest::Turn(self.slot),
+            _ => self.interest(Direction::Read),
+        };
+        self.stack.runtime().run(mode, interest, |engine| {
+            let result = self.either(engine, matches!(mode, Mode::Now), &mut attempt);
+            let slot = &engine.slots[self.slot];
+            if !slot.turns.is_empty() && (slot.kernel_ready || has_more(engine)) {
+                engine.wake_readers(self.slot);
+            }
+            result
+        })
+    }
+
     /// Takes input from the kernel socket if it has signalled any, and else from the link.
     ///
     /// That signal comes a moment late. So a caller that cannot wait for it must `insist`, and the
     /// kernel is then asked whenever the link has nothing.
-    pub(crate) fn either<T>(
+    fn either<T>(
         &self,
         engine: &mut Engine,
         insist: bool,
@@ -303,6 +340,9 @@ pub(crate) enum Source {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        (self.stack.runtime()).inspect(|engine| engine.free_slot(self.slot));
+        let runtime = self.stack.runtime();
+        if !runtime.is_inherited() {
+            runtime.inspect(|engine| engine.free_slot(self.slot));
+        }
     }
 }

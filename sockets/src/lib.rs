@@ -49,7 +49,8 @@ pub use std::net::{
 pub use std::net::{Incoming, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 
 pub use builder::StackBuilder;
-pub use error::Error;
+// Under the name `Error`, it would clash with `std::io::*` where both are imported whole.
+pub use error::Error as StackError;
 pub use ipnet::IpNet;
 pub use stack::Stack;
 pub use udp::{Batch, Datagram};

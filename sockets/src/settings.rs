@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use ipnet::IpNet;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use usnet_channel::control::{Shard, socket_path};
 
 use crate::error::Error;
@@ -24,6 +26,7 @@ pub(crate) struct Settings {
     pub(crate) dhcp: bool,
     pub(crate) background_thread: bool,
     pub(crate) busy_poll: bool,
+    pub(crate) cpus: Vec<usize>,
     pub(crate) offloads: bool,
     pub(crate) kernel_fallback: bool,
     pub(crate) other_interfaces: bool,
@@ -39,6 +42,7 @@ impl Default for Settings {
             dhcp: false,
             background_thread: true,
             busy_poll: false,
+            cpus: Vec::new(),
             offloads: true,
             kernel_fallback: false,
             other_interfaces: false,
@@ -53,11 +57,16 @@ impl Settings {
         let variables = Variables(variable);
         let default = Self::default();
         Ok(Self {
-            addresses: variables.addresses("USNET_ADDRESS")?,
+            addresses: variables.list(
+                "USNET_ADDRESS",
+                "addresses with prefix lengths, such as 192.0.2.7/24,2001:db8::7/64",
+            )?,
             kernel_fallback: variables.kernel("USNET_FALLBACK")?,
             other_interfaces: variables.kernel("USNET_OTHER_INTERFACES")?,
             busy_poll: variables.switch("USNET_BUSY_POLL", default.busy_poll)?,
             offloads: variables.switch("USNET_OFFLOADS", default.offloads)?,
+            cpus: variables.list("USNET_CPUS", "CPU numbers, such as 2,3")?,
+            shard: variables.shard("USNET_SHARD")?,
             ..default
         })
     }
@@ -65,6 +74,20 @@ impl Settings {
     /// Whether the stack uses the kernel's addresses, so that its ports must be reserved there.
     pub(crate) fn shares_addresses(&self) -> bool {
         matches!(self.attachment, Attachment::Daemon(_)) && self.addresses.is_empty()
+    }
+
+    /// Moves the calling thread to the stack's CPUs, if it has any.
+    pub(crate) fn pin_thread(&self) -> Result<(), Error> {
+        let cpus = match self.shard {
+            _ if self.cpus.is_empty() => return Ok(()),
+            Some(shard) => &self.cpus[usize::from(shard.index) % self.cpus.len()..][..1],
+            None => &self.cpus,
+        };
+        let mut set = CpuSet::new();
+        for &cpu in cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU) {
+            set.set(cpu);
+        }
+        sched_setaffinity(None, &set).map_err(|_| Error::Cpus(cpus.to_vec()))
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -77,6 +100,8 @@ impl Settings {
             "a TAP or macvtap of its own needs an address or DHCP"
         } else if self.shard.is_some() && !self.shares_addresses() {
             "shards work on usnetd's shared addresses only"
+        } else if self.shard.is_some_and(|shard| shard.index >= shard.count) {
+            "a shard's index counts from 0, and must be below the number of shards"
         } else if addresses.chain(self.gateways.clone()).any(unusable) {
             "an address or gateway is unspecified, multicast or loopback; give one host's address"
         } else {
@@ -120,8 +145,22 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         })
     }
 
-    fn addresses(&self, name: &'static str) -> Result<Vec<IpNet>, Error> {
-        let expected = "addresses with prefix lengths, such as 192.0.2.7/24,2001:db8::7/64";
+    fn shard(&self, name: &'static str) -> Result<Option<Shard>, Error> {
+        self.parse(name, "INDEX/COUNT, such as 0/4 to 3/4", |value| {
+            if value.is_empty() {
+                return Some(None);
+            }
+            let (index, count) = value.split_once('/')?;
+            let (index, count) = (index.trim().parse().ok()?, count.trim().parse().ok()?);
+            (index < count).then_some(Some(Shard { index, count }))
+        })
+    }
+
+    fn list<T: FromStr>(
+        &self,
+        name: &'static str,
+        expected: &'static str,
+    ) -> Result<Vec<T>, Error> {
         self.parse(name, expected, |value| {
             let words = value.split([',', ' ']).filter(|word| !word.is_empty());
             words.map(|word| word.parse().ok()).collect()
@@ -144,11 +183,19 @@ mod tests {
         assert!(!with("USNET_OFFLOADS", "OFF").unwrap().offloads);
         let own = with("USNET_ADDRESS", "192.0.2.7/24, 2001:DB8::7/64,").unwrap();
         assert_eq!(own.addresses.len(), 2);
+        assert_eq!(with("USNET_CPUS", "2, 3").unwrap().cpus, [2, 3]);
+        let shard = with("USNET_SHARD", "1 / 4").unwrap().shard;
+        assert_eq!(shard, Some(Shard { index: 1, count: 4 }));
     }
 
     #[test]
     fn a_wrong_value_is_named() {
-        for (name, value) in [("USNET_FALLBACK", "1"), ("USNET_ADDRESS", "192.0.2.7")] {
+        for (name, value) in [
+            ("USNET_FALLBACK", "1"),
+            ("USNET_ADDRESS", "192.0.2.7"),
+            ("USNET_SHARD", "4/4"),
+            ("USNET_CPUS", "-1"),
+        ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(
                 message.contains(name) && message.contains(value),

@@ -1,11 +1,12 @@
 //! A network stack, and the global one behind `bind` and `connect`.
 
 use std::net::SocketAddr;
+use std::panic::RefUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{env, fmt, io, mem};
 
 use ipnet::IpNet;
 use usnet_channel::control;
@@ -35,7 +36,12 @@ struct Owner {
     background: Option<JoinHandle<()>>,
     /// Whether the stack has ever had a link. From then on it never falls back to the kernel.
     has_link: AtomicBool,
+    /// The global stack of a forked child, if this is its parent's.
+    heir: OnceLock<Stack>,
 }
+
+// Only the thread's handle is not, and only the drop touches that.
+impl RefUnwindSafe for Owner {}
 
 impl Stack {
     /// The stack of the whole process, set up by the `USNET_*` environment variables on first use.
@@ -49,16 +55,20 @@ impl Stack {
     pub(crate) fn implicit() -> io::Result<&'static Self> {
         static GLOBAL: OnceLock<Stack> = OnceLock::new();
         static STARTING: Mutex<()> = Mutex::new(());
-        if let Some(stack) = GLOBAL.get() {
-            return Ok(stack);
+        let mut global = &GLOBAL;
+        while let Some(stack) = global.get() {
+            if !stack.runtime().is_inherited() {
+                return Ok(stack);
+            }
+            global = &stack.0.heir;
         }
         let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(stack) = GLOBAL.get() {
+        if let Some(stack) = global.get() {
             return Ok(stack);
         }
         let variable = |name: &str| Some(env::var_os(name)?.to_string_lossy().into_owned());
         let stack = Self::start(Settings::from_variables(variable)?)?;
-        Ok(GLOBAL.get_or_init(|| stack))
+        Ok(global.get_or_init(|| stack))
     }
 
     /// The settings of a new stack. Of the environment, only `USNET_SOCKET` counts.
@@ -74,6 +84,7 @@ impl Stack {
             background: wanted.then(|| runtime.spawn_background()).transpose()?,
             runtime,
             has_link: AtomicBool::new(false),
+            heir: OnceLock::new(),
         })))
     }
 
@@ -84,10 +95,11 @@ impl Stack {
     /// Reaches the daemon on first use. Returns false if the kernel is to stand in for it.
     pub(crate) fn reach_link(&self) -> io::Result<bool> {
         use io::ErrorKind::{ConnectionRefused, NotFound};
+        let runtime = self.runtime();
+        runtime.check_caller()?;
         if self.0.has_link.load(Ordering::Acquire) {
             return Ok(true);
         }
-        let runtime = self.runtime();
         match runtime.control().attach(runtime) {
             Ok(()) => self.0.has_link.store(true, Ordering::Release),
             Err(control::Error::Unreachable { source, .. })
@@ -138,6 +150,11 @@ impl Stack {
         self.runtime().drive(timeout);
     }
 
+    /// Moves the calling thread to the stack's [CPUs](StackBuilder::cpus), if it was given any.
+    pub fn pin_thread(&self) -> io::Result<()> {
+        Ok(self.runtime().settings.pin_thread()?)
+    }
+
     /// How many packets the stack has dropped outside TCP, by reason.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         self.runtime().inspect(|engine| engine.ip.counters.named())
@@ -160,6 +177,9 @@ impl fmt::Debug for Stack {
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        if self.runtime.is_inherited() {
+            return mem::forget((self.runtime.clone(), self.background.take()));
+        }
         self.runtime.stop_background();
         // A waker that the background thread calls can drop the last socket.
         if let Some(background) = self.background.take()

@@ -88,6 +88,11 @@ impl Binding {
         self.queue.front()
     }
 
+    /// Whether a receive would give a datagram or an error.
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.queue.is_empty() || self.error.is_some()
+    }
+
     fn covers(&self, address: IpAddr) -> bool {
         match self.local.ip() {
             own if !own.is_unspecified() => own == address,

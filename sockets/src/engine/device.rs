@@ -75,6 +75,7 @@ impl Device {
         let index = link.index;
         let mut macvtap = Macvtap { netlink, index };
         macvtap.netlink.set_up(lower.index, true)?;
+        macvtap.netlink.set_all_multicast(index, true)?;
         macvtap.netlink.set_up(index, true)?;
         let tap = Tap::open_macvtap(&name, true)?;
         let mac = link.mac.unwrap_or_default();

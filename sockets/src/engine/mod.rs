@@ -175,7 +175,7 @@ impl Engine {
                 self.tcp.receive(self.ip.now, from, to, segment);
             }
             Input::Udp(layout) => {
-                let wake = |slot: usize| self.slots[slot].waiters.readers.wake(&mut self.woken);
+                let wake = |slot: usize| self.slots[slot].wake_readers(&mut self.woken);
                 return self.udp.deliver(&mut self.ip, pool, (page, layout), wake);
             }
             Input::Error(report) if report.protocol == protocol::TCP => {
@@ -184,7 +184,7 @@ impl Engine {
             }
             Input::Error(report) => {
                 if let Some(slot) = report_to_udp(&mut self.ip, &mut self.udp, &report) {
-                    self.slots[slot].waiters.wake(&mut self.woken);
+                    self.slots[slot].wake(&mut self.woken);
                 }
             }
         }
@@ -248,18 +248,18 @@ impl Engine {
     pub(crate) fn kernel_ready(&mut self, slot: usize) {
         if let Some(slot) = self.slots.get_mut(slot) {
             slot.kernel_ready = true;
-            slot.waiters.wake(&mut self.woken);
+            slot.wake(&mut self.woken);
             self.stir();
         }
     }
 
     pub(crate) fn wake_readers(&mut self, slot: usize) {
-        self.slots[slot].waiters.readers.wake(&mut self.woken);
+        self.slots[slot].wake_readers(&mut self.woken);
         self.stir();
     }
 
     pub(crate) fn free_slot(&mut self, slot: usize) {
-        self.slots.remove(slot).waiters.wake(&mut self.woken);
+        self.slots.remove(slot).wake(&mut self.woken);
     }
 
     /// When [`transmit`](Self::transmit) is next due, frames and room aside.
@@ -307,6 +307,7 @@ impl Engine {
         Some(match interest {
             Interest::Connection(id, direction) => self.tcp.context(id)?.waiters.of(direction),
             Interest::Slot(slot, direction) => self.slots.get_mut(slot)?.waiters.of(direction),
+            Interest::Turn(slot) => &mut self.slots.get_mut(slot)?.turns,
             Interest::Room => &mut self.waiting_for_room,
             Interest::Anything => &mut self.waiting_for_anything,
         })

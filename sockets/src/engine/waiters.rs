@@ -16,6 +16,9 @@ pub(crate) enum Interest {
     Connection(ConnectionId, Direction),
     /// A listener, a UDP socket or a kernel socket.
     Slot(usize, Direction),
+    /// The next connection or datagram of a slot, for a thread. Only one is woken, and it calls
+    /// `wake_readers` if it leaves any behind. A task cannot promise that, as it may be cancelled.
+    Turn(usize),
     /// Room on the channel.
     Room,
     Anything,
@@ -26,6 +29,10 @@ pub(crate) enum Interest {
 pub(crate) struct Waiters(Vec<Waker>);
 
 impl Waiters {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn add(&mut self, waker: &Waker) {
         if !self.0.iter().any(|known| known.will_wake(waker)) {
             self.0.reserve_exact(usize::from(self.0.capacity() == 0));
@@ -67,6 +74,20 @@ impl BothWays {
 #[derive(Default)]
 pub(crate) struct Slot {
     pub(crate) waiters: BothWays,
+    pub(crate) turns: Waiters,
     /// Whether its kernel socket may have something to read, which saves asking the kernel.
     pub(crate) kernel_ready: bool,
+}
+
+impl Slot {
+    /// Wakes every task, and the thread that came last, whose caches are warmest.
+    pub(crate) fn wake_readers(&mut self, woken: &mut Vec<Waker>) {
+        self.waiters.readers.wake(woken);
+        woken.extend(self.turns.0.pop());
+    }
+
+    pub(crate) fn wake(&mut self, woken: &mut Vec<Waker>) {
+        self.wake_readers(woken);
+        self.waiters.writers.wake(woken);
+    }
 }

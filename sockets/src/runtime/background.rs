@@ -1,19 +1,28 @@
 //! The thread that drives the engine when no caller does.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::poller::Token;
-use super::{Leader, Runtime, State, TICK};
+use super::{Leader, Runtime, State, TICK, process};
 
 impl Runtime {
     pub(crate) fn spawn_background(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
-        let runtime = self.clone();
+        let (runtime, (report, pinning)) = (self.clone(), mpsc::channel());
+        let run = move || {
+            let pinned = runtime.settings.pin_thread();
+            let goes_on = pinned.is_ok();
+            if report.send(pinned).is_ok() && goes_on {
+                runtime.run_background();
+            }
+        };
         let builder = thread::Builder::new().name("usnet".into());
-        builder.spawn(move || runtime.run_background())
+        let thread = process::without_signals(|| builder.spawn(run))?;
+        pinning.recv().map_err(io::Error::other)??;
+        Ok(thread)
     }
 
     pub(crate) fn stop_background(&self) {

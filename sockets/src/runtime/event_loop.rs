@@ -18,6 +18,9 @@ impl Runtime {
     /// Returns false if none came. The loop may then sleep in its own way: the background thread
     /// has taken over and will call the wakers.
     pub(crate) fn spin(&self, mut hurry: impl FnMut() -> bool) -> bool {
+        if self.is_inherited() {
+            return false;
+        }
         let mut state = self.relock();
         let idle_since = state.rested_since.take().unwrap_or(state.engine.now());
         if state.leader == Leader::Nobody {

@@ -1,39 +1,34 @@
 //! Delivers what is still unsent when a stack or the process ends, as the kernel would have.
 
-#![expect(unsafe_code, reason = "std has no way to run code at exit")]
-
-use std::sync::{Arc, Mutex, Once, PoisonError, TryLockError, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError, TryLockError, Weak};
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{mem, thread};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use usnet_tcp::Error;
 
-use super::{Guard, Runtime};
+use super::{Guard, Runtime, process};
 
 /// How long peers get to acknowledge what was written.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_micros(500);
 
-/// Each stack, with the process that made it: a forked child must leave its parent's alone.
-static RUNTIMES: Mutex<Vec<(u32, Weak<Runtime>)>> = Mutex::new(Vec::new());
+static RUNTIMES: Mutex<Vec<Weak<Runtime>>> = Mutex::new(Vec::new());
 
 pub(super) fn drain_at_exit(runtime: &Arc<Runtime>) {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        // SAFETY: `at_exit` takes no arguments, lives as long as the program and does not unwind.
-        unsafe { libc::atexit(at_exit) };
-    });
+    process::hook(at_exit);
     let mut runtimes = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
-    runtimes.retain(|(_, runtime)| runtime.strong_count() > 0);
-    runtimes.push((process::id(), Arc::downgrade(runtime)));
+    runtimes.retain(|runtime| runtime.strong_count() > 0);
+    runtimes.push(Arc::downgrade(runtime));
 }
 
 extern "C" fn at_exit() {
     let all = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
-    let ours = all.iter().filter(|(owner, _)| *owner == process::id());
-    let runtimes: Vec<_> = ours.filter_map(|(_, weak)| weak.upgrade()).collect();
+    let runtimes: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
     drop(all);
     let mut stacks: Vec<_> = (runtimes.iter())
+        .filter(|runtime| !runtime.is_inherited())
         .filter_map(|runtime| Some((&**runtime, runtime.lock_if_possible()?)))
         .collect();
     drain(&mut stacks);
@@ -52,6 +47,9 @@ fn drain(stacks: &mut [(&Runtime, Guard<'_>)]) {
         let (mut done, mut busy) = (true, false);
         let late = Instant::now() >= deadline;
         for (runtime, state) in &mut *stacks {
+            if state.lifeline.as_ref().is_some_and(has_hung_up) {
+                continue;
+            }
             let engine = &mut state.engine;
             engine.set_time(runtime.clock());
             busy |= engine.receive();
@@ -70,13 +68,28 @@ fn drain(stacks: &mut [(&Runtime, Guard<'_>)]) {
     }
 }
 
+fn has_hung_up(socket: &OwnedFd) -> bool {
+    let mut sockets = [PollFd::new(socket, PollFlags::RDHUP)];
+    poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
+}
+
 impl Runtime {
+    /// Sets the socket whose hang-up ends any draining.
+    pub(crate) fn set_lifeline(&self, socket: Option<OwnedFd>) {
+        self.lock().lifeline = socket;
+    }
+
     /// Delivers what is unsent, and lets go of the daemon or the device.
     pub(crate) fn shut_down(&self) {
         let mut stacks = [(self, self.lock())];
         drain(&mut stacks);
-        stacks[0].1.engine.unplug();
-        drop(stacks);
+        let [(_, mut state)] = stacks;
+        state.engine.unplug();
+        if let Some(lifeline) = state.lifeline.take() {
+            // A forked child may have a copy, so closing alone would not tell the daemon.
+            let _ = rustix::net::shutdown(lifeline, rustix::net::Shutdown::Both);
+        }
+        drop(state);
         *self.control() = Default::default();
     }
 

@@ -10,16 +10,18 @@
 
 mod background;
 mod blocking;
+pub(crate) mod closure;
 mod event_loop;
 mod exit;
 pub(crate) mod poller;
+mod process;
 mod sleeper;
 mod spin;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -27,9 +29,10 @@ use usnet_channel::Wait;
 
 use crate::control::{Chores, Control};
 use crate::engine::{Engine, Interest};
-use crate::error::would_block;
+use crate::error::{Error, would_block};
 use crate::settings::Settings;
 use poller::{Poller, Token};
+use process::Generation;
 use spin::Spin;
 
 /// The longest that frames, timers and batched sends go unattended after the last call.
@@ -60,6 +63,7 @@ pub(crate) struct Runtime {
     pub(crate) events: Arc<Poller>,
     state: Mutex<State>,
     origin: Instant,
+    generation: Generation,
     /// When a caller last drove the engine, in nanoseconds.
     last_turn: AtomicU64,
 }
@@ -97,6 +101,8 @@ struct State {
     /// When to look at `events` next, if there is no background thread.
     next_glance: Duration,
     stopping: bool,
+    /// The control socket again, to notice the daemon's end while the lock is held for draining.
+    lifeline: Option<OwnedFd>,
 }
 
 type Guard<'a> = MutexGuard<'a, State>;
@@ -125,6 +131,7 @@ impl Runtime {
             background_wakes: Duration::MAX,
             next_glance: Duration::ZERO,
             stopping: false,
+            lifeline: None,
         };
         let runtime = Arc::new(Self {
             settings,
@@ -134,6 +141,7 @@ impl Runtime {
             events,
             state: Mutex::new(state),
             origin: Instant::now(),
+            generation: Generation::current(),
             last_turn: AtomicU64::new(0),
         });
         exit::drain_at_exit(&runtime);
@@ -142,6 +150,20 @@ impl Runtime {
 
     pub(crate) fn clock(&self) -> Duration {
         self.origin.elapsed()
+    }
+
+    /// Whether this is a forked child's copy. The channel and the descriptors are still the
+    /// parent's, so nothing may be done to them, not even on a drop.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != Generation::current()
+    }
+
+    /// Fails unless the calling thread may use this stack.
+    pub(crate) fn check_caller(&self) -> Result<(), Error> {
+        match self.is_inherited() {
+            true => Err(Error::Forked),
+            false => closure::check_outside(),
+        }
     }
 
     /// Runs `look`, which must leave the engine with nothing new to send or to wait for.
@@ -157,7 +179,9 @@ impl Runtime {
         let mut state = self.lock();
         let batching = self.begin(&mut state, Mode::Now);
         let result = change(&mut state.engine);
-        self.finish(state, batching);
+        if !self.is_inherited() {
+            self.finish(state, batching);
+        }
         result
     }
 
@@ -177,6 +201,7 @@ impl Runtime {
         interest: Interest,
         mut attempt: impl FnMut(&mut Engine) -> io::Result<T>,
     ) -> io::Result<T> {
+        self.check_caller()?;
         let mut state = self.lock();
         let batching = self.begin(&mut state, mode);
         let mut result = attempt(&mut state.engine);
@@ -291,7 +316,16 @@ impl Runtime {
 
     /// A closure that panics under the lock leaves the engine whole, so poison is ignored.
     fn lock(&self) -> Guard<'_> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                if let Err(mistake) = closure::check_outside() {
+                    panic!("{mistake}");
+                }
+                self.state.lock().unwrap_or_else(PoisonError::into_inner)
+            }
+        }
     }
 
     /// Wakers run only after the lock is released, because they may use sockets.
@@ -309,6 +343,7 @@ impl Runtime {
         }
         if !self.settings.background_thread
             && self.chores.due() <= now
+            && !self.is_inherited()
             && let Ok(mut control) = self.control.try_lock()
         {
             control.do_chores(self);

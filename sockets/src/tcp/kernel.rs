@@ -13,7 +13,7 @@ use usnet_tcp::Keepalive;
 use crate::engine::Direction;
 use crate::error::would_block;
 use crate::kernel::Watch;
-use crate::runtime::Mode;
+use crate::runtime::{Mode, closure};
 use crate::stack::Stack;
 
 /// How much a closure read or write is offered at once.
@@ -51,14 +51,15 @@ impl KernelStream {
         direction: Direction,
         mut attempt: impl FnMut(bool) -> io::Result<T>,
     ) -> io::Result<T> {
+        closure::check_outside()?;
         let result = attempt(matches!(mode, Mode::Block(_)));
         if !matches!(mode, Mode::Task(_)) || !would_block(&result) {
             return result;
         }
         let watch = self.watch.get_or_init(|| {
-            let watch = Watch::new(&self.stack);
-            let added = watch.add(&self.socket, true);
-            added.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))?;
+            let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::NOTSUP);
+            let watch = Watch::new(&self.stack).map_err(errno)?;
+            watch.add(&self.socket, true).map_err(errno)?;
             Ok(watch)
         });
         let interest = watch.as_ref().map_err(|errno| *errno)?.interest(direction);
@@ -107,8 +108,8 @@ impl KernelStream {
         let mut buffer = [0; CLOSURE_BUFFER];
         let len = self.read(mode, &mut [IoSliceMut::new(&mut buffer)], RecvFlags::PEEK)?;
         let (used, result) = read(&buffer[..len]);
-        if used.min(len) > 0 {
-            let used = IoSliceMut::new(&mut buffer[..used.min(len)]);
+        if used > 0 {
+            let used = IoSliceMut::new(&mut buffer[..used]);
             self.read(Mode::Now, &mut [used], RecvFlags::empty())?;
         }
         Ok(result)
@@ -132,7 +133,7 @@ impl KernelStream {
         })?;
         let mut buffer = [0; CLOSURE_BUFFER];
         let (len, result) = write(&mut buffer);
-        let mut rest = &buffer[..len.min(CLOSURE_BUFFER)];
+        let mut rest = &buffer[..len];
         while !rest.is_empty() {
             match self.write(Mode::Now, &[IoSlice::new(rest)]) {
                 written if would_block(&written) => self.wait_for_room(None)?,

@@ -4,9 +4,11 @@ use std::iter::FusedIterator;
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::io::Errno;
+use socket2::SockRef;
 use usnet_packet::protocol;
 use usnet_tcp::{ConnectionId, ListenerId, Options};
 
@@ -14,8 +16,9 @@ use super::own::OwnStream;
 use super::{DEFAULT_BACKLOG, TcpStream, parse_ttl};
 use crate::address::{ToSocketAddrs, in_family};
 use crate::blocking::Blocking;
+use crate::counters::Dropped;
 use crate::engine::{Direction, Engine};
-use crate::kernel::{Bound, Source, Watch};
+use crate::kernel::{Bound, Source, Watch, is_on_this_host};
 use crate::runtime::Mode;
 use crate::stack::Stack;
 
@@ -46,7 +49,7 @@ impl TcpListener {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
-        let watch = Watch::new(stack);
+        let watch = Watch::new(stack)?;
         let bound = stack.bind(protocol::TCP, address, |engine, local, only_v6| {
             let backlog = DEFAULT_BACKLOG as usize;
             let id = engine
@@ -85,15 +88,24 @@ impl TcpListener {
     }
 
     pub(crate) fn accept_in(&self, mode: Mode<'_>) -> io::Result<(TcpStream, SocketAddr)> {
-        let Listener { watch, .. } = &*self.0;
-        let (stack, insist) = (&watch.stack, matches!(mode, Mode::Now));
-        let accepted = (stack.runtime()).run(mode, watch.interest(Direction::Read), |engine| {
-            watch.either(engine, insist, |engine, from| self.0.accept(engine, from))
-        })?;
-        Ok(match accepted {
-            Accepted::Own(id, local, peer) => (OwnStream::adopt(stack, id, local, peer), peer),
-            Accepted::Kernel(stream, peer) => (TcpStream::from_kernel(stack, stream), peer),
-        })
+        let Listener { watch, bound, .. } = &*self.0;
+        let has_more = |engine: &Engine| bound.on_link.is_some_and(|id| engine.tcp.can_accept(id));
+        let stack = &watch.stack;
+        loop {
+            match watch.take(mode, has_more, |engine, from| self.0.accept(engine, from))? {
+                Accepted::Own(id, local, peer) => {
+                    return Ok((OwnStream::adopt(stack, id, local, peer), peer));
+                }
+                Accepted::Kernel(stream, peer) if self.0.admits(&stream, peer)? => {
+                    return Ok((TcpStream::from_kernel(stack, stream), peer));
+                }
+                Accepted::Kernel(stream, _) => {
+                    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+                    let runtime = stack.runtime();
+                    runtime.inspect(|engine| engine.ip.counters.count(Dropped::OtherInterface));
+                }
+            }
+        }
     }
 
     /// The connections, as [`accept`](Self::accept) gives them. The iterator never ends.
@@ -130,6 +142,18 @@ impl TcpListener {
         Ok(self.0.backlog.load(Relaxed))
     }
 
+    /// Fails, as std's does, because the socket is already bound.
+    #[deprecated = "this option can only be set before the socket is bound"]
+    pub fn set_only_v6(&self, only_v6: bool) -> io::Result<()> {
+        self.0.bound.kernel.set_only_v6(only_v6)
+    }
+
+    /// Whether an IPv6 listener turns IPv4 clients away.
+    #[deprecated = "this option can only be set before the socket is bound"]
+    pub fn only_v6(&self) -> io::Result<bool> {
+        self.0.bound.kernel.only_v6()
+    }
+
     /// Takes the pending error, if any.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         self.0.bound.kernel.take_error()
@@ -147,6 +171,15 @@ impl Listener {
         if let Some(id) = self.bound.on_link {
             (self.watch.stack.runtime()).update(|engine| change(engine, id));
         }
+    }
+
+    /// Whether a connection that the kernel has accepted may be served.
+    fn admits(&self, stream: &std::net::TcpStream, peer: SocketAddr) -> io::Result<bool> {
+        let settings = &self.watch.stack.runtime().settings;
+        Ok(self.bound.on_link.is_none()
+            || settings.other_interfaces
+            || stream.local_addr()?.ip() == peer.ip()
+            || is_on_this_host(peer)?)
     }
 
     fn accept(&self, engine: &mut Engine, from: Source) -> io::Result<Accepted> {
@@ -176,6 +209,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        if self.watch.stack.runtime().is_inherited() {
+            return;
+        }
         self.with_engine(|engine, id| {
             engine.listeners.remove(&id);
             engine.tcp.close_listener(id);

@@ -163,7 +163,9 @@ impl OwnStream {
     }
 
     pub(super) fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        Ok((self.stack.runtime()).update(|engine| engine.tcp.shutdown(self.id, how))?)
+        let runtime = self.stack.runtime();
+        runtime.check_caller()?;
+        Ok(runtime.update(|engine| engine.tcp.shutdown(self.id, how))?)
     }
 
     pub(super) fn take_error(&self) -> Option<io::Error> {
@@ -186,6 +188,9 @@ impl OwnStream {
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
+        if self.stack.runtime().is_inherited() {
+            return;
+        }
         let linger = self.stack.runtime().update(|engine| {
             let linger = engine
                 .tcp

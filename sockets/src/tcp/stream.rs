@@ -19,7 +19,7 @@ use crate::blocking::check_timeout;
 use crate::engine::Direction;
 use crate::error::would_block;
 use crate::ip::routes::{Way, is_loopback};
-use crate::runtime::Mode;
+use crate::runtime::{Mode, closure};
 use crate::stack::Stack;
 
 /// A TCP connection, with the methods and traits of [`std::net::TcpStream`].
@@ -137,9 +137,11 @@ impl TcpStream {
     /// Waits as a read does, and shows `read` the next bytes where they lie in the socket's buffer.
     /// It returns how many it has consumed, and a result. No bytes mean the end of the stream.
     ///
-    /// The stack is locked meanwhile, so `read` must be brief and must not use or drop a socket.
+    /// The stack is locked meanwhile, so `read` must be brief. From within it, a socket's I/O fails
+    /// with `Deadlock`, and a drop or a change of options panics.
     pub fn read_with<R>(&self, read: impl FnOnce(&[u8]) -> (usize, R)) -> io::Result<R> {
         let mode = self.mode(Direction::Read);
+        let read = |data: &[u8]| at_most(data.len(), closure::call(|| read(data)));
         match &*self.0 {
             Own(own) => own.read_with(mode, read),
             Kernel(kernel) => kernel.read_with(mode, read),
@@ -149,9 +151,11 @@ impl TcpStream {
     /// Waits as a write does, and lets `write` fill free room in the socket's buffer. It returns how
     /// many bytes it has written, and a result.
     ///
-    /// The stack is locked meanwhile, so `write` must be brief and must not use or drop a socket.
+    /// The stack is locked meanwhile, as in [`read_with`](Self::read_with). The room is not
+    /// cleared: it may hold what any socket of this stack has sent.
     pub fn write_with<R>(&self, write: impl FnOnce(&mut [u8]) -> (usize, R)) -> io::Result<R> {
         let mode = self.mode(Direction::Write);
+        let write = |room: &mut [u8]| at_most(room.len(), closure::call(|| write(room)));
         match &*self.0 {
             Own(own) => own.write_with(mode, write),
             Kernel(kernel) => kernel.write_with(mode, write),
@@ -316,6 +320,10 @@ impl TcpStream {
             Kernel(kernel) => kernel.socket.take_error(),
         }
     }
+}
+
+fn at_most<R>(limit: usize, (count, result): (usize, R)) -> (usize, R) {
+    (count.min(limit), result)
 }
 
 macro_rules! read_and_write {

@@ -56,7 +56,7 @@ impl UdpSocket {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
-        let watch = Watch::new(stack);
+        let watch = Watch::new(stack)?;
         let bound = stack.bind(protocol::UDP, address, |engine, local, only_v6| {
             Ok((engine.udp.add(watch.slot, local, only_v6)).ok_or(Errno::ADDRINUSE)?)
         })?;
@@ -245,15 +245,11 @@ impl Socket {
     fn receive<T>(
         &self,
         mode: Mode<'_>,
-        mut attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
+        attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
     ) -> io::Result<T> {
-        let (interest, insist) = (
-            self.watch.interest(Direction::Read),
-            matches!(mode, Mode::Now),
-        );
-        (self.runtime()).run(mode, interest, |engine| {
-            self.watch.either(engine, insist, &mut attempt)
-        })
+        let key = self.bound.on_link;
+        let has_more = |engine: &Engine| key.is_some_and(|key| engine.udp.bindings[key].is_ready());
+        self.watch.take(mode, has_more, attempt)
     }
 
     /// The key of a binding that has no error to report first.
@@ -290,6 +286,7 @@ impl Socket {
     }
 
     fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        self.runtime().check_caller()?;
         let mut session = self.session();
         let way = self.runtime().inspect(|engine| -> io::Result<_> {
             let Some(key) = self.bound.on_link else {
@@ -325,6 +322,9 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        if self.runtime().is_inherited() {
+            return;
+        }
         self.watch.remove(&self.bound.kernel);
         let Some(key) = self.bound.on_link else {
             return;

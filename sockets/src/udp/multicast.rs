@@ -79,6 +79,7 @@ impl UdpSocket {
 impl Socket {
     fn set_membership(&self, group: IpAddr, interface: Interface, member: bool) -> io::Result<()> {
         let runtime = self.runtime();
+        runtime.check_caller()?;
         let our_index = runtime.inspect(|engine| {
             let routes = engine.ip.routes();
             let is_ours = match interface {
