@@ -22,7 +22,9 @@ fn on_tap(builder: StackBuilder) -> Stack {
 
 fn echoes_both_ways(stack: &Stack, client: &Host) {
     let listener = stack.tcp_listen("[::]:7").unwrap();
-    let far_port = client.kernel_echo("[::]:0".parse::<SocketAddr>().unwrap()).port();
+    let far_port = client
+        .kernel_echo("[::]:0".parse::<SocketAddr>().unwrap())
+        .port();
     let pairs: [(IpAddr, IpAddr); 2] = [
         (SERVER_V4.into(), CLIENT_V4.into()),
         (SERVER_V6.into(), CLIENT_V6.into()),
@@ -75,7 +77,10 @@ fn the_longest_datagrams_cross_in_fragments_and_closed_ports_refuse() {
     isolated(|| {
         let stack = on_tap(Stack::builder());
         let ours = stack.udp_bind("[::]:9").unwrap();
-        for (address, len) in [(IpAddr::from(SERVER_V4), 65_507), (SERVER_V6.into(), 65_527)] {
+        for (address, len) in [
+            (IpAddr::from(SERVER_V4), 65_507),
+            (SERVER_V6.into(), 65_527),
+        ] {
             let theirs = std::net::UdpSocket::bind("[::]:0").unwrap();
             theirs.connect((address, 9)).unwrap();
             let (mut sent, mut buffer) = (vec![0; len], vec![0; 1 << 16]);

@@ -1,0 +1,114 @@
+//! Children, signals and the end of a process.
+
+#![expect(unsafe_code, reason = "std has no fork and no signal masks")]
+
+use std::io::{ErrorKind, Read, Write};
+use std::{fs, panic, process, thread};
+
+use rustix::process::{Pid, WaitOptions, waitpid};
+use usnet_hw_tests::*;
+use usnet_sockets::Stack;
+use usnet_sockets::userspace::{TcpListener, TcpStream, UdpSocket};
+
+use crate::{connection, failure, kernel_udp, next_datagram, our_udp};
+
+#[test]
+fn a_program_that_is_started_inherits_no_descriptor() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let inherited = || {
+            net.server.spawn(|| {
+                loop {
+                    ready();
+                    hear::<()>();
+                }
+            })
+        };
+        let before = inherited();
+        let echo = net.client.kernel_echo((CLIENT_V4, 0));
+        let (accepted, outgoing) = (connection(&net), TcpStream::connect(echo).unwrap());
+        let listener = TcpListener::bind("[::]:7000").unwrap();
+        let _local = (TcpStream::connect("127.0.0.1:7000"), listener.accept());
+        let _others = (accepted, our_udp("[::]:7000"));
+        let after = inherited();
+        eventually("the same descriptors", || {
+            after.open_descriptors() == before.open_descriptors()
+        });
+        assert_eq!(after.mappings(), before.mappings());
+        check_echo(&outgoing, 1, 1000);
+    });
+}
+
+#[test]
+fn a_forked_child_gets_a_stack_of_its_own_and_cannot_harm_its_parents() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let echo = net.client.kernel_echo((CLIENT_V4, 0));
+        let explicit = Stack::builder().build().unwrap();
+        let stream = TcpStream::connect(echo).unwrap();
+        let listener = explicit.tcp_listen("0.0.0.0:7000").unwrap();
+        let socket = our_udp("0.0.0.0:7000");
+        // SAFETY: the C library keeps its allocator usable in the child, which never returns.
+        let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+            let passed = panic::catch_unwind(panic::AssertUnwindSafe(move || {
+                assert_eq!(failure((&stream).write(b"x")), ErrorKind::Unsupported);
+                assert_eq!(failure(listener.accept()), ErrorKind::Unsupported);
+                assert_eq!(failure(explicit.udp_bind("[::]:0")), ErrorKind::Unsupported);
+                drop((stream, listener, socket, explicit));
+                check_echo(&TcpStream::connect(echo).unwrap(), 1, 1000);
+            }));
+            process::exit(passed.is_err().into());
+        };
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+
+        check_echo(&stream, 2, 100_000);
+        for host in [&net.client, &net.server] {
+            let theirs = host.connect((SERVER_V4, 7000));
+            assert_eq!(listener.accept().unwrap().1, theirs.local_addr().unwrap());
+            let sender = kernel_udp(host, "0.0.0.0:0");
+            sender.send_to(b"alive", (SERVER_V4, 7000)).unwrap();
+            assert_eq!(next_datagram!(socket).0, b"alive");
+        }
+    });
+}
+
+#[test]
+fn the_background_thread_takes_no_signal() {
+    isolated(|| {
+        let blocked = |status: &str| {
+            let (_, rest) = status.split_once("SigBlk:\t").unwrap();
+            u64::from_str_radix(&rest[..16], 16).unwrap() >> (libc::SIGTERM - 1) & 1 == 1
+        };
+        let _socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let background = fs::read_dir("/proc/self/task").unwrap().find_map(|task| {
+            let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+            status.starts_with("Name:\tusnet\n").then_some(status)
+        });
+        assert!(blocked(&background.unwrap()));
+        assert!(!blocked(
+            &fs::read_to_string("/proc/thread-self/status").unwrap()
+        ));
+    });
+}
+
+#[test]
+fn exit_delivers_what_was_written_while_other_threads_still_wait() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let service = net.server.spawn(|| {
+            let listener = TcpListener::bind("0.0.0.0:7000").unwrap();
+            ready();
+            let [idle, busy] = [(); 2].map(|()| listener.accept().unwrap().0);
+            thread::spawn(move || panic!("{:?}", (&idle).read(&mut [0])));
+            thread::spawn(move || panic!("{:?}", listener.accept()));
+            send_pattern(&busy, 1, 3 << 20);
+            process::exit(0);
+        });
+        let [mut idle, mut busy] = [(); 2].map(|()| net.client.connect((SERVER_V4, 7000)));
+        expect_pattern(&busy, 1, 3 << 20);
+        assert_eq!(busy.read(&mut [0]).unwrap(), 0);
+        assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+        service.finish();
+    });
+}

@@ -1,0 +1,119 @@
+//! Many threads, blocked on one socket or on many.
+
+use std::io::{Read, Write};
+use std::sync::Barrier;
+use std::time::Duration;
+use std::{fs, thread};
+
+use usnet_hw_tests::*;
+use usnet_sockets::Stack;
+
+use crate::kernel_udp;
+
+/// Runs `test` on a stack with a background thread, and on one without.
+fn on_both_kinds(test: impl Fn(&Network, &Stack)) {
+    isolated(|| {
+        let net = Network::tap().start();
+        for background in [true, false] {
+            let builder = Stack::builder().background_thread(background);
+            test(&net, &builder.build().unwrap());
+        }
+    });
+}
+
+/// Each thread takes one and leaves, so a wake-up that is not passed on leaves some waiting.
+#[test]
+fn a_burst_reaches_every_thread_that_waits_on_one_socket() {
+    on_both_kinds(|net, stack| {
+        let listener = stack.tcp_listen("0.0.0.0:7000").unwrap();
+        let socket = stack.udp_bind("0.0.0.0:7000").unwrap();
+        for host in [&net.client, &net.server] {
+            let sender = kernel_udp(host, "0.0.0.0:0");
+            thread::scope(|scope| {
+                for _ in 0..16 {
+                    scope.spawn(|| listener.accept().unwrap().0.write_all(b"!").unwrap());
+                    scope.spawn(|| socket.recv(&mut [0]).unwrap());
+                    scope.spawn(|| socket.peek(&mut [0]).unwrap());
+                }
+                thread::sleep(Duration::from_millis(50));
+                net.daemon().pause();
+                let clients = [(); 16]
+                    .map(|()| scope.spawn(|| host.connect((SERVER_V4, 7000)).read_exact(&mut [0])));
+                (0..17).for_each(|_| drop(sender.send_to(b"?", (SERVER_V4, 7000))));
+                thread::sleep(Duration::from_millis(20));
+                net.daemon().resume();
+                (clients.into_iter()).for_each(|client| client.join().unwrap().unwrap());
+            });
+            socket.recv(&mut [0]).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_connection_wakes_one_acceptor_and_not_the_whole_pool() {
+    const POOL: usize = 32;
+    const CLIENTS: usize = 50;
+    isolated(|| {
+        let net = Network::tap().start();
+        let listener = Stack::global().unwrap().tcp_listen("0.0.0.0:7000").unwrap();
+        for _ in 0..POOL {
+            let listener = listener.try_clone().unwrap();
+            let acceptor = thread::Builder::new().name("acceptor".into());
+            (acceptor.spawn(move || listener.incoming().for_each(drop))).unwrap();
+        }
+        for _ in 0..CLIENTS {
+            let mut stream = net.client.connect((SERVER_V4, 7000));
+            assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        }
+        let sleeps = fs::read_dir("/proc/self/task").unwrap().filter_map(|task| {
+            let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+            let rest = status.strip_prefix("Name:\tacceptor")?;
+            let (_, count) = rest.split_once("\nvoluntary_ctxt_switches:\t")?;
+            count.lines().next()?.parse::<usize>().ok()
+        });
+        let sleeps: usize = sleeps.sum();
+        assert!((1..POOL * CLIENTS / 2).contains(&sleeps), "{sleeps}");
+    });
+}
+
+#[test]
+fn a_reader_and_a_writer_on_each_of_many_connections_all_finish() {
+    on_both_kinds(|net, stack| {
+        let echo = net.client.kernel_echo((CLIENT_V4, 0));
+        let all_open = Barrier::new(48);
+        thread::scope(|scope| {
+            for seed in 0..48 {
+                let all_open = &all_open;
+                scope.spawn(move || {
+                    let stream = stack.tcp_connect(echo).unwrap();
+                    all_open.wait();
+                    (0..20).for_each(|_| check_echo(&stream, seed, 64));
+                    check_echo(&stream, seed, 200_000);
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn readers_of_one_stream_share_its_bytes_and_all_see_its_end() {
+    on_both_kinds(|net, stack| {
+        let listener = stack.tcp_listen("0.0.0.0:7000").unwrap();
+        let send = || {
+            send_pattern(
+                std::net::TcpStream::connect((SERVER_V4, 7000)).unwrap(),
+                1,
+                2 << 20,
+            )
+        };
+        let writer = net.client.thread(send);
+        let ours = listener.accept().unwrap().0;
+        thread::scope(|scope| {
+            let count = || std::io::copy(&mut &ours, &mut std::io::sink()).unwrap();
+            let readers = [(); 8].map(|()| scope.spawn(count));
+            writer.join().unwrap();
+            let counts = readers.map(|reader| reader.join().unwrap());
+            assert_eq!(counts.iter().sum::<u64>(), 2 << 20);
+        });
+    });
+}
