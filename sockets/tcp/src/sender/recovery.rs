@@ -14,6 +14,8 @@ const DUPLICATE_THRESHOLD: u32 = 3;
 /// also for Linux's delayed acknowledgement.
 const PROBE_MARGIN: Micros = 2 * MILLISECOND;
 const LONE_PROBE_MARGIN: Micros = 50 * MILLISECOND;
+/// On a path that has been losing packets, silence is more likely another loss than a delay.
+const LOSSY_PROBE_MARGIN: Micros = 250;
 /// A second probe covers the loss of the first, or of its answer.
 const MAX_PROBES: u8 = 2;
 
@@ -229,12 +231,14 @@ impl Sender {
     }
 
     fn arm_probe(&mut self, now: Micros) {
-        let (recovery, in_flight) = (&mut self.recovery, self.board.in_flight());
-        let is_lone = in_flight <= self.path.mss && self.board.sacked() == 0;
-        let margin = if is_lone {
-            LONE_PROBE_MARGIN
-        } else {
-            PROBE_MARGIN
+        let (in_flight, unsent) = (self.board.in_flight(), self.end().since(self.next));
+        let recovery = &mut self.recovery;
+        // With more data waiting, a probe is of use even if it only ends the peer's delay.
+        let is_lone = in_flight <= self.path.mss && unsent < self.path.mss;
+        let margin = match recovery.undo {
+            _ if is_lone && self.board.sacked() == 0 => LONE_PROBE_MARGIN,
+            Some(_) => LOSSY_PROBE_MARGIN,
+            None => PROBE_MARGIN,
         };
         let is_useful = self.sack && in_flight > 0 && recovery.backoff == 0;
         recovery.probe_at = match is_useful && recovery.probes < MAX_PROBES {

@@ -16,14 +16,29 @@ fn with_buffer(size: usize) -> Bench {
 
 #[test]
 fn data_beyond_the_window_is_dropped() {
-    let (mut bench, mut peer) = (with_buffer(1 << 16), Peer::new(1));
-    let id = bench.accept(&mut peer);
-    for offset in (0..200).map(|index| index * 1400) {
-        bench.inject(peer.data(offset, &[1; 1400]));
+    // With its first segment last, all of it goes through the engine.
+    for first in [0, 1] {
+        let (mut bench, mut peer) = (with_buffer(1 << 16), Peer::new(1));
+        let id = bench.accept(&mut peer);
+        for index in (first..200).chain(0..200) {
+            bench.inject(peer.data(index * 1400, &[1; 1400]));
+        }
+        assert_eq!(peer.acked(&bench.output()), Some(65_535));
+        assert_eq!(bench.read(id).unwrap().len(), 65_535);
+        assert_eq!(bench.tcp.counters().panics, 0);
     }
-    assert_eq!(peer.acked(&bench.output()), Some(65_535));
-    assert_eq!(bench.read(id).unwrap().len(), 65_535);
-    assert_eq!(bench.tcp.counters().panics, 0);
+}
+
+#[test]
+fn more_holes_than_the_engine_can_track_are_acknowledged_and_filled() {
+    let (mut bench, peer, id) = Bench::connected();
+    let stream: Vec<u8> = (0..200).collect();
+    let byte = |offset: u32| peer.data(offset, &stream[offset as usize..][..1]);
+    for offset in (1..200).step_by(2) {
+        assert_eq!(peer.acked(&bench.exchange(byte(offset))), Some(0));
+    }
+    (0..200).for_each(|offset| bench.inject(byte(offset)));
+    assert_eq!(bench.read(id).unwrap(), stream);
 }
 
 #[test]

@@ -59,6 +59,66 @@ fn a_lost_tail_is_probed_within_a_few_round_trips() {
 }
 
 #[test]
+fn a_path_that_has_lost_a_packet_is_probed_sooner() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.send(id, 5000);
+    bench.now += ms(1);
+    bench.exchange(peer.sack(0, &[(1000, 5000)]));
+    bench.now += ms(1);
+    bench.inject(peer.ack(5000));
+    bench.send(id, 3000);
+    assert_eq!(peer.ranges(&bench.wait(ms(3))), [(7000, 8000)]);
+}
+
+#[test]
+fn a_lone_segment_waits_for_a_delayed_acknowledgement_unless_more_could_follow() {
+    for (len, probes) in [(1000, vec![]), (3000, vec![(0, 1000)])] {
+        let (mut bench, mut peer, id) = Bench::connected();
+        peer.window = 1024 >> 7;
+        bench.inject(peer.ack(0));
+        assert_eq!(peer.ranges(&bench.send(id, len)), [(0, 1000)]);
+        assert_eq!(peer.ranges(&bench.wait(ms(5))), probes);
+    }
+}
+
+#[test]
+fn a_burst_that_fills_the_link_goes_on_where_it_stopped() {
+    let mut config = config();
+    config.max_packet_len = 0;
+    let (mut bench, mut peer) = (Bench::with(config), Peer::new(1));
+    let id = bench.accept(&mut peer);
+    bench.tcp.write(id, &[0; 3500]).unwrap();
+    bench.tcp.close(id);
+    bench.ring.room = 2;
+    let first = bench.output();
+    assert_eq!(peer.ranges(&first), [(0, 1000), (1000, 2000)]);
+    bench.ring.room = 2;
+    let rest = bench.output();
+    assert_eq!(peer.ranges(&rest), [(2000, 3000), (3000, 3500)]);
+    let none = Control::None;
+    assert_eq!(
+        controls(&[first, rest].concat()),
+        [none, none, none, Control::Fin]
+    );
+}
+
+#[test]
+fn reordered_data_follows_what_was_already_waiting() {
+    let (mut bench, peer, id) = Bench::connected();
+    for (offset, data) in [(0, b"ab"), (4, b"ef"), (2, b"cd"), (6, b"gh")] {
+        bench.inject(peer.data(offset, data));
+    }
+    let mut buffer = [0; 7];
+    assert_eq!(
+        (bench.tcp.peek(id, &mut buffer), &buffer),
+        (Ok(7), b"abcdefg")
+    );
+    assert_eq!(bench.read(id).unwrap(), b"abcdefgh");
+    assert_eq!(peer.acked(&bench.exchange(peer.data(8, b"ij"))), Some(10));
+    assert_eq!(bench.read(id).unwrap(), b"ij");
+}
+
+#[test]
 fn without_sack_each_round_trip_repairs_one_loss() {
     let (mut bench, mut peer) = (Bench::new(), Peer::new(1));
     peer.offer.sack = false;
