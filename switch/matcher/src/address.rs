@@ -6,6 +6,16 @@ use byteorder::{BE, ByteOrder};
 
 use crate::packet::{Direction, has_ports};
 
+/// By an IPv4 address's first byte. A table, as this is asked of every packet.
+const STARTS_UNICAST_V4: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0);
+    while byte < 256 {
+        table[byte] = !matches!(byte, 0 | 127 | 224..=239 | 255);
+        byte += 1;
+    }
+    table
+};
+
 /// An IPv6 address, or an IPv4 address mapped into `::ffff:0:0/96`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Address {
@@ -33,7 +43,7 @@ impl Address {
     #[inline]
     pub(crate) fn is_unicast(self) -> bool {
         if self.is_v4() {
-            !matches!(self.low >> 24 & 0xff, 0 | 127 | 224..=239 | 255)
+            STARTS_UNICAST_V4[usize::from(self.low.to_le_bytes()[3])]
         } else {
             self.high != 0 && self.high >> 56 != 0xff
         }
@@ -42,6 +52,11 @@ impl Address {
     #[inline]
     pub(crate) fn is_multicast(self) -> bool {
         self.high >> 56 == 0xff || self.is_v4() && self.low >> 28 & 0xf == 0xe
+    }
+
+    #[inline]
+    pub(crate) fn last_byte(self) -> u8 {
+        self.low.to_le_bytes()[0]
     }
 
     pub(crate) fn is_unspecified(self) -> bool {
@@ -98,24 +113,37 @@ impl Tuple {
         is_icmp: bool,
         header: &[u8],
     ) -> Self {
-        let (local, remote, local_at, remote_at) = match direction {
-            Direction::In => (destination, source, 2, 0),
-            Direction::Out => (source, destination, 0, 2),
-        };
         let word = |at| BE::read_u16(&header[at..]);
-        let (local_port, remote_port) = if has_ports(protocol) {
-            (word(local_at), word(remote_at))
-        } else if is_icmp {
-            (0, word(4))
+        let ports = if has_ports(protocol) {
+            [word(0), word(2)]
         } else {
-            (0, 0)
+            [0, 0]
+        };
+        let mut tuple = Self::between(direction, protocol, [source, destination], ports);
+        if is_icmp {
+            tuple.remote_port = word(4);
+        }
+        tuple
+    }
+
+    /// `addresses` and `ports` are the source's and then the destination's.
+    #[inline(always)]
+    pub(crate) fn between(
+        direction: Direction,
+        protocol: u8,
+        addresses: [Address; 2],
+        ports: [u16; 2],
+    ) -> Self {
+        let (local, remote) = match direction {
+            Direction::In => (1, 0),
+            Direction::Out => (0, 1),
         };
         Self {
             protocol,
-            local,
-            local_port,
-            remote,
-            remote_port,
+            local: addresses[local],
+            local_port: ports[local],
+            remote: addresses[remote],
+            remote_port: ports[remote],
         }
     }
 }

@@ -30,8 +30,8 @@ impl Matcher {
         let Some(removed) = self.stacks.remove(stack) else {
             return;
         };
-        for (rule, space) in &removed.rules {
-            self.remove_rule(stack, *space, rule);
+        for (rule, space) in removed.rules {
+            self.remove_rule(stack, space, &rule);
         }
         for group in removed.groups {
             self.remove_member(stack, group);
@@ -44,7 +44,7 @@ impl Matcher {
     ///
     /// The caller decides whether the service has the right to the port.
     pub fn claim(&mut self, stack: StackId, rule: Rule) -> Result<(), ClaimError> {
-        let (space, mut entry) = self.prepare(stack, rule)?;
+        let (space, entry) = self.prepare(stack, rule)?;
         let (holder, account) = self.stacks.get_mut(stack)?;
         let user = holder
             .user
@@ -59,10 +59,8 @@ impl Matcher {
         )?;
         account.rules += 1;
         holder.rules.insert(rule, space);
-        if rule.role == Role::RepliesOnly {
-            entry.holder = Some(self.flows.open_holder(stack, user));
-        }
-        self.rules.insert(space, entry);
+        self.rules
+            .insert(space, self.flows.open_holder(stack, user), entry);
         Ok(())
     }
 
@@ -93,12 +91,15 @@ impl Matcher {
             added.push(self.prepare(StackId::KERNEL, *rule)?);
         }
         let (kernel, _) = self.stacks.get_mut(StackId::KERNEL)?;
-        for (rule, space) in kernel.rules.extract_if(|rule, _| !rules.contains(rule)) {
-            self.rules.remove(StackId::KERNEL, space, &rule);
+        for (rule, space) in kernel.rules.extract_if(.., |rule, _| !rules.contains(rule)) {
+            if let Some(holder) = self.rules.remove(StackId::KERNEL, space, &rule) {
+                self.flows.close_holder(holder);
+            }
         }
         for (space, entry) in added {
             if kernel.rules.insert(entry.rule, space).is_none() {
-                self.rules.insert(space, entry);
+                self.rules
+                    .insert(space, self.flows.open_holder(StackId::KERNEL, 0), entry);
             }
         }
         Ok(())
@@ -131,7 +132,7 @@ impl Matcher {
         };
         let rules: Vec<_> = holder
             .rules
-            .extract_if(|_, space| *space == site.space)
+            .extract_if(.., |_, space| *space == site.space)
             .collect();
         account.addresses -= 1;
         account.rules -= rules.len();
@@ -181,7 +182,10 @@ impl Matcher {
     /// Sets the shared addresses, each with its prefix length: all that the kernel's interface has,
     /// up to 4,096. Rules and flows on one that goes are kept in case it comes back.
     pub fn set_addresses(&mut self, addresses: &[IpNet]) {
-        self.addresses.set_shared(addresses);
+        for site in self.addresses.set_shared(addresses) {
+            self.flows.remove_site(site);
+        }
+        self.rules.forget();
     }
 
     /// Sets the longest IP packet that the wire carries.

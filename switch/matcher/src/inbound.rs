@@ -12,7 +12,7 @@ use crate::proto::icmp::Kind;
 use crate::proto::tcp::{self, FIN, RST};
 use crate::proto::{arp, dhcp};
 use crate::route::{Outcome, Route};
-use crate::tables::{FlowKey, LiveFlow, Site};
+use crate::tables::{FlowKey, HolderId, LiveFlow, Site};
 use crate::verdict::Origin;
 use crate::{DropReason, Matcher, Place, StackId, Ticket};
 
@@ -23,7 +23,7 @@ const MIN_PATH_MTU: usize = 552;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Owner {
     Flow(StackId),
-    Listener(StackId),
+    Listener(StackId, HolderId),
     /// Only that stack's worker can tell.
     Elsewhere(StackId),
     /// The port is claimed for replies, and this is none.
@@ -44,7 +44,7 @@ impl Matcher {
             Kind::Membership => self.membership_message_arrives(&packet),
             _ => {
                 let is_plausible = ticket.origin != Origin::Wire
-                    || self.is_remote(packet.source)
+                    || self.addresses.is_remote(packet.source)
                     || dhcp::is_from_unconfigured_host(&packet);
                 DropReason::BadSource.unless(is_plausible)?;
                 self.receive(&packet, ticket)
@@ -143,22 +143,21 @@ impl Matcher {
                 }
                 Ok(route)
             }
-            (Owner::Listener(StackId::KERNEL), _)
+            (Owner::Listener(StackId::KERNEL, _), _)
                 if !matches!(kind, Kind::NotIcmp | Kind::EchoRequest) =>
             {
                 Err(DropReason::UnwantedIcmp)
             }
             // The kernel would silently drop what comes from an address of its own.
-            (Owner::Listener(StackId::KERNEL), _)
+            (Owner::Listener(StackId::KERNEL, _), _)
                 if self.addresses.find_shared(packet.source).is_some() =>
             {
                 self.refuse(packet, owner, ticket.origin)
             }
-            (Owner::Listener(stack), _) => {
+            (Owner::Listener(stack, holder), _) => {
                 let route = self.give(stack, packet)?;
                 if !matches!(route, Route::NeedWhole) {
-                    self.rules
-                        .with_receiver(site.space, &tuple, |entry| entry.packets += 1);
+                    self.flows.count_packet(holder);
                 }
                 Ok(route)
             }
@@ -171,24 +170,21 @@ impl Matcher {
     }
 
     /// Decides between `flow`, which is the live one for `tuple` if there is one, and the rules.
-    pub(crate) fn owner(&mut self, site: Site, tuple: &Tuple, flow: Option<LiveFlow>) -> Owner {
+    pub(crate) fn owner(&self, site: Site, tuple: &Tuple, flow: Option<LiveFlow>) -> Owner {
         if let Some(flow) = flow
             && !gives_way(flow, tuple)
         {
             return Owner::Flow(flow.stack);
         }
-        let rule = self.rules.with_receiver(site.space, tuple, |entry| {
-            (entry.stack, entry.place, entry.is_listener())
-        });
-        match (flow, rule) {
-            (Some(flow), None | Some((StackId::KERNEL, ..))) => Owner::Flow(flow.stack),
-            (_, Some((stack, Place::Elsewhere, _))) => Owner::Elsewhere(stack),
-            (_, Some((stack, Place::Here, true))) => Owner::Listener(stack),
-            (_, Some(_)) => Owner::Unexpected,
-            (None, None) if self.kernel_decides_elsewhere(site) => {
-                Owner::Elsewhere(StackId::KERNEL)
+        match (flow, self.rules.receiver(site.space, tuple)) {
+            (Some(flow), rule) if rule.is_none_or(|rule| rule.stack == StackId::KERNEL) => {
+                Owner::Flow(flow.stack)
             }
-            (None, None) => Owner::Nobody,
+            (_, Some(rule)) if rule.place == Place::Elsewhere => Owner::Elsewhere(rule.stack),
+            (_, Some(rule)) if rule.is_listener() => Owner::Listener(rule.stack, rule.holder),
+            (_, Some(_)) => Owner::Unexpected,
+            (_, None) if self.kernel_decides_elsewhere(site) => Owner::Elsewhere(StackId::KERNEL),
+            (_, None) => Owner::Nobody,
         }
     }
 

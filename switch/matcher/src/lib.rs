@@ -43,6 +43,7 @@ mod reason;
 mod report;
 mod route;
 mod rule;
+mod shortcut;
 mod tables;
 #[cfg(test)]
 mod tests;

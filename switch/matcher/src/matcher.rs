@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use usnet_packet::{Layout, Offload, Reassembler};
+use byteorder::{ByteOrder, LE};
+use usnet_packet::{Offload, Reassembler};
 
 use crate::address::Address;
 use crate::config::Limits;
-use crate::packet::{Direction, Packet};
 use crate::proto::closed::RateLimit;
 use crate::proto::dhcp::Transactions;
 use crate::route::{Outbox, Plan};
-use crate::tables::{Addresses, FlowKey, Flows, Keyed, Rules, Stacks};
+use crate::tables::{Addresses, Flows, Keyed, Rules, Stacks};
 use crate::verdict::Origin;
 use crate::{Config, DropReason, StackId, Ticket, Verdict};
 
@@ -24,6 +24,8 @@ const FRAGMENT_MEMORY: usize = 4 << 20;
 /// Decides where frames go. `now` is always the time since one fixed moment, and never goes back.
 pub struct Matcher {
     pub(crate) config: Config,
+    /// The MAC address, to compare with the start of a frame in one step.
+    pub(crate) mac_word: u64,
     pub(crate) limits: Limits,
     pub(crate) addresses: Addresses,
     pub(crate) stacks: Stacks,
@@ -55,6 +57,7 @@ impl Matcher {
         let keyed = Keyed::new(config.secret);
         Self {
             config,
+            mac_word: LE::read_u48(&config.mac),
             limits: Limits::new(config.quotas),
             addresses: Addresses::new(),
             stacks: Stacks::new(config.kernel),
@@ -79,28 +82,14 @@ impl Matcher {
         offload: Offload,
         now: Duration,
     ) -> Verdict<'a> {
-        // Written out per version, so that IPv4's copy works on 32-bit addresses.
-        let direct = if let Some(layout) = Layout::parse_plain_v4(frame, frame.len()) {
-            self.shortcut(frame, layout, offload, now)
-        } else if let Some(layout) = Layout::parse_plain_v6(frame, frame.len()) {
-            self.shortcut(frame, layout, offload, now)
-        } else {
-            None
-        };
-        match direct {
-            Some((to, layout)) => Verdict::Stack {
-                to,
-                layout,
-                offload,
-            },
-            None => self.handle_arrival(frame, offload, Ticket::new(Origin::Wire), now),
-        }
+        self.handle_arrival(frame, offload, Ticket::new(Origin::Wire), now)
     }
 
     /// Judges a frame of `len` bytes that a stack of this worker sends.
     ///
     /// `head` is a private copy of its first [`HEAD_LEN`] bytes, or of all of it. MAC addresses and
     /// checksums may be corrected there, so it is this copy that must be sent on.
+    #[inline]
     pub fn handle_stack<'a>(
         &'a mut self,
         from: StackId,
@@ -109,9 +98,10 @@ impl Matcher {
         offload: Offload,
         now: Duration,
     ) -> Verdict<'a> {
-        self.set_time(now);
-        let outcome = self.depart(from, head, len, offload);
-        self.outbox.verdict(outcome, head, self.config.mtu)
+        match self.shortcut_out(from, head, len, offload, now) {
+            Some(verdict) => verdict,
+            None => self.judge_departure(from, head, len, offload, now),
+        }
     }
 
     /// Judges a whole frame that another worker has handed over for the stack `to`.
@@ -161,8 +151,37 @@ impl Matcher {
             .get_or_insert_with(|| now + Duration::from_secs(1));
     }
 
+    #[inline(always)]
+    fn handle_arrival<'a>(
+        &'a mut self,
+        frame: &'a [u8],
+        offload: Offload,
+        ticket: Ticket,
+        now: Duration,
+    ) -> Verdict<'a> {
+        match self.shortcut_in(frame, offload, ticket, now) {
+            Some(verdict) => verdict,
+            None => self.judge_arrival(frame, offload, ticket, now),
+        }
+    }
+
     #[inline(never)]
-    pub(crate) fn handle_arrival<'a>(
+    pub(crate) fn judge_departure<'a>(
+        &'a mut self,
+        from: StackId,
+        head: &'a mut [u8],
+        len: usize,
+        offload: Offload,
+        now: Duration,
+    ) -> Verdict<'a> {
+        self.set_time(now);
+        let outcome = self.depart(from, head, len, offload);
+        self.outbox.verdict(outcome, head, self.config.mtu)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn judge_arrival<'a>(
         &'a mut self,
         frame: &'a [u8],
         offload: Offload,
@@ -172,42 +191,5 @@ impl Matcher {
         self.set_time(now);
         let outcome = self.arrive(frame, offload, ticket);
         self.outbox.verdict(outcome, frame, self.config.mtu)
-    }
-
-    /// Finds the service for plain TCP or UDP when there is nothing else to do. It never decides
-    /// otherwise than [`Self::arrive`] would, and leaves all the rest to it.
-    #[inline(always)]
-    fn shortcut(
-        &mut self,
-        frame: &[u8],
-        layout: Layout,
-        offload: Offload,
-        now: Duration,
-    ) -> Option<(StackId, Layout)> {
-        let packet = Packet::new(frame, layout, offload).ok()?;
-        if frame[..6] != self.config.mac || !self.is_remote(packet.source) {
-            return None;
-        }
-        let site = self.addresses.find(packet.destination)?;
-        let tuple = packet.tuple(Direction::In);
-        if self.flows.any_on(tuple.local_port)
-            && let Some(stack) =
-                self.flows
-                    .pass(FlowKey::new(site, &tuple), packet.flags(), seconds(now))
-        {
-            return Some((stack?, layout));
-        }
-        self.rules.with_receiver(site.space, &tuple, |entry| {
-            entry.is_direct.then(|| {
-                entry.packets += 1;
-                (entry.stack, layout)
-            })
-        })?
-    }
-
-    /// Whether `address` can be that of another host.
-    #[inline(always)]
-    pub(crate) fn is_remote(&self, address: Address) -> bool {
-        address.is_unicast() && self.addresses.find(address).is_none()
     }
 }

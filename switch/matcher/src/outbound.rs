@@ -15,9 +15,6 @@ use crate::tables::{FlowKey, HolderId, Site};
 use crate::verdict::Origin;
 use crate::{DropReason, FlowState, Matcher, StackId, Ticket};
 
-/// Bounds the frames that one of a service's turns into.
-const MIN_SEGMENT_SIZE: u16 = 32;
-
 impl Matcher {
     pub(crate) fn depart(
         &mut self,
@@ -97,8 +94,7 @@ impl Matcher {
         if from != StackId::KERNEL {
             DropReason::KernelOnly.unless(kind != Kind::Membership)?;
             DropReason::IpOptions.unless(!layout.has_options())?;
-            DropReason::BadOffload
-                .unless(!(1..MIN_SEGMENT_SIZE).contains(&offload.segment_size))?;
+            DropReason::BadOffload.unless(has_usable_segment_size(offload))?;
             DropReason::BadDestination.unless(if is_group {
                 !packet.is(TCP)
             } else {
@@ -163,19 +159,19 @@ impl Matcher {
             _ => {}
         }
         let tuple = packet.tuple(Direction::Out);
-        let Some(holder) = self
-            .rules
-            .sender(from, site.space, &tuple)
-            .map(|entry| entry.holder)
-        else {
+        let Some(rule) = self.rules.sender(from, site.space, &tuple) else {
             return Ok(Some(tuple));
         };
+        let mut holder = (!rule.is_listener()).then_some(rule.holder);
         let key = FlowKey::new(site, &tuple);
-        if let Some(flow) = self.flows.find(key, seconds(self.now))
-            && flow.stack != from
-        {
-            DropReason::ForeignSource.unless(gives_way(flow, &tuple))?;
-            self.flows.remove(key);
+        match self.flows.find(key, seconds(self.now)) {
+            // A flow stays with the rule that opened it, whatever the service has claimed since.
+            Some(flow) if flow.stack == from => holder = Some(flow.holder),
+            Some(flow) => {
+                DropReason::ForeignSource.unless(gives_way(flow, &tuple))?;
+                self.flows.remove(key);
+            }
+            None => {}
         }
         if let Some(holder) = holder
             && !is_group
@@ -249,10 +245,17 @@ impl Matcher {
 }
 
 /// The length of the longest frame that `packet` puts on the wire.
-fn longest_piece(packet: &Packet<'_>) -> usize {
+#[inline]
+pub(crate) fn longest_piece(packet: &Packet<'_>) -> usize {
     let payload = match packet.offload.segment_size {
         0 => packet.payload_len(),
         size => packet.payload_len().min(size.into()),
     };
     packet.layout.payload_offset() + payload
+}
+
+/// Bounds the number of frames that one of a service's turns into.
+#[inline]
+pub(crate) fn has_usable_segment_size(offload: Offload) -> bool {
+    !(1..32).contains(&offload.segment_size)
 }

@@ -67,9 +67,7 @@ impl Matcher {
     /// The rules of all stacks, in no order.
     pub fn rules(&self) -> impl Iterator<Item = RuleInfo> {
         self.rules.iter().map(|entry| {
-            let (flows, packets) = entry
-                .holder
-                .map_or((0, entry.packets), |holder| self.flows.counts(holder));
+            let (flows, packets) = self.flows.counts(entry.holder);
             RuleInfo {
                 stack: entry.stack,
                 rule: entry.rule,

@@ -8,9 +8,6 @@ use crate::tables::Keyed;
 use crate::verdict::Origin;
 use crate::{Delivery, DropReason, StackId, Ticket, Verdict};
 
-/// To the kernel's worker, which sorts out fragments and ICMP, and on to the owner's.
-const MAX_HOPS: u8 = 2;
-
 pub(crate) type Outcome = Result<Route, DropReason>;
 
 /// Mirrors [`Verdict`].
@@ -48,9 +45,10 @@ pub(crate) struct Outbox {
 
 impl Route {
     pub(crate) fn handover(to: StackId, ticket: Ticket) -> Outcome {
-        DropReason::StackGone.unless(ticket.hops < MAX_HOPS)?;
-        let hops = ticket.hops + 1;
-        Ok(Self::Handover(to, Ticket { hops, ..ticket }))
+        Ok(Self::Handover(
+            to,
+            ticket.onward().ok_or(DropReason::StackGone)?,
+        ))
     }
 }
 

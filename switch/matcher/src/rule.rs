@@ -11,7 +11,7 @@ use crate::packet::has_ports;
 use crate::tables::Keyed;
 
 /// The local addresses that a rule covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Local {
     /// Every shared address, now and later.
     Shared,
@@ -25,7 +25,7 @@ pub enum Local {
 }
 
 /// What a rule lets in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
     /// Everything that it covers. The switch keeps no state per connection.
     Listener,
@@ -34,7 +34,7 @@ pub enum Role {
 }
 
 /// One of several stacks of one user that divide a listener's connections among them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Shard {
     /// Which one, below `count`.
     pub index: u16,
@@ -43,7 +43,7 @@ pub struct Shard {
 }
 
 /// The packets that a stack may send and wants to receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rule {
     /// The IP protocol.
     pub protocol: u8,

@@ -89,6 +89,7 @@ pub(crate) enum Origin {
 
 impl Origin {
     /// A card's word that a checksum is right is taken, but not a stack's.
+    #[inline]
     pub(crate) fn trusted_part(self, mut offload: Offload) -> Offload {
         if self != Self::Wire && offload.checksum == Checksum::Verified {
             offload.checksum = Checksum::Unverified;
@@ -103,6 +104,15 @@ impl Ticket {
         ..Self::new(Origin::Wire)
     };
 
+    /// The ticket for one more hop. Two are enough: to the kernel's worker, which sorts out
+    /// fragments and ICMP, and on to the owner's.
+    #[inline]
+    pub(crate) fn onward(self) -> Option<Self> {
+        let hops = self.hops + 1;
+        (hops <= 2).then_some(Self { hops, ..self })
+    }
+
+    #[inline]
     pub(crate) const fn new(origin: Origin) -> Self {
         Self {
             origin,

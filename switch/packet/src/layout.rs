@@ -83,43 +83,43 @@ impl Layout {
     /// Parses a frame of `frame_len` bytes, of which `head` is the beginning or the whole.
     #[inline]
     pub fn parse(head: &[u8], frame_len: usize) -> Result<Self, ParseError> {
-        match Self::parse_plain(head, frame_len) {
-            Some(layout) => Ok(layout),
-            None => Self::parse_any(head, frame_len),
-        }
+        Self::with_plain(head, frame_len, Some).map_or_else(|| Self::parse_any(head, frame_len), Ok)
     }
 
-    /// [`Self::parse`] for the common case alone: TCP or UDP straight after a fixed IP header.
+    /// Calls `then` if the frame is the common case: TCP or UDP straight after a fixed IP header.
+    ///
+    /// It is called from a place for each version and protocol. Where it is inlined, each copy has
+    /// constant offsets, and IPv4's work on 32-bit addresses.
     #[inline(always)]
-    pub fn parse_plain(head: &[u8], frame_len: usize) -> Option<Self> {
-        Self::parse_plain_v4(head, frame_len).or_else(|| Self::parse_plain_v6(head, frame_len))
-    }
-
-    /// The IPv4 half of [`Self::parse_plain`], for code that is specialised by version.
-    #[inline(always)]
-    pub fn parse_plain_v4(head: &[u8], frame_len: usize) -> Option<Self> {
+    pub fn with_plain<T>(
+        head: &[u8],
+        frame_len: usize,
+        mut then: impl FnMut(Self) -> Option<T>,
+    ) -> Option<T> {
         let fixed = head.first_chunk::<{ v4::END + 8 }>()?;
-        if fixed[12..15] != [0x08, 0x00, 0x45] || is_v4_fragment(fixed) {
-            return None;
+        if fixed[12..15] == [0x08, 0x00, 0x45] && !is_v4_fragment(fixed) {
+            let len = ETHERNET_LEN + usize::from(BE::read_u16(&fixed[v4::LEN..]));
+            return match fixed[v4::PROTOCOL] {
+                TCP => then(Self::new(IpVersion::V4, TCP, v4::END, len).plain(head, frame_len)?),
+                UDP => then(Self::new(IpVersion::V4, UDP, v4::END, len).plain(head, frame_len)?),
+                _ => None,
+            };
         }
-        let len = ETHERNET_LEN + usize::from(BE::read_u16(&fixed[v4::LEN..]));
-        Self::new(IpVersion::V4, fixed[v4::PROTOCOL], v4::END, len).plain(head, frame_len)
-    }
-
-    /// The IPv6 half of [`Self::parse_plain`], for code that is specialised by version.
-    #[inline(always)]
-    pub fn parse_plain_v6(head: &[u8], frame_len: usize) -> Option<Self> {
         let fixed = head.first_chunk::<{ v6::END + 8 }>()?;
         if fixed[12..14] != [0x86, 0xdd] || fixed[14] >> 4 != 6 {
             return None;
         }
         let len = v6::END + usize::from(BE::read_u16(&fixed[v6::LEN..]));
-        Self::new(IpVersion::V6, fixed[v6::NEXT_HEADER], v6::END, len).plain(head, frame_len)
+        match fixed[v6::NEXT_HEADER] {
+            TCP => then(Self::new(IpVersion::V6, TCP, v6::END, len).plain(head, frame_len)?),
+            UDP => then(Self::new(IpVersion::V6, UDP, v6::END, len).plain(head, frame_len)?),
+            _ => None,
+        }
     }
 
     #[inline(always)]
     fn plain(self, head: &[u8], frame_len: usize) -> Option<Self> {
-        if !matches!(self.protocol, TCP | UDP) || self.frame_len() > frame_len {
+        if self.frame_len() > frame_len {
             return None;
         }
         self.with_transport(head).ok()

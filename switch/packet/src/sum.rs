@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-/// Bytes summed side by side. Plain loops over this many become SIMD on every target.
-const BLOCK: usize = 32;
-/// The most bytes whose 16-bit halves cannot overflow a 32-bit lane.
-const RUN: usize = BLOCK << 16;
+/// Below this many bytes, a plain loop is faster than setting up the vectorised one.
+const LONG: usize = 64;
+/// The most bytes whose 16-bit halves cannot overflow 32 bits.
+const RUN: usize = 4 << 16;
 
 /// A running ones' complement sum, which may be fed in pieces of any length.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,7 +42,7 @@ impl Sum {
     /// Adds the bytes that follow those added so far.
     #[inline]
     pub fn add(&mut self, bytes: &[u8]) {
-        let part = if bytes.len() < 2 * BLOCK {
+        let part = if bytes.len() < LONG {
             sum_short(bytes)
         } else {
             sum_long(bytes)
@@ -96,25 +96,19 @@ fn sum_short(bytes: &[u8]) -> u64 {
     total
 }
 
+/// Stays within 32 bits, so that the compiler sums four or more words at a time.
 fn sum_long(bytes: &[u8]) -> u64 {
     let mut total = 0;
     for run in bytes.chunks(RUN) {
-        let (blocks, rest) = run.as_chunks::<BLOCK>();
+        let (words, rest) = run.as_chunks::<4>();
         // Whole words may wrap: the exact sum of their high halves recovers that of the low ones.
-        let mut whole = [0u32; BLOCK / 4];
-        let mut high = [0u32; BLOCK / 4];
-        for block in blocks {
-            let (words, _) = block.as_chunks::<4>();
-            for lane in 0..BLOCK / 4 {
-                let word = u32::from_le_bytes(words[lane]);
-                whole[lane] = whole[lane].wrapping_add(word);
-                high[lane] = high[lane].wrapping_add(word >> 16);
-            }
+        let (mut whole, mut high) = (0u32, 0u32);
+        for word in words {
+            let word = u32::from_le_bytes(*word);
+            whole = whole.wrapping_add(word);
+            high = high.wrapping_add(word >> 16);
         }
-        for (whole, high) in whole.into_iter().zip(high) {
-            total += u64::from(whole.wrapping_sub(high << 16)) + u64::from(high);
-        }
-        total += sum_short(rest);
+        total += u64::from(whole.wrapping_sub(high << 16)) + u64::from(high) + sum_short(rest);
     }
     total
 }

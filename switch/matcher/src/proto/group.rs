@@ -9,7 +9,7 @@ use crate::inbound::vet_for_kernel;
 use crate::packet::{Direction, Packet};
 use crate::proto::icmp::Kind;
 use crate::route::{Outcome, Plan, Route};
-use crate::tables::{Entry, Space};
+use crate::tables::Space;
 use crate::{DropReason, Matcher, StackId};
 
 const IGMP_QUERY: u8 = 0x11;
@@ -72,7 +72,7 @@ impl Matcher {
             if wants_group
                 && entry.is_listener()
                 && entry.has_family_of(tuple.local)
-                && entry.accepts_remote(tuple)
+                && entry.accepts_remote(&tuple)
             {
                 subscribers.push(entry.stack);
             }
@@ -84,14 +84,9 @@ impl Matcher {
                 .into_iter()
                 .flat_map(|stack| &stack.addresses);
             let listens = addresses.any(|(&local, site)| {
-                let is_its_listener =
-                    |entry: &mut Entry| entry.stack == member && entry.is_listener();
+                let rule = self.rules.receiver(site.space, &Tuple { local, ..tuple });
                 local.is_v4() == tuple.local.is_v4()
-                    && self.rules.with_receiver(
-                        site.space,
-                        &Tuple { local, ..tuple },
-                        is_its_listener,
-                    ) == Some(true)
+                    && rule.is_some_and(|rule| rule.stack == member && rule.is_listener())
             });
             subscribers.extend(listens.then_some(member));
         }

@@ -208,7 +208,7 @@ impl Matcher {
         let stack = match self.owner(site, &tuple, flow) {
             Owner::Flow(stack) => stack,
             // A listener has no flows to go by, except that the kernel's connections have.
-            Owner::Listener(stack) if stack != StackId::KERNEL || tuple.protocol != TCP => stack,
+            Owner::Listener(stack, _) if stack != StackId::KERNEL || tuple.protocol != TCP => stack,
             Owner::Elsewhere(stack) => return Route::handover(stack, ticket),
             _ => return Err(DropReason::UnknownIcmpError),
         };

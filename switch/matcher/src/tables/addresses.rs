@@ -57,8 +57,10 @@ impl Site {
 }
 
 pub(crate) struct Addresses {
-    /// Open addressing, at most an eighth full: most look-ups are of remote addresses, and miss.
+    /// Open addressing, at most a quarter full.
     index: Vec<Option<(Address, Site)>>,
+    /// Whether any address in the index ends in this byte.
+    endings: [bool; 256],
     /// By number. One that is removed keeps its number for as long as possible, so that its flows
     /// are still there when a lease or a repair brings it back.
     shared: Vec<Shared>,
@@ -81,6 +83,7 @@ impl Addresses {
     pub(crate) fn new() -> Self {
         let mut addresses = Self {
             index: Vec::new(),
+            endings: [false; 256],
             shared: Vec::new(),
             broadcasts: Vec::new(),
             own: Slab::new(),
@@ -99,6 +102,13 @@ impl Addresses {
             }
             at += 1;
         }
+    }
+
+    /// Whether `address` can be that of another host.
+    #[inline(always)]
+    pub(crate) fn is_remote(&self, address: Address) -> bool {
+        address.is_unicast()
+            && (!self.endings[usize::from(address.last_byte())] || self.find(address).is_none())
     }
 
     /// [`Self::find`] without the broadcast addresses.
@@ -139,7 +149,9 @@ impl Addresses {
         self.usable_by(stack, address).is_some_and(Site::is_own)
     }
 
-    pub(crate) fn set_shared(&mut self, networks: &[IpNet]) {
+    /// Returns the numbers that have gone from an old address to a new one.
+    pub(crate) fn set_shared(&mut self, networks: &[IpNet]) -> Vec<u16> {
+        let mut reused = Vec::new();
         let addresses = networks.iter().map(|net| Address::from(net.addr()));
         let mut addresses: Vec<_> = addresses.filter(|address| address.is_unicast()).collect();
         for shared in &mut self.shared {
@@ -150,8 +162,12 @@ impl Addresses {
             let present = true;
             if self.shared.len() < MAX_SHARED.into() {
                 self.shared.push(Shared { address, present });
-            } else if let Some(spare) = self.shared.iter_mut().find(|shared| !shared.present) {
+            } else if let Some((id, spare)) = (0..)
+                .zip(&mut self.shared)
+                .find(|(_, shared)| !shared.present)
+            {
                 *spare = Shared { address, present };
+                reused.push(id);
             }
         }
         let directed = networks.iter().filter_map(|net| match net {
@@ -160,6 +176,7 @@ impl Addresses {
         });
         self.broadcasts = directed.chain([Address::BROADCAST]).collect();
         self.reindex();
+        reused
     }
 
     pub(crate) fn claim(
@@ -231,9 +248,11 @@ impl Addresses {
                     .map(|(key, own)| (own.address, Site::own(key))),
             )
             .collect();
-        let len = (entries.len() * 8).next_power_of_two().max(256);
+        let len = (entries.len() * 4).next_power_of_two().max(64);
         self.index = vec![None; len];
+        self.endings.fill(false);
         for entry in entries {
+            self.endings[usize::from(entry.0.last_byte())] = true;
             let mut at = home(entry.0);
             while self.index[at % len].is_some() {
                 at += 1;

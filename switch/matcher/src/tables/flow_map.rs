@@ -129,6 +129,13 @@ impl FlowMap {
         part.slots[at].as_mut()
     }
 
+    #[inline(always)]
+    pub(super) fn first_slot(&self, key: FlowKey) -> &Option<Flow> {
+        let (part, home) = locate(&self.keyed, key);
+        let slots = &self.parts[part].slots;
+        &slots[home & (slots.len() - 1)]
+    }
+
     /// Adds a flow whose key is not in the table.
     pub(super) fn insert(&mut self, flow: Flow) {
         let part = &mut self.parts[locate(&self.keyed, flow.key()).0];

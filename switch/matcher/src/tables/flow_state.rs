@@ -81,8 +81,15 @@ impl FlowState {
 
     /// Whether a packet with `flags` certainly arrives without changing anything.
     #[inline]
-    pub(crate) fn is_steady(self, flags: Flags) -> bool {
+    pub(crate) fn stays_on_receiving(self, flags: Flags) -> bool {
         matches!(self, Self::Established | Self::Replied | Self::Stream)
+            && !flags.any(SYN | FIN | RST)
+    }
+
+    /// Whether a packet with `flags` certainly leaves without changing anything.
+    #[inline]
+    pub(crate) fn stays_on_sending(self, flags: Flags) -> bool {
+        matches!(self, Self::Established | Self::Unreplied | Self::Stream)
             && !flags.any(SYN | FIN | RST)
     }
 

@@ -9,7 +9,7 @@ use usnet_packet::protocol::TCP;
 use crate::config::Limits;
 use crate::proto::tcp::Flags;
 use crate::tables::flow_map::{Flow, FlowMap};
-use crate::tables::{FlowKey, FlowState, Keyed};
+use crate::tables::{FLOW_PARTS, FlowKey, FlowState, Keyed};
 use crate::{DropReason, StackId};
 
 /// The slots that one call of [`Flows::sweep`] looks at: 64 KiB.
@@ -18,11 +18,13 @@ const SWEEP_SLOTS: u32 = 2048;
 /// only how soon memory and quota come back.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
-/// Names what holds a flow: a service's rule, or the kernel.
+/// Names what holds flows and counts packets: a rule, or the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HolderId(u32);
 
 impl HolderId {
+    /// Of a rule that is not in force yet.
+    pub(crate) const UNSET: Self = Self(u32::MAX);
     const KERNEL_TCP: Self = Self(0);
     const KERNEL_DATAGRAMS: Self = Self(1);
 
@@ -52,8 +54,19 @@ struct Holder {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LiveFlow {
     pub(crate) stack: StackId,
+    pub(crate) holder: HolderId,
     pub(crate) state: FlowState,
     pub(crate) seen: u32,
+}
+
+/// What the flow table alone can say of a packet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Passage {
+    /// It has passed on a flow of this service.
+    Steady(StackId),
+    /// There is a flow, but it is dead, another's, or about to change.
+    Undecided,
+    NoFlow,
 }
 
 pub(crate) struct Flows {
@@ -118,6 +131,25 @@ impl Flows {
         (holder.flows, holder.packets)
     }
 
+    #[inline]
+    pub(crate) fn count_packet(&mut self, id: HolderId) {
+        if let Some(holder) = self.ledger.holders.get_mut(id.key()) {
+            holder.packets += 1;
+        }
+    }
+
+    /// Whether there are too few flows for look-ups to miss the processor's caches.
+    #[inline]
+    pub(crate) fn fit_in_cache(&self) -> bool {
+        self.ledger.of_services < 4096
+    }
+
+    /// The first slot that a look-up of `key` reads.
+    #[inline(always)]
+    pub(crate) fn first_slot(&self, key: FlowKey) -> &Option<impl Sized> {
+        self.map.first_slot(key)
+    }
+
     /// How many flows take up room, expired ones included.
     pub(crate) fn len(&self) -> usize {
         let kernel = [HolderId::KERNEL_TCP, HolderId::KERNEL_DATAGRAMS];
@@ -147,19 +179,44 @@ impl Flows {
     }
 
     /// Lets a packet in on a service's flow, if that changes nothing but the time.
-    /// `None` if there is no flow at all, and `Some(None)` if there is more to decide.
     #[inline(always)]
-    pub(crate) fn pass(&mut self, key: FlowKey, flags: Flags, now: u32) -> Option<Option<StackId>> {
-        let flow = self.map.get_mut(key)?;
-        let holder = self.ledger.holders.get_mut(flow.holder.key())?;
-        let stack = holder.stack.filter(|&stack| {
-            stack != StackId::KERNEL && flow.state.is_steady(flags) && is_recent(flow, now)
-        });
-        if stack.is_some() {
-            flow.seen = now;
-            holder.packets += 1;
+    pub(crate) fn pass_in(&mut self, key: FlowKey, flags: Flags, now: u32) -> Passage {
+        let Some(flow) = self.map.get_mut(key) else {
+            return Passage::NoFlow;
+        };
+        let holder = &mut self.ledger.holders[flow.holder.key()];
+        match holder.stack {
+            Some(stack)
+                if stack != StackId::KERNEL
+                    && flow.state.stays_on_receiving(flags)
+                    && is_recent(flow, now) =>
+            {
+                flow.seen = now;
+                holder.packets += 1;
+                Passage::Steady(stack)
+            }
+            _ => Passage::Undecided,
         }
-        Some(stack)
+    }
+
+    /// Lets a packet out on a flow of the service `from`, if that changes nothing but the time.
+    #[inline(always)]
+    pub(crate) fn pass_out(
+        &mut self,
+        key: FlowKey,
+        from: StackId,
+        flags: Flags,
+        now: u32,
+    ) -> Passage {
+        let Some(flow) = self.map.get_mut(key) else {
+            return Passage::NoFlow;
+        };
+        let is_its_own = self.ledger.holders[flow.holder.key()].stack == Some(from);
+        if !is_its_own || !flow.state.stays_on_sending(flags) || !is_recent(flow, now) {
+            return Passage::Undecided;
+        }
+        flow.seen = now;
+        Passage::Steady(from)
     }
 
     /// Records that a packet has arrived on a live flow and left it in `state`.
@@ -205,6 +262,16 @@ impl Flows {
         }
     }
 
+    /// Removes the flows of an address whose number has gone to another.
+    pub(crate) fn remove_site(&mut self, site: u16) {
+        let flows = (0..FLOW_PARTS).flat_map(|part| self.map.part(part));
+        let keys: Vec<_> = flows
+            .map(Flow::key)
+            .filter(|key| key.site == site)
+            .collect();
+        keys.into_iter().for_each(|key| self.remove(key));
+    }
+
     pub(crate) fn finish_listing(&mut self, began: u32) {
         self.ledger.listings = [self.ledger.listings[1], began];
     }
@@ -235,7 +302,12 @@ impl Ledger {
         let (state, seen) = (flow.state, flow.seen);
         let unlisted =
             stack == StackId::KERNEL && state.follows_socket() && seen < self.listings[0];
-        (is_recent(flow, now) && !unlisted).then_some(LiveFlow { stack, state, seen })
+        (is_recent(flow, now) && !unlisted).then_some(LiveFlow {
+            stack,
+            holder: flow.holder,
+            state,
+            seen,
+        })
     }
 
     fn charge(&mut self, flow: &Flow, limits: &Limits) -> Result<(), DropReason> {

@@ -5,6 +5,7 @@ mod flow_map;
 mod flow_state;
 mod flows;
 mod keyed;
+mod recent;
 mod rules;
 mod stacks;
 
@@ -12,7 +13,8 @@ pub(crate) use addresses::{Addresses, Site, Space};
 pub use flow_map::FLOW_PARTS;
 pub(crate) use flow_map::FlowKey;
 pub use flow_state::FlowState;
-pub(crate) use flows::{Flows, HolderId, LiveFlow};
+pub(crate) use flows::{Flows, HolderId, LiveFlow, Passage};
 pub(crate) use keyed::Keyed;
+pub(crate) use recent::Addressee;
 pub(crate) use rules::{Entry, Rules};
 pub(crate) use stacks::Stacks;

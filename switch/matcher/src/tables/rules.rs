@@ -5,23 +5,22 @@ use std::collections::HashMap;
 use usnet_packet::protocol::TCP;
 
 use crate::address::{Address, Tuple};
-use crate::tables::{HolderId, Keyed, Space};
+use crate::tables::recent::Recent;
+use crate::tables::{Addressee, HolderId, Keyed, Space};
 use crate::{ClaimError, Local, Place, Role, Rule, StackId};
 
 /// Bounds the search among rules that differ only in address, remote or shard.
 const MAX_RULES_PER_PORT: usize = 256;
+/// A service may have had a port on several addresses. The peers of further ones time out.
+const MAX_ABANDONED_PER_PORT: usize = 4;
 
 /// A rule that is in force.
 pub(crate) struct Entry {
     pub(crate) rule: Rule,
     pub(crate) stack: StackId,
     pub(crate) place: Place,
-    /// Who holds the flows of a rule for replies only.
-    pub(crate) holder: Option<HolderId>,
-    /// Let in as a listener.
-    pub(crate) packets: u64,
-    /// Whether it is the listener of a service of this worker.
-    pub(crate) is_direct: bool,
+    /// Counts its packets, and holds its flows.
+    pub(crate) holder: HolderId,
     /// The one address that it covers, if it names one.
     pub(crate) address: Option<Address>,
     is_group: bool,
@@ -53,9 +52,7 @@ impl Entry {
             rule,
             stack,
             place,
-            holder: None,
-            packets: 0,
-            is_direct: rule.role == Role::Listener && user.is_some() && place == Place::Here,
+            holder: HolderId::UNSET,
             address,
             is_group,
             user,
@@ -72,12 +69,10 @@ impl Entry {
         self.is_group
     }
 
-    #[inline]
     pub(crate) fn has_family_of(&self, address: Address) -> bool {
         self.families[usize::from(address.is_v4())]
     }
 
-    #[inline(always)]
     fn covers(&self, local: Address) -> bool {
         match self.address {
             Some(address) => address == local,
@@ -86,14 +81,8 @@ impl Entry {
     }
 
     /// Whether the rule's remote and shard let `tuple` in.
-    #[inline(never)]
-    pub(crate) fn accepts_remote(&self, tuple: Tuple) -> bool {
-        self.rule.allows_remote(&tuple) && self.rule.shard.is_none_or(|shard| shard.owns(&tuple))
-    }
-
-    #[inline(always)]
-    fn receives(&self, tuple: &Tuple) -> bool {
-        self.covers(tuple.local) && (self.is_wide || self.accepts_remote(Tuple { ..*tuple }))
+    pub(crate) fn accepts_remote(&self, tuple: &Tuple) -> bool {
+        self.rule.allows_remote(tuple) && self.rule.shard.is_none_or(|shard| shard.owns(tuple))
     }
 
     /// Remotes are not compared: a port has one owner, so no rule can shadow another stack's.
@@ -112,11 +101,11 @@ impl Entry {
 pub(crate) struct Rules {
     /// Listeners come first. Port 0 stands for no port or every port.
     ports: HashMap<u64, Vec<Entry>, Keyed>,
-    /// The last rule that a service has given up on each shared TCP port.
-    abandoned: HashMap<u16, Entry>,
+    /// The last rules that services have given up on each shared TCP port.
+    abandoned: HashMap<u16, Vec<Entry>, Keyed>,
+    recent: Recent,
 }
 
-#[inline(always)]
 fn key(space: Space, protocol: u8, port: u16) -> u64 {
     u64::from(space.0) << 24 | u64::from(protocol) << 16 | u64::from(port)
 }
@@ -129,7 +118,8 @@ impl Rules {
     pub(crate) fn new(keyed: Keyed) -> Self {
         Self {
             ports: HashMap::with_hasher(keyed),
-            abandoned: HashMap::new(),
+            abandoned: HashMap::with_hasher(keyed),
+            recent: Recent::new(),
         }
     }
 
@@ -143,39 +133,63 @@ impl Rules {
             .map_or(&[], Vec::as_slice)
     }
 
-    /// Calls `visit` on the rule that an arriving packet falls under, if there is one.
-    #[inline(always)]
-    pub(crate) fn with_receiver<T>(
-        &mut self,
-        space: Space,
-        tuple: &Tuple,
-        visit: impl FnOnce(&mut Entry) -> T,
-    ) -> Option<T> {
-        let mut port = tuple.local_port;
-        loop {
-            if let Some(entries) = self.ports.get_mut(&key(space, tuple.protocol, port))
-                && let Some(entry) = entries.iter_mut().find(|entry| entry.receives(tuple))
-            {
-                return Some(visit(entry));
-            }
-            if port == 0 || space == Space::SHARED {
-                return None;
-            }
-            port = 0;
+    /// The rule that an arriving packet falls under.
+    pub(crate) fn receiver(&self, space: Space, tuple: &Tuple) -> Option<&Entry> {
+        self.candidates(space, tuple)
+            .find(|entry| entry.is_wide || entry.accepts_remote(tuple))
+    }
+
+    /// [`Self::receiver`], if it is an [`Addressee`]. It is noted for [`Self::recall`] if every
+    /// remote would have the same.
+    pub(crate) fn addressee(&mut self, space: Space, tuple: &Tuple) -> Option<Addressee> {
+        let mut is_for_all = true;
+        let entry = self.candidates(space, tuple).find(|entry| {
+            is_for_all &= entry.is_wide;
+            entry.is_wide || entry.accepts_remote(tuple)
+        })?;
+        if entry.stack == StackId::KERNEL || entry.place == Place::Here && !entry.is_listener() {
+            return None;
         }
+        let addressee = Addressee {
+            stack: entry.stack,
+            place: entry.place,
+            holder: entry.holder,
+        };
+        if is_for_all {
+            self.recent.note(tuple, addressee);
+        }
+        Some(addressee)
+    }
+
+    #[inline(always)]
+    pub(crate) fn recall(&self, tuple: &Tuple) -> Option<&Addressee> {
+        self.recent.get(tuple)
+    }
+
+    /// To be called when the local addresses change.
+    pub(crate) fn forget(&mut self) {
+        self.recent.clear();
+    }
+
+    /// The rules that cover the local end of `tuple`, in order of precedence.
+    fn candidates(&self, space: Space, tuple: &Tuple) -> impl Iterator<Item = &Entry> {
+        let Tuple {
+            protocol,
+            local,
+            local_port,
+            ..
+        } = *tuple;
+        let every_port = (space != Space::SHARED).then_some(0);
+        let ports = std::iter::once(local_port).chain(every_port);
+        ports
+            .flat_map(move |port| self.on_port(space, protocol, port))
+            .filter(move |entry| entry.covers(local))
     }
 
     /// The rule under which `stack` may send a packet. Any shard may send to any remote.
     pub(crate) fn sender(&self, stack: StackId, space: Space, tuple: &Tuple) -> Option<&Entry> {
-        [tuple.local_port, 0].into_iter().find_map(|port| {
-            self.on_port(space, tuple.protocol, port)
-                .iter()
-                .find(|entry| {
-                    entry.stack == stack
-                        && entry.covers(tuple.local)
-                        && (entry.is_wide || entry.rule.allows_remote(tuple))
-                })
-        })
+        self.candidates(space, tuple)
+            .find(|entry| entry.stack == stack && entry.rule.allows_remote(tuple))
     }
 
     /// Checks that `new` may be added. `rivals` are the other ports that it covers.
@@ -198,18 +212,20 @@ impl Rules {
         ClaimError::check_quota("rules on one port", used, limit)
     }
 
-    pub(crate) fn insert(&mut self, space: Space, entry: Entry) {
+    pub(crate) fn insert(&mut self, space: Space, holder: HolderId, entry: Entry) {
+        self.forget();
         if let Some(port) = shared_tcp_port(space, &entry.rule) {
             self.note_in_use(port);
         }
         let entries = self.ports.entry(key_of(space, &entry.rule)).or_default();
         let at = entries.partition_point(Entry::is_listener);
         entries.reserve_exact(1);
-        entries.insert(at, entry);
+        entries.insert(at, Entry { holder, ..entry });
     }
 
-    /// Removes a rule, and returns the holder of its flows.
+    /// Removes a rule, and returns its holder.
     pub(crate) fn remove(&mut self, stack: StackId, space: Space, rule: &Rule) -> Option<HolderId> {
+        self.forget();
         let entries = self.ports.get_mut(&key_of(space, rule))?;
         let is_it = |entry: &Entry| entry.stack == stack && entry.rule == *rule;
         let entry = entries.remove(entries.iter().position(is_it)?);
@@ -220,16 +236,19 @@ impl Rules {
         if let Some(port) = shared_tcp_port(space, rule)
             && stack != StackId::KERNEL
         {
-            self.abandoned.insert(port, entry);
+            let entries = self.abandoned.entry(port).or_default();
+            entries.truncate(MAX_ABANDONED_PER_PORT - 1);
+            entries.reserve_exact(1);
+            entries.insert(0, entry);
         }
-        holder
+        Some(holder)
     }
 
     /// Whether a service has given up this connection's port, so that the connection is known to
     /// be dead. Otherwise it may belong to a service that has yet to come back after a restart.
     pub(crate) fn is_abandoned(&self, tuple: &Tuple) -> bool {
-        let entry = self.abandoned.get(&tuple.local_port);
-        entry.is_some_and(|entry| entry.receives(tuple))
+        let mut entries = self.abandoned.get(&tuple.local_port).into_iter().flatten();
+        entries.any(|entry| entry.covers(tuple.local) && entry.accepts_remote(tuple))
     }
 
     pub(crate) fn note_in_use(&mut self, tcp_port: u16) {

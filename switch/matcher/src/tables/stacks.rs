@@ -10,7 +10,8 @@ pub(crate) struct Stack {
     /// `None` for the kernel, which has no quota.
     pub(crate) user: Option<u32>,
     pub(crate) place: Place,
-    pub(crate) rules: HashMap<Rule, Space>,
+    /// Ordered, so that they are given up in the same order in every run.
+    pub(crate) rules: BTreeMap<Rule, Space>,
     pub(crate) addresses: HashMap<Address, Site>,
     pub(crate) groups: HashSet<Address>,
 }
@@ -99,7 +100,7 @@ impl Stack {
         Self {
             user,
             place,
-            rules: HashMap::new(),
+            rules: BTreeMap::new(),
             addresses: HashMap::new(),
             groups: HashSet::new(),
         }

@@ -119,6 +119,18 @@ fn a_new_switch_resets_no_connection() {
 }
 
 #[test]
+fn a_service_that_leaves_has_its_peers_reset_in_both_families() {
+    each(|net| {
+        for local in [Local::SharedV4, Local::SharedV6] {
+            net.claim(A, Rule::listener(TCP, local, Some(80))).unwrap();
+        }
+        net.all(|m| m.remove_stack(A));
+        let late = tcp(net.there(1), net.here(80), ACK);
+        assert_eq!(transport(&net.arrive(&late).only_wire())[13], RST);
+    });
+}
+
+#[test]
 fn a_syn_flood_adds_no_state_and_a_reload_drops_no_connection() {
     each(|net| {
         net.expose(&[listener(TCP, 22)]);

@@ -8,6 +8,7 @@ mod icmp;
 mod link;
 mod properties;
 mod services;
+mod shortcut;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

@@ -9,10 +9,9 @@ use smoltcp::wire::{Ipv4Packet, Ipv6Packet, TcpPacket, UdpPacket};
 use usnet_packet::protocol::{ICMPV6, IGMP};
 
 use super::*;
-use crate::verdict::Origin;
 
 /// The kernel has a TCP and a UDP flow from port 40000, and the services have ports 80 and 5000.
-fn busy_net(v6: bool, workers: usize) -> Net {
+pub(super) fn busy_net(v6: bool, workers: usize) -> Net {
     let mut net = Net::new(v6, workers);
     net.claim(A, listener(TCP, 80)).unwrap();
     net.claim(B, replies(UDP, 5000)).unwrap();
@@ -26,7 +25,7 @@ fn busy_net(v6: bool, workers: usize) -> Net {
 }
 
 /// A valid frame of each kind, in both directions.
-fn samples(net: &Net) -> Vec<Vec<u8>> {
+pub(super) fn samples(net: &Net) -> Vec<Vec<u8>> {
     let sent = udp(net.here(40_000), net.there(443), b"query");
     let solicitation = [
         &[135, 0, 0, 0, 0, 0, 0, 0][..],
@@ -103,7 +102,7 @@ fn samples(net: &Net) -> Vec<Vec<u8>> {
 
 /// A sample with some bytes changed and perhaps another length, or else mere noise.
 #[derive(Clone, Debug)]
-struct Damage {
+pub(super) struct Damage {
     sample: Index,
     noise: Option<Vec<u8>>,
     changes: Vec<(usize, u8)>,
@@ -112,7 +111,7 @@ struct Damage {
     mend: bool,
 }
 
-fn damage() -> impl Strategy<Value = Vec<Damage>> {
+pub(super) fn damage() -> impl Strategy<Value = Vec<Damage>> {
     let noise = prop::option::weighted(0.05, prop::collection::vec(any::<u8>(), 0..100));
     let value = prop_oneof![
         any::<u8>(),
@@ -138,7 +137,7 @@ fn damage() -> impl Strategy<Value = Vec<Damage>> {
 }
 
 impl Damage {
-    fn apply(self, samples: &[Vec<u8>]) -> Vec<u8> {
+    pub(super) fn apply(self, samples: &[Vec<u8>]) -> Vec<u8> {
         let mut frame = self
             .noise
             .unwrap_or_else(|| self.sample.get(samples).clone());
@@ -219,7 +218,7 @@ fn was_asked_for(net: &Net, frame: &[u8]) -> bool {
     }
 }
 
-fn offload() -> impl Strategy<Value = Offload> {
+pub(super) fn offload() -> impl Strategy<Value = Offload> {
     let checksum =
         prop::sample::select(&[Checksum::Unverified, Checksum::Verified, Checksum::Pending][..]);
     let segment_size = prop::sample::select(&[0, 0, 0, 1, 40][..]);
@@ -259,22 +258,6 @@ proptest! {
             other.send_with(A2, &frame, offload);
             other.send_with(KERNEL, &frame, offload);
         }
-    }
-
-    #[test]
-    fn the_shortcut_agrees_with_the_full_path(v6: bool, offload in offload(), damage in damage()) {
-        let (mut quick, mut full) = (busy_net(v6, 1), busy_net(v6, 1));
-        let samples = samples(&quick);
-        for frame in damage.into_iter().map(|damage| damage.apply(&samples)) {
-            quick.now += Duration::from_secs(1);
-            let mut seen = Seen::default();
-            let verdict = full.workers[0].handle_arrival(&frame, offload, Ticket::new(Origin::Wire), quick.now);
-            seen.record(verdict, &frame, offload, (0, 1));
-            prop_assert_eq!(quick.arrive_with(&frame, offload), seen);
-        }
-        let (now, tables) = (quick.now, [&quick, &full].map(|net| &net.workers[0]));
-        let [quick, full] = tables.map(|matcher| (matcher.rules().collect::<Vec<_>>(), matcher.flows(now).collect::<Vec<_>>()));
-        prop_assert_eq!(quick, full);
     }
 
     #[test]
