@@ -24,7 +24,7 @@ const PORT: u16 = 1;
 const IP_LEN: u8 = 20;
 const TCP_LEN: u8 = 20;
 /// The engine always scales its window and reports holes, whatever the real peer offered.
-const SYN_OPTIONS: [u8; 8] = [1, 3, 3, 0, 1, 1, 4, 2];
+const SYN_OPTIONS: [u8; 8] = [3, 3, 0, 4, 2, 0, 0, 0];
 /// What fits in one packet of the private link.
 pub(crate) const MAX_PAYLOAD: u32 = (u16::MAX - IP_LEN as u16 - TCP_LEN as u16) as u32;
 /// Buffer space beyond the largest window, since the engine rounds its own window down.

@@ -9,7 +9,8 @@ use crate::time::{MILLISECOND, Micros, NEVER};
 
 /// The window that a reader gets before it has shown that it keeps up.
 const INITIAL_WINDOW: u32 = 128 << 10;
-const ACK_DELAY: Micros = 10 * MILLISECOND;
+/// As in Linux. With thousands of busy connections, less would cost each request another packet.
+const ACK_DELAY: Micros = 40 * MILLISECOND;
 /// On a path faster than this, the window must cover scheduling delays rather than the path.
 const MIN_TUNING_PERIOD: Micros = 250;
 

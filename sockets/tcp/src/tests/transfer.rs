@@ -179,7 +179,7 @@ fn an_acknowledgement_waits_for_a_reply_only_in_a_conversation() {
             .exchange(peer.segment(Control::Psh, 1, 1, b"b"))
             .is_empty()
     );
-    assert_eq!(peer.acked(&bench.wait(ms(11))), Some(2));
+    assert_eq!(peer.acked(&bench.wait(ms(41))), Some(2));
     assert_eq!(peer.acked(&bench.exchange(peer.data(2, b"c"))), Some(3));
 }
 
