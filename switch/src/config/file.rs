@@ -4,35 +4,58 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::marker::PhantomData;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
+use toml::de::DeTable;
 
 use super::values::{BadValue, suggest};
-use super::{Error, Options};
+use super::{Conflict, Error, Options};
 
 const MAX_LEN: u64 = 1 << 20;
 
-pub(super) fn read(path: &Path) -> Result<Options, Error> {
-    let text = read_text(path).map_err(|cause| Error::Read {
-        path: path.to_owned(),
-        cause,
-    })?;
-    toml::from_str(&text).map_err(|error| {
-        let offset = error.span().map_or(0, |span| span.start);
-        Error::File {
-            path: path.to_owned(),
-            line: 1 + text
-                .bytes()
-                .take(offset)
-                .filter(|&byte| byte == b'\n')
-                .count(),
-            message: reword(error.message()),
+pub(super) struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    pub(super) fn read(path: &Path) -> Result<Self, Error> {
+        let path = path.to_owned();
+        match read_text(&path) {
+            Ok(text) => Ok(Self { path, text }),
+            Err(cause) => Err(Error::Read { path, cause }),
         }
-    })
+    }
+
+    pub(super) fn options(&self) -> Result<Options, Error> {
+        toml::from_str(&self.text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            self.error_at(offset, reword(error.message()))
+        })
+    }
+
+    /// Points at the line of `key`, if the file has that key.
+    pub(super) fn blame(&self, key: &str, conflict: Conflict) -> Error {
+        let (table, _) = DeTable::parse_recoverable(&self.text);
+        let mut keys = table.get_ref().keys();
+        match keys.find(|found| found.get_ref().replace('_', "-") == key) {
+            Some(found) => self.error_at(found.span().start, conflict.to_string()),
+            None => conflict.into(),
+        }
+    }
+
+    fn error_at(&self, offset: usize, message: String) -> Error {
+        let before = self.text.bytes().take(offset);
+        Error::File {
+            path: self.path.clone(),
+            line: 1 + before.filter(|&byte| byte == b'\n').count(),
+            message,
+        }
+    }
 }
 
 fn read_text(path: &Path) -> io::Result<String> {

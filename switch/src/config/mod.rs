@@ -1,6 +1,7 @@
 //! What `usnetd run` is told: flags and a TOML file, merged and checked into [`Settings`].
 
 mod accounts;
+mod conflicts;
 mod file;
 mod options;
 mod policy;
@@ -9,7 +10,6 @@ mod port_rule;
 mod tests;
 mod values;
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::{fmt, io};
@@ -17,13 +17,12 @@ use std::{fmt, io};
 use ipnet::IpNet;
 
 pub(crate) use self::accounts::{Account, user_name};
+use self::conflicts::Conflict;
+use self::file::Source;
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
 pub(crate) use self::port_rule::{PortRule, protocol_name};
 pub(crate) use self::values::{Closed, Nic};
-
-/// The longest path that fits a Unix socket's address.
-const MAX_SOCKET_PATH: usize = 107;
 
 /// The settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -38,20 +37,8 @@ pub(crate) enum Error {
     },
     #[error("no card is named: give --nic, or the key `nic` in the file given with --config")]
     NoNic,
-    #[error("gateway {0} is in none of the addresses' networks; check it and their prefix lengths")]
-    GatewayOffLink(IpAddr),
-    #[error("gateway {0} is one of this host's addresses; give the router's")]
-    GatewayIsOurs(IpAddr),
-    #[error("gateways {0} and {1} are of one family; give one for IPv4 and one for IPv6")]
-    TwoGateways(IpAddr, IpAddr),
-    #[error("{0} is given twice; each needs its own")]
-    Duplicate(String),
-    #[error("IPv6 needs an MTU of at least 1280, not {0}")]
-    MtuTooSmallForIpv6(u32),
-    #[error("{cpus} CPUs are listed for {workers} workers; list one for each")]
-    CpuCount { cpus: usize, workers: usize },
-    #[error("socket path {0:?} must have 1 to {MAX_SOCKET_PATH} bytes")]
-    SocketPath(PathBuf),
+    #[error(transparent)]
+    Conflict(#[from] Conflict),
 }
 
 /// Everything that the daemon was told, with defaults filled in.
@@ -84,8 +71,9 @@ pub(crate) struct Settings {
 impl Settings {
     /// Reads the file that `flags` name, if any, and lets the flags win over it.
     pub(crate) fn load(flags: Options) -> Result<Self, Error> {
-        let options = match &flags.config {
-            Some(path) => flags.clone().or(file::read(path)?),
+        let file = flags.config.as_deref().map(Source::read).transpose()?;
+        let options = match &file {
+            Some(file) => flags.clone().or(file.options()?),
             None => flags.clone(),
         };
         let cpus: Vec<usize> = options.cpus.iter().map(|cpu| cpu.0).collect();
@@ -113,14 +101,14 @@ impl Settings {
             endpoints: options.endpoint,
             flags,
         };
-        settings.check_addresses()?;
-        settings.check_names()?;
-        match (settings.cpus.len(), settings.workers) {
-            (cpus, workers) if cpus != 0 && cpus != workers => {
-                Err(Error::CpuCount { cpus, workers })
+        conflicts::check(&settings).map_err(|conflict| {
+            let key = conflict.key();
+            match file.filter(|_| !settings.flags.has(key)) {
+                Some(file) => file.blame(key, conflict),
+                None => conflict.into(),
             }
-            _ => Ok(settings),
-        }
+        })?;
+        Ok(settings)
     }
 
     /// Reads the file again. Only kernel ports, grants and quotas change while the daemon runs.
@@ -136,61 +124,6 @@ impl Settings {
             log::warn!("changes to anything but kernel-port, grant and quota wait for a restart");
         }
         Ok(reloaded)
-    }
-
-    fn check_addresses(&self) -> Result<(), Error> {
-        let ips = || self.addresses.iter().map(IpNet::addr);
-        let endpoints = self
-            .endpoints
-            .iter()
-            .filter_map(|endpoint| endpoint.address);
-        distinct(ips().chain(endpoints).map(|ip| format!("address {ip}")))?;
-        for (at, &gateway) in self.gateways.iter().enumerate() {
-            let same_family = |ip: &IpAddr| ip.is_ipv4() == gateway.is_ipv4();
-            if let Some(other) = self.gateways[..at].iter().copied().find(same_family) {
-                return Err(Error::TwoGateways(other, gateway));
-            }
-            if ips().any(|ip| ip == gateway) {
-                return Err(Error::GatewayIsOurs(gateway));
-            }
-            // A host with a lone /32 or /128 has its router outside its network.
-            let reaches = |net: &IpNet| {
-                net.contains(&gateway)
-                    || (same_family(&net.addr()) && net.prefix_len() == net.max_prefix_len())
-            };
-            if ips().any(|ip| same_family(&ip))
-                && !is_link_local(gateway)
-                && !self.addresses.iter().any(reaches)
-            {
-                return Err(Error::GatewayOffLink(gateway));
-            }
-        }
-        match self.mtu {
-            Some(mtu @ ..1280) if ips().any(|ip| ip.is_ipv6()) => {
-                Err(Error::MtuTooSmallForIpv6(mtu))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn check_names(&self) -> Result<(), Error> {
-        if self.nic.interface() == Some(&self.interface) {
-            return Err(Error::Duplicate(format!(
-                "interface name {}",
-                self.interface
-            )));
-        }
-        let endpoints = self.endpoints.iter().map(|endpoint| &endpoint.path);
-        let mut paths = endpoints.chain([&self.socket]).chain(&self.legacy_socket);
-        distinct(
-            paths
-                .clone()
-                .map(|path| format!("socket {}", path.display())),
-        )?;
-        match paths.find(|path| !(1..=MAX_SOCKET_PATH).contains(&path.as_os_str().len())) {
-            Some(path) => Err(Error::SocketPath(path.clone())),
-            None => Ok(()),
-        }
     }
 }
 
@@ -214,10 +147,4 @@ impl fmt::Display for Settings {
 /// Whether `ip` is in fe80::/10, which every IPv6 link has without being told.
 pub(crate) fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
-}
-
-fn distinct(mut names: impl Iterator<Item = String>) -> Result<(), Error> {
-    let mut seen = HashSet::new();
-    let repeated = names.find(|name| !seen.insert(name.clone()));
-    repeated.map_or(Ok(()), |name| Err(Error::Duplicate(name)))
 }

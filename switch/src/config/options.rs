@@ -109,6 +109,20 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// Whether these flags give `key`, which is that of a [`Conflict`](super::Conflict).
+    pub(super) fn has(&self, key: &str) -> bool {
+        match key {
+            "address" => !self.address.is_empty(),
+            "gateway" => !self.gateway.is_empty(),
+            "cpus" => !self.cpus.is_empty(),
+            "mtu" => self.mtu.is_some(),
+            "interface" => self.interface.is_some(),
+            "socket" => self.socket.is_some(),
+            "legacy-socket" => self.legacy_socket.is_some(),
+            _ => false,
+        }
+    }
+
     /// Fills what these flags leave open from `file`. A list is replaced, not extended.
     pub(super) fn or(self, file: Self) -> Self {
         fn list<T>(flags: Vec<T>, file: Vec<T>) -> Vec<T> {

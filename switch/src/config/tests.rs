@@ -78,14 +78,14 @@ fn errors_name_the_line_and_the_fix() {
         ("[quota]\nflows = 1", "double brackets"),
         (
             "address = '192.0.2.1/25'\ngateway = '192.0.2.200'",
-            "in none of the addresses'",
+            ":2: gateway 192.0.2.200 is in none of the addresses'",
         ),
         ("gateway = ['192.0.2.2', '192.0.2.3']", "of one family"),
         (
-            "socket = '/a'\nlegacy-socket = '/a'",
-            "socket /a is given twice",
+            "socket = '/a'\nlegacy_socket = '/a'",
+            ":2: socket /a is given twice",
         ),
-        ("workers = 2\ncpus = 1", "1 CPUs are listed for 2 workers"),
+        ("workers = 2\ncpus = 1", ":2: `cpus` lists 1"),
         ("interface = 'a'", "interface name a is given twice"),
         (&"#".repeat(2 << 20), "longer than 1 MiB"),
         (&format!("cpus = {}", "[".repeat(100_000)), ":1: "),
@@ -94,6 +94,13 @@ fn errors_name_the_line_and_the_fix() {
         assert!(error.contains(expected), "{error}");
         assert_eq!(error.lines().count(), 1, "{error}");
     }
+}
+
+#[test]
+fn the_file_is_not_blamed_for_a_flag() {
+    let file = "nic = 'tap:a'\naddress = '192.0.2.1/25'\ngateway = '192.0.2.2'";
+    let error = load("--gateway 192.0.2.200", file).unwrap_err();
+    assert!(error.starts_with("gateway 192.0.2.200"), "{error}");
 }
 
 #[test]
