@@ -33,7 +33,7 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove wh
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules and flows with their owners'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
-complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Record frames, with the verdict on each, as pcapng'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Show frames with the verdict on each, or record them as pcapng'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print the counters in Prometheus\'s text format'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
@@ -71,7 +71,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -s h -l help -d 'Pr
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s n -l iterations -d 'Stop after this many screens' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s h -l help -d 'Print help'
-complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s w -l write -d 'The file to write, or - for standard output' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s w -l write -d 'Write pcapng to this file, or with - to standard output' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s c -l count -d 'Stop after this many frames' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only frames from or to this TCP or UDP port' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address' -r

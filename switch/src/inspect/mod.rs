@@ -1,5 +1,6 @@
 //! The commands that look into a running daemon.
 
+mod frames;
 mod metrics;
 pub(crate) mod report;
 mod tables;
@@ -9,6 +10,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::net::{IpAddr, Shutdown};
 use std::num::NonZeroU64;
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -28,6 +30,8 @@ pub(crate) enum Error {
     Control(#[from] control::Error),
     #[error("usnetd's answer broke off or is of another version ({0}); see its log")]
     Answer(#[from] serde_json::Error),
+    #[error("the capture broke off ({0}); see usnetd's log")]
+    Capture(#[from] pcap_file::pcapng::PcapNgReadError),
     #[error("cannot create {}: {cause}", path.display())]
     Create { path: PathBuf, cause: io::Error },
     #[error("cannot write the output: {0}")]
@@ -48,11 +52,11 @@ pub(crate) enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Record frames, with the verdict on each, as pcapng
+    /// Show frames with the verdict on each, or record them as pcapng
     Capture {
-        /// The file to write, or - for standard output
+        /// Write pcapng to this file, or with - to standard output
         #[arg(short, long, value_name = "FILE")]
-        write: PathBuf,
+        write: Option<PathBuf>,
         /// Stop after this many frames
         #[arg(short, long)]
         count: Option<NonZeroU64>,
@@ -123,7 +127,13 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
             daemon,
         } => {
             let (filter, count) = (Filter { port, host }, count.map(NonZeroU64::get));
-            save(daemon.open(&Query::Capture { filter, count })?, &write)?;
+            let capture = daemon.open(&Query::Capture { filter, count })?;
+            let file = write.as_deref().map(create).transpose()?;
+            finish_on_signal(&capture)?;
+            match file {
+                Some(mut file) => drop(io::copy(&mut &capture, &mut file)?),
+                None => frames::print(capture, out)?,
+            }
         }
     }
     Ok(out.flush()?)
@@ -143,29 +153,26 @@ fn print<T: Serialize + DeserializeOwned, W: Write>(
     Ok(writeln!(out)?)
 }
 
-/// Copies a capture to `path`. On a signal the daemon is asked to finish, so the file ends whole.
-fn save(mut capture: UnixStream, path: &Path) -> Result<(), Error> {
-    let mut file = if path == "-" {
-        File::from(rustix::io::dup(io::stdout()).map_err(io::Error::from)?)
-    } else {
-        // Captured traffic is nobody else's to read.
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(path);
-        file.map_err(|cause| Error::Create {
-            path: path.into(),
-            cause,
-        })?
-    };
+fn create(path: &Path) -> Result<File, Error> {
+    if path == "-" {
+        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
+    }
+    // Captured traffic is nobody else's to read.
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    options.open(path).map_err(|cause| Error::Create {
+        path: path.into(),
+        cause,
+    })
+}
+
+/// On a signal the daemon is asked to finish the capture, so that it ends whole.
+fn finish_on_signal(capture: &UnixStream) -> io::Result<()> {
     let (mut signals, stopper) = (Signals::new([SIGINT, SIGTERM])?, capture.try_clone()?);
     std::thread::spawn(move || {
         signals.forever().next();
         stopper.shutdown(Shutdown::Write)
     });
     let _ = writeln!(io::stderr(), "Capturing; press Ctrl-C to stop.");
-    io::copy(&mut capture, &mut file)?;
     Ok(())
 }

@@ -146,6 +146,21 @@ fn a_capture_gives_each_frames_port_and_fate() {
 }
 
 #[test]
+fn without_a_file_a_capture_prints_a_line_for_each_frame() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let capture = start_capture(&net, "--port 81");
+        let syn = packet::syn((CLIENT_V6, 9), (SERVER_V6, 81));
+        net.cable().send(&net.frame(&syn));
+        capture.wait_for_log("from wire  tcp [2001:db8::2]:9 > [2001:db8::1]:81 SYN, ");
+        capture.wait_for_log("bytes  dropped, closed_port");
+        capture.wait_for_log("from switch  tcp [2001:db8::1]:81 > [2001:db8::2]:9 RST ACK, ");
+        capture.signal(Signal::INT);
+        capture.finish();
+    });
+}
+
+#[test]
 fn a_stalled_capture_holds_up_nothing() {
     isolated(|| {
         let net = Network::tap().start();
