@@ -72,8 +72,9 @@ impl Filters {
 
 /// Empties the tables that this driver has no use for.
 pub(crate) fn clear_unused(bus: &Bus) -> Result<(), Error> {
-    bus.write_table(reg::PFUTA, &[]);
-    bus.write_table(reg::VFTA, &[]);
+    for table in [reg::PFUTA, reg::PFVLVF, reg::PFVLVFB, reg::VFTA] {
+        bus.write_table(table, &[]);
+    }
     bus.clear(reg::VLNCTRL, reg::VLNCTRL_FILTER)
 }
 

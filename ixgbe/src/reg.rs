@@ -165,6 +165,8 @@ pub(crate) const RAH_VALID: u32 = 1 << 31;
 pub(crate) const MPSAR: Table = Table::words(0x0_A600, 256);
 pub(crate) const VFTA: Table = Table::words(0x0_A000, 128);
 pub(crate) const PFUTA: Table = Table::words(0x0_F400, 128);
+pub(crate) const PFVLVF: Table = Table::words(0x0_F100, 64);
+pub(crate) const PFVLVFB: Table = Table::words(0x0_F200, 128);
 
 // Transmit
 
