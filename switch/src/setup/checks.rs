@@ -101,10 +101,13 @@ impl Machine {
     fn modules(&self) -> Outcome {
         if !self.sysfs().has_driver(VFIO_DRIVER) {
             fails("vfio-pci is not loaded; run `modprobe vfio-pci`")
+        } else if !self.path("/sys/module/vfio_iommu_type1").exists() {
+            // BusyBox's modprobe does not load it along with vfio-pci.
+            fails(usnet_vfio::Error::NoType1)
         } else if !self.path("/dev/net/tun").exists() {
             fails("/dev/net/tun is missing; run `modprobe tun`")
         } else {
-            ok("vfio-pci and tun are there")
+            ok("vfio-pci, vfio_iommu_type1 and tun are there")
         }
     }
 

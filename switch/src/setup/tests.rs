@@ -33,6 +33,7 @@ impl Fake {
             "/dev/net/tun",
             "/dev/vfio/7",
             "/sys/bus/pci/drivers/vfio-pci/bind",
+            "/sys/module/vfio_iommu_type1/refcnt",
         ] {
             fake.write(file, "");
         }
@@ -167,6 +168,9 @@ fn each_obstacle_is_named_and_nothing_is_unbound() {
         }),
         ("modprobe vfio-pci", |fake| {
             fs::remove_dir_all(fake.machine.path("/sys/bus/pci/drivers")).unwrap();
+        }),
+        ("modprobe vfio_iommu_type1", |fake| {
+            fs::remove_dir_all(fake.machine.path("/sys/module")).unwrap();
         }),
         ("intel_iommu=on", |fake| {
             fs::remove_dir_all(fake.machine.path(GROUP)).unwrap()
