@@ -41,13 +41,8 @@ impl Toolbox {
             env::consts::ARCH == "x86_64",
             "the guest runs this program too, so it needs x86-64"
         );
-        let program = env::current_exe()?;
-        let build_folder = program
-            .ancestors()
-            .nth(2)
-            .context("run this with `cargo vm-test`")?;
         let toolbox = Self {
-            directory: build_folder.join("vm"),
+            directory: Path::new(env!("CARGO_TARGET_TMPDIR")).join("vm"),
             own_qemu,
         };
 

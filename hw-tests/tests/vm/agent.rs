@@ -2,18 +2,35 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::{env, thread};
 
 use clap::Parser;
-use usnet_hw_tests::{PATIENCE, check_echo};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, Gid, Uid, configure_capability_in_ambient_set, set_capabilities,
+    set_keep_capabilities, set_thread_gid, set_thread_groups, set_thread_uid,
+};
+use usnet_hw_tests::{check_echo, send_pattern};
+
+use crate::guest::PATIENCE;
 
 /// The name under which the guest runs it.
 pub(crate) const NAME: &str = "agent";
 
 #[derive(Parser)]
 enum Task {
+    /// An echo server on usnet's sockets
+    Echo { port: u16 },
+    /// Sends the pattern whose seed is the port, without end, on usnet's sockets
+    Fountain { port: u16 },
+    /// Runs a command as the user `operator`, whose one privilege is to configure the network
+    AsOperator {
+        program: String,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// An echo server on the kernel's sockets
     KernelEcho { port: u16 },
     /// Checks an echo server from a kernel socket
@@ -29,10 +46,6 @@ pub(crate) fn program_name() -> String {
         .to_string()
 }
 
-pub(crate) fn was_called() -> bool {
-    program_name() == NAME
-}
-
 pub(crate) fn main() -> ExitCode {
     crate::exit_code(
         perform(Task::parse())
@@ -43,6 +56,18 @@ pub(crate) fn main() -> ExitCode {
 
 fn perform(task: Task) -> io::Result<()> {
     match task {
+        Task::Echo { port } => {
+            echo(usnet_sockets::TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))?.incoming())
+        }
+        Task::Fountain { port } => {
+            let listener = usnet_sockets::TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))?;
+            send_pattern(listener.accept()?.0, port.into(), u64::MAX);
+            Ok(())
+        }
+        Task::AsOperator { program, arguments } => {
+            become_operator()?;
+            Err(Command::new(program).args(arguments).exec())
+        }
         Task::KernelEcho { port } => {
             echo(TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))?.incoming())
         }
@@ -53,6 +78,24 @@ fn perform(task: Task) -> io::Result<()> {
             Ok(())
         }
     }
+}
+
+fn become_operator() -> io::Result<()> {
+    const OPERATOR: u32 = 1000;
+    let kept = CapabilitySet::NET_ADMIN;
+    set_keep_capabilities(true)?;
+    set_thread_groups(&[])?;
+    set_thread_gid(Gid::from_raw(OPERATOR))?;
+    set_thread_uid(Uid::from_raw(OPERATOR))?;
+    set_capabilities(
+        None,
+        CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: kept,
+        },
+    )?;
+    Ok(configure_capability_in_ambient_set(kept, true)?)
 }
 
 fn echo<S: Read + Write + Send + 'static>(

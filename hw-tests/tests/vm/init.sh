@@ -18,9 +18,10 @@ shared=trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000
 mount -t 9p -o $shared usr /usr
 mount -t 9p -o $shared programs /run/bin
 ip link set lo up
+echo /bin/modprobe > /proc/sys/kernel/modprobe
 
-# The kernel's log has the first serial port. On the second, each line is a command, and each
-# command's output ends with its status between marks.
+# The kernel and background programs log to the first serial port. On the second, each line is a
+# command, and each command's output ends with its status between marks.
 exec < /dev/ttyS1 > /dev/ttyS1 2>&1
 stty -echo -onlcr
 echo "<<<0>>>"

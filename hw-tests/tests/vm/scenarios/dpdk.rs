@@ -1,19 +1,15 @@
 //! The model under DPDK's driver, which shows what the card writes in each descriptor.
 
 use anyhow::{Context, Result, ensure};
-use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, eventually, packet};
-use usnet_ixgbe_model::{Kind, Rule, Spec};
+use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, packet};
+use usnet_ixgbe_model::Rule;
 
 use crate::checks::{Checks, Outcome};
-use crate::guest::{Guest, Machine};
+use crate::guest::{Guest, patiently};
 use crate::port::Port;
 
 const QUEUES: u32 = 4;
 const PROMPT: &str = "testpmd> ";
-
-pub(super) fn machine() -> Machine {
-    Machine::with([Kind::Sfp, Kind::X540, Kind::X550].map(Spec::new))
-}
 
 pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
     let testpmd = checks.require("testpmd starts on every card", || {
@@ -57,14 +53,7 @@ pub(super) struct Testpmd<'a>(&'a Guest);
 
 impl<'a> Testpmd<'a> {
     pub(super) fn start(guest: &'a Guest, queues: u32) -> Result<Self> {
-        guest
-            .run("modprobe -a vfio-pci vfio_iommu_type1 && echo 48 > /proc/sys/vm/nr_hugepages")?;
-        for Port { address, .. } in &guest.ports {
-            guest.run(&format!(
-                "echo vfio-pci > /sys/bus/pci/devices/{address}/driver_override && \
-                 echo {address} > /sys/bus/pci/drivers_probe"
-            ))?;
-        }
+        guest.hand_cards_to_vfio()?;
         guest.type_line(&format!(
             "dpdk-testpmd --lcores 0@0,1@0 --in-memory --no-telemetry -- --interactive --auto-start \
              --forward-mode=icmpecho --port-topology=loop --total-num-mbufs=4096 --no-mlockall \
@@ -75,9 +64,9 @@ impl<'a> Testpmd<'a> {
         ensure!(log.contains("icmpecho packet forwarding"), "{log}");
         let testpmd = Self(guest);
         testpmd.command("set promisc all off")?;
-        eventually("link", || {
-            guest.ports.iter().all(|port| port.card.link().is_some())
-        });
+        patiently("link", || {
+            Ok(guest.ports.iter().all(|port| port.card.link().is_some()))
+        })?;
         excuse_haste(guest)?;
         Ok(testpmd)
     }

@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, SERVER_V6, check_echo, eventually, packet};
+use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, SERVER_V6, check_echo, packet};
 use usnet_ixgbe_model::{Kind, Module, Rule, Spec, Speed};
 
 use crate::checks::{Checks, Outcome};
-use crate::guest::{Guest, Machine};
+use crate::guest::{Guest, Machine, patiently};
 use crate::port::Port;
 
 pub(super) fn machine() -> Machine {
@@ -69,7 +69,7 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
 pub(super) struct Interface<'a> {
     guest: &'a Guest,
     port: &'a Port,
-    pub(super) name: String,
+    name: String,
 }
 
 impl<'a> Interface<'a> {
@@ -100,12 +100,10 @@ impl<'a> Interface<'a> {
     }
 
     fn wait_until(&self, attribute: &str, value: u32) -> Result<()> {
-        self.guest
-            .wait_for(&format!(
-                "grep -qx {value} /sys/class/net/{}/{attribute}",
-                self.name
-            ))
-            .map(drop)
+        self.guest.wait_for(&format!(
+            "grep -qx {value} /sys/class/net/{}/{attribute}",
+            self.name
+        ))
     }
 
     pub(super) fn works_at(&self, megabits: u32) -> Result<()> {
@@ -117,7 +115,6 @@ impl<'a> Interface<'a> {
         self.wait_until("carrier", 1)?;
         self.guest
             .wait_for(&format!("ping -c 1 -W 2 -s {size} {CLIENT_V4}"))
-            .map(drop)
     }
 
     fn counter(&self, name: &str) -> Result<u64> {
@@ -125,10 +122,10 @@ impl<'a> Interface<'a> {
         Ok(line.rsplit(' ').next().context("no counter")?.parse()?)
     }
 
-    fn wait_for_counter(&self, name: &str, least: u64) {
-        eventually(&format!("{name} to reach {least}"), || {
-            self.counter(name).unwrap() >= least
-        });
+    fn wait_for_counter(&self, name: &str, least: u64) -> Result<()> {
+        patiently(&format!("{name} to reach {least}"), || {
+            Ok(self.counter(name)? >= least)
+        })
     }
 
     /// The client's kernel verifies the checksums that the card computes.
@@ -136,7 +133,7 @@ impl<'a> Interface<'a> {
         const BYTES: u64 = 256 << 10;
         for server in [IpAddr::from(SERVER_V4), SERVER_V6.into()] {
             let before = self.port.card.activity();
-            check_echo(&self.port.client.connect((server, 7)), 1, BYTES);
+            check_echo(&self.port.connect(server, 7)?, 1, BYTES);
             let after = self.port.card.activity();
             ensure!(
                 after.segmented > before.segmented,
@@ -165,7 +162,7 @@ impl<'a> Interface<'a> {
             let mut syn = packet::syn((CLIENT_V4, 1000), (SERVER_V4, 9));
             syn[spoiled] ^= 1;
             self.port.inject(self.port.mac, &syn);
-            self.wait_for_counter(ERRORS, count);
+            self.wait_for_counter(ERRORS, count)?;
         }
         Ok(())
     }
@@ -188,11 +185,11 @@ impl<'a> Interface<'a> {
                 );
             }
             let mut gains = [0; 2];
-            eventually("the flows to arrive", || {
-                let now = counts().unwrap();
+            patiently("the flows to arrive", || {
+                let now = counts()?;
                 gains = [now[0] - before[0], now[1] - before[1]];
-                gains[0] + gains[1] >= FLOWS.into()
-            });
+                Ok(gains[0] + gains[1] >= FLOWS.into())
+            })?;
             anyhow::Ok(gains)
         };
         let even = spread("1 1")?;
@@ -214,7 +211,7 @@ impl<'a> Interface<'a> {
             &packet::ping(CLIENT_V4, SERVER_V4, 1, &[0; 2000]),
         );
         // Linux leaves the limit at 1518 until the MTU is raised.
-        self.wait_for_counter("rx_long_length_errors", 1);
+        self.wait_for_counter("rx_long_length_errors", 1)?;
         let client = &self.port.client;
         client.netlink().set_mtu(client.link(CABLE).index, 9000)?;
         self.run("ip link set $dev mtu 9000")?;

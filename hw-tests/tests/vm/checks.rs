@@ -1,6 +1,7 @@
 //! Running checks and counting their results.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
@@ -12,17 +13,18 @@ use crate::toolbox::Toolbox;
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    pub(crate) passed: usize,
-    pub(crate) failed: usize,
+    pub(crate) passed: AtomicUsize,
+    pub(crate) failed: AtomicUsize,
 }
 
 impl Tally {
     /// Boots the scenario's machine and runs its checks.
-    pub(crate) fn run(&mut self, scenario: &Scenario, toolbox: &Toolbox, verbose: bool) {
+    pub(crate) fn run(&self, scenario: &Scenario, toolbox: &Toolbox, verbose: bool) {
         let start = Instant::now();
         match Guest::start(toolbox, (scenario.machine)(), verbose) {
             Ok(guest) => {
                 let mut checks = Checks {
+                    scenario,
                     guest: &guest,
                     tally: self,
                 };
@@ -30,21 +32,20 @@ impl Tally {
                     .require("the guest boots", || guest.outcome().map(drop))
                     .and_then(|()| (scenario.run)(&guest, &mut checks));
             }
-            Err(error) => self.record("QEMU starts", start, Some(&format!("{error:#}"))),
+            Err(error) => self.record(scenario, "QEMU starts", start, &format!("{error:#}")),
         }
     }
 
-    fn record(&mut self, name: &str, start: Instant, failure: Option<&str>) {
-        let verdict = if failure.is_some() { "FAILED" } else { "ok" };
-        println!(
-            "  {verdict:6} {:5.1} s  {name}",
-            start.elapsed().as_secs_f32()
-        );
-        for line in failure.unwrap_or_default().lines() {
-            println!("           {line}");
-        }
-        self.passed += usize::from(failure.is_none());
-        self.failed += usize::from(failure.is_some());
+    /// Reports a check, which has passed if there are no `problems`.
+    fn record(&self, scenario: &Scenario, check: &str, start: Instant, problems: &str) {
+        let (verdict, count) = match problems {
+            "" => ("ok", &self.passed),
+            _ => ("FAILED", &self.failed),
+        };
+        count.fetch_add(1, Ordering::Relaxed);
+        let (name, seconds) = (scenario.name, start.elapsed().as_secs_f32());
+        let details: String = problems.lines().flat_map(|line| ["\n    ", line]).collect();
+        println!("{verdict:6} {seconds:5.1} s  {name:12}  {check}{details}");
     }
 }
 
@@ -55,8 +56,9 @@ pub(crate) type Outcome<T = ()> = Result<T, Abandoned>;
 
 /// The checks of one boot. Each fails if a card saw a DMA fault or a broken rule meanwhile.
 pub(crate) struct Checks<'a> {
+    scenario: &'a Scenario,
     guest: &'a Guest,
-    tally: &'a mut Tally,
+    tally: &'a Tally,
 }
 
 impl Checks<'_> {
@@ -84,9 +86,11 @@ impl Checks<'_> {
         let problems = [result.as_ref().err(), rules.as_ref().err()]
             .into_iter()
             .flatten();
-        let problems: String = problems.map(|error| format!("{error:#}\n")).collect();
-        let failure = (!problems.is_empty()).then(|| problems + &self.guest.logs());
-        self.tally.record(name, start, failure.as_deref());
+        let mut problems: String = problems.map(|error| format!("{error:#}\n")).collect();
+        if !problems.is_empty() {
+            problems += &self.guest.logs();
+        }
+        self.tally.record(self.scenario, name, start, &problems);
         result.map_err(|_| Abandoned)
     }
 }

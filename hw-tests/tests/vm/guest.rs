@@ -12,16 +12,25 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tempfile::TempDir;
-use usnet_hw_tests::PATIENCE;
 use usnet_ixgbe_model::Spec;
 
 use crate::port::Port;
 use crate::toolbox::{INITRAMFS, PROGRAMS, Toolbox};
 
 /// No boot lasts longer, even on a very busy machine.
-const BOOT_LIMIT: Duration = Duration::from_secs(600);
-/// Nor does any one command.
-const COMMAND_LIMIT: Duration = Duration::from_secs(150);
+const BOOT_LIMIT: Duration = Duration::from_secs(900);
+/// Nor does any one step. Emulation makes a busy machine slower still.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Waits until `condition` holds. `what` completes the sentence "gave up waiting for".
+pub(crate) fn patiently(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition()? {
+        ensure!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(100));
+    }
+    Ok(())
+}
 
 /// The hardware to emulate.
 pub(crate) struct Machine {
@@ -51,8 +60,8 @@ pub(crate) struct Guest {
     /// Set once the shell has failed to answer, after which nothing more can be asked of it.
     lost: Cell<bool>,
     deadline: Instant,
-    verbose: bool,
-    /// Holds the cards' sockets, and the logs of QEMU and the kernel.
+    pub(crate) verbose: bool,
+    /// Holds the cards' sockets, and the logs of QEMU and the guest.
     files: TempDir,
 }
 
@@ -60,7 +69,7 @@ impl Guest {
     /// Starts QEMU. The shell's first words are those of a command that has succeeded.
     pub(crate) fn start(toolbox: &Toolbox, machine: Machine, verbose: bool) -> Result<Self> {
         let files = tempfile::tempdir_in("/run")?;
-        let mut command = qemu_command(toolbox, &machine, &files.path().join("kernel.log"));
+        let mut command = qemu_command(toolbox, &machine, &files.path().join("guest.log"));
         let mut ports = Vec::new();
         for (bus, spec) in (1..).zip(machine.cards) {
             let socket = files.path().join(format!("card{bus}"));
@@ -117,7 +126,7 @@ impl Guest {
 
     /// Returns all that the guest prints before `mark`.
     pub(crate) fn read_until(&self, mark: &str) -> Result<String> {
-        let deadline = self.deadline.min(Instant::now() + COMMAND_LIMIT);
+        let deadline = self.deadline.min(Instant::now() + PATIENCE);
         let mut unread = self.unread.borrow_mut();
         loop {
             if let Some((before, after)) = unread.split_once(mark) {
@@ -169,23 +178,23 @@ impl Guest {
         Ok(output)
     }
 
+    /// Starts a command that prints to the guest's log, and returns its process ID.
+    pub(crate) fn spawn(&self, command: &str) -> Result<String> {
+        self.run(&format!("{command} > /dev/ttyS0 2>&1 & echo $!"))
+    }
+
     /// Repeats a shell command until it succeeds.
-    pub(crate) fn wait_for(&self, command: &str) -> Result<String> {
-        let deadline = Instant::now() + 2 * PATIENCE;
-        while Instant::now() < deadline {
-            if let (true, output) = self.attempt(command)? {
-                return Ok(output);
-            }
-            thread::sleep(Duration::from_millis(150));
-        }
-        self.run(command).context("gave up waiting")
+    pub(crate) fn wait_for(&self, command: &str) -> Result<()> {
+        patiently(&format!("`{command}` to succeed"), || {
+            Ok(self.attempt(command)?.0)
+        })
     }
 
     pub(crate) fn is_lost(&self) -> bool {
         self.lost.get()
     }
 
-    /// The last lines that QEMU and the kernel have logged.
+    /// The last lines that QEMU and the guest have logged.
     pub(crate) fn logs(&self) -> String {
         let tail = |name| {
             let log = fs::read_to_string(self.files.path().join(name)).unwrap_or_default();
@@ -195,7 +204,7 @@ impl Guest {
                 .collect();
             lines[lines.len().saturating_sub(25)..].concat()
         };
-        tail("qemu.log") + &tail("kernel.log")
+        tail("qemu.log") + &tail("guest.log")
     }
 }
 
@@ -205,7 +214,7 @@ impl Drop for Guest {
     }
 }
 
-fn qemu_command(toolbox: &Toolbox, machine: &Machine, kernel_log: &Path) -> Command {
+fn qemu_command(toolbox: &Toolbox, machine: &Machine, guest_log: &Path) -> Command {
     let Machine {
         cpus,
         iommu_bits,
@@ -220,7 +229,7 @@ fn qemu_command(toolbox: &Toolbox, machine: &Machine, kernel_log: &Path) -> Comm
          -object memory-backend-memfd,id=ram,size=1G,share=on -machine q35,memory-backend=ram \
          -device intel-iommu,intremap={remapping},aw-bits={iommu_bits},caching-mode=on \
          -serial file:{} -serial stdio -initrd {INITRAMFS}",
-        kernel_log.display()
+        guest_log.display()
     );
     let mut qemu = toolbox.qemu();
     qemu.args(hardware.split(' '))

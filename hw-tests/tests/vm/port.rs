@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use usnet_hw_tests::{CABLE, CLIENT_MAC, CLIENT_V4, CLIENT_V6, Host};
 use usnet_ixgbe_model::{Access, Card, Kind, Spec};
@@ -19,6 +20,8 @@ use vfio_bindings::bindings::vfio::{
     VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
 };
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, Server, ServerBackend, ServerRegion};
+
+use crate::guest::{PATIENCE, patiently};
 
 pub(crate) struct Port {
     pub(crate) card: Card,
@@ -67,6 +70,21 @@ impl Port {
             client,
             _plug: plug,
         })
+    }
+
+    /// Connects the client to a server in the guest, as soon as that listens.
+    pub(crate) fn connect(&self, server: IpAddr, port: u16) -> Result<TcpStream> {
+        let (server, mut stream) = (SocketAddr::new(server, port), None);
+        patiently(&format!("a connection to {server}"), || {
+            stream = self
+                .client
+                .run(|| TcpStream::connect_timeout(&server, PATIENCE).ok());
+            Ok(stream.is_some())
+        })?;
+        let stream = stream.context("no connection")?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(stream)
     }
 
     /// An IPv4 packet from the client arrives at the card, addressed to `to`.

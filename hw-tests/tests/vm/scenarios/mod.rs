@@ -1,0 +1,97 @@
+//! The boots, and what is checked in each.
+
+mod dpdk;
+mod in_place;
+mod library;
+mod linux;
+mod operator;
+mod registers;
+
+use anyhow::Result;
+use usnet_ixgbe_model::{Kind, Spec};
+
+use crate::checks::{Checks, Outcome};
+use crate::guest::{Guest, Machine};
+use crate::port::Port;
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) about: &'static str,
+    /// The kind and name of each further Cargo target that the guest runs.
+    pub(crate) programs: &'static [(&'static str, &'static str)],
+    pub(crate) machine: fn() -> Machine,
+    pub(crate) run: fn(&Guest, &mut Checks<'_>) -> Outcome,
+}
+
+/// The longest come first, so that all cores finish together.
+pub(crate) const SCENARIOS: &[Scenario] = &[
+    Scenario {
+        name: "linux",
+        about: "Linux's ixgbe qualifies every kind of software card",
+        programs: &[],
+        machine: linux::machine,
+        run: linux::run,
+    },
+    Scenario {
+        name: "registers",
+        about: "where the three drivers set the card up differently",
+        programs: &[],
+        machine: registers::machine,
+        run: registers::run,
+    },
+    Scenario {
+        name: "dpdk",
+        about: "DPDK's testpmd qualifies each family through VFIO",
+        programs: &[],
+        machine: one_of_each_family,
+        run: dpdk::run,
+    },
+    Scenario {
+        name: "library",
+        about: "the test for physical cards, and the driver's examples",
+        programs: library::PROGRAMS,
+        machine: one_of_each_family,
+        run: library::run,
+    },
+    Scenario {
+        name: "operator",
+        about: "from Linux's driver to usnetd and back, on an 82599",
+        programs: &[],
+        machine: operator::roomy_machine,
+        run: operator::as_root,
+    },
+    Scenario {
+        name: "unprivileged",
+        about: "the same on an X550, as a user, with a 39-bit IOMMU and no huge pages",
+        programs: &[],
+        machine: operator::narrow_machine,
+        run: operator::as_user,
+    },
+    Scenario {
+        name: "no-remapping",
+        about: "a machine without interrupt remapping is refused, with the reason",
+        programs: &[],
+        machine: operator::unsafe_machine,
+        run: operator::refused,
+    },
+];
+
+fn one_of_each_family() -> Machine {
+    Machine::with([Kind::Sfp, Kind::X540, Kind::X550].map(Spec::new))
+}
+
+impl Guest {
+    /// Binds every card by hand, whichever driver has it, and reserves huge pages.
+    fn hand_cards_to_vfio(&self) -> Result<()> {
+        self.run("modprobe -a vfio-pci vfio_iommu_type1 && echo 48 > /proc/sys/vm/nr_hugepages")?;
+        for Port { address, .. } in &self.ports {
+            let device = format!("/sys/bus/pci/devices/{address}");
+            self.run(&format!(
+                "echo vfio-pci > {device}/driver_override && \
+                 (! test -e {device}/driver || echo {address} > {device}/driver/unbind) && \
+                 echo {address} > /sys/bus/pci/drivers_probe"
+            ))?;
+        }
+        Ok(())
+    }
+}
