@@ -1,7 +1,12 @@
 //! The failures that have no counterpart in `std::net`.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+
+const UNKNOWN_HOST_REMEDY: &str = match cfg!(feature = "dns") {
+    true => "add it to /etc/hosts",
+    false => "add it to /etc/hosts, or build with the feature `dns` of usnet_sockets",
+};
 
 /// The cause inside an [`io::Error`] that is particular to this library.
 ///
@@ -16,8 +21,18 @@ pub enum Error {
     )]
     OtherInterface(IpAddr),
     /// A name has no address.
-    #[error("no address is known for {0:?}; check the name, or add it to /etc/hosts")]
+    #[error("no address is known for {0:?}; check the name, or {UNKNOWN_HOST_REMEDY}")]
     UnknownHost(String),
+    /// No DNS server gave an answer.
+    #[error("cannot resolve {name:?}: asking {server} failed ({cause}); check /etc/resolv.conf")]
+    Dns {
+        /// The name.
+        name: String,
+        /// The last server that was asked.
+        server: SocketAddr,
+        /// What went wrong with it.
+        cause: String,
+    },
     /// An environment variable has a value that makes no sense.
     #[error("{name} is {value:?}; set it to {expected}")]
     Variable {
@@ -53,7 +68,7 @@ impl From<Error> for io::Error {
             Error::Variable { .. } | Error::Settings(_) | Error::Cpus(_) => {
                 io::ErrorKind::InvalidInput
             }
-            Error::NoLease(_) => io::ErrorKind::TimedOut,
+            Error::NoLease(_) | Error::Dns { .. } => io::ErrorKind::TimedOut,
             Error::Forked => io::ErrorKind::Unsupported,
             Error::InsideClosure => io::ErrorKind::Deadlock,
         };

@@ -23,16 +23,23 @@ mod blocking;
 mod builder;
 mod control;
 mod counters;
+#[cfg(feature = "dns")]
+mod dns;
 mod engine;
 mod error;
+#[cfg(any(feature = "mio", feature = "tokio"))]
+mod forward;
 mod ip;
 mod kernel;
-mod readiness;
+#[cfg(feature = "mio")]
+pub mod mio;
 mod resolve;
 mod runtime;
 mod settings;
 mod stack;
 mod tcp;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod udp;
 
 /// The library's own sockets. They are also at the root, unless the `host` feature puts std's there.

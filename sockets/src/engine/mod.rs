@@ -3,6 +3,7 @@
 pub(crate) mod datagrams;
 pub(crate) mod device;
 mod dhcp;
+pub(crate) mod observers;
 pub(crate) mod source_ports;
 mod waiters;
 
@@ -157,8 +158,9 @@ impl Engine {
             }
         }
         if count > 0 {
-            self.deliver_events();
+            // An event loop's driver is woken first, so that the tasks after it form a batch.
             self.stir();
+            self.deliver_events();
         }
         count > 0
     }
@@ -232,6 +234,9 @@ impl Engine {
                     }
                     if writable {
                         waiters.writers.wake(&mut self.woken);
+                    }
+                    if !waiters.observers.is_empty() {
+                        self.notify_observers(id, readable, writable);
                     }
                 }
                 Event::Released { mut context, .. } => context.waiters.wake(&mut self.woken),

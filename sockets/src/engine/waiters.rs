@@ -1,8 +1,11 @@
 //! Who waits for a socket.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use usnet_tcp::ConnectionId;
+
+use super::observers::{Observer, Ready};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -54,6 +57,7 @@ impl Waiters {
 pub(crate) struct BothWays {
     pub(crate) readers: Waiters,
     pub(crate) writers: Waiters,
+    pub(super) observers: Vec<Arc<dyn Observer>>,
 }
 
 impl BothWays {
@@ -67,6 +71,12 @@ impl BothWays {
     pub(crate) fn wake(&mut self, woken: &mut Vec<Waker>) {
         self.readers.wake(woken);
         self.writers.wake(woken);
+    }
+
+    pub(super) fn notify(&self, changed: Ready, ready: Ready) {
+        for observer in &self.observers {
+            observer.notify(changed, ready);
+        }
     }
 }
 
@@ -83,6 +93,7 @@ impl Slot {
     /// Wakes every task, and the thread that came last, whose caches are warmest.
     pub(crate) fn wake_readers(&mut self, woken: &mut Vec<Waker>) {
         self.waiters.readers.wake(woken);
+        self.waiters.notify(Ready::READABLE, Ready::READABLE);
         woken.extend(self.turns.0.pop());
     }
 

@@ -1,58 +1,150 @@
 //! Lets an event loop's own thread drive the engine.
 //!
-//! After [`Runtime::spin`] has returned true, non-blocking calls form a batch: they read no clock
-//! and make no system call, and what they send leaves together. The loop calls `spin` again when it
-//! has served its sockets. Should it not, the background thread takes over within a tick.
+//! After a [`Driver::turn`], non-blocking calls form a batch: they read no clock and make no system
+//! call, and what they send leaves together. The loop takes another turn when it has served its
+//! sockets. Should it not, the background thread takes over within a tick.
 
+#![cfg_attr(not(all(feature = "mio", feature = "tokio")), allow(dead_code))]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::task::Waker;
 use std::time::Duration;
 
 use rustix::io::Errno;
 
 use super::{Leader, Mode, Runtime};
-use crate::engine::Interest;
+use crate::engine::{Engine, Interest};
+use crate::stack::Stack;
 
-impl Runtime {
-    /// Sends the last batch and receives the next, waking the sockets concerned. If no frame is
-    /// there, it looks for a short while, unless `hurry` says that the loop has other work.
-    ///
-    /// Returns false if none came. The loop may then sleep in its own way: the background thread
-    /// has taken over and will call the wakers.
-    pub(crate) fn spin(&self, mut hurry: impl FnMut() -> bool) -> bool {
-        if self.is_inherited() {
-            return false;
+/// What a turn found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Turn {
+    /// A socket may have become ready.
+    Busy,
+    /// Nothing, but it is worth looking again.
+    Idle,
+    /// Nothing, for so long that the loop should sleep.
+    Tired,
+}
+
+/// One event loop's hold on a stack.
+pub(crate) struct Driver {
+    stack: Stack,
+    /// The engine's activity at the last turn.
+    seen: u64,
+    idle_since: Option<Duration>,
+}
+
+impl Driver {
+    pub(crate) fn new(stack: Stack) -> Self {
+        Self {
+            stack,
+            seen: 0,
+            idle_since: None,
         }
-        let mut state = self.relock();
-        let idle_since = state.rested_since.take().unwrap_or(state.engine.now());
+    }
+
+    /// Sends the last batch and receives the next, waking the sockets concerned.
+    pub(crate) fn turn(&mut self) -> io::Result<Turn> {
+        let runtime = self.stack.runtime();
+        runtime.check_caller()?;
+        let mut state = runtime.relock();
         if state.leader == Leader::Nobody {
             state.disarm();
         }
-        state.looping = self.settings.background_thread;
+        state.looping = runtime.settings.background_thread;
         if state.looping && !std::mem::replace(&mut state.ticking, true) {
-            self.events.interrupt();
+            runtime.events.interrupt();
         }
-        loop {
-            state.batched = 0;
-            state.engine.transmit();
-            let now = state.engine.now();
-            if self.receive(&mut state) {
-                state.spin.waited(now.saturating_sub(idle_since));
-                break;
+        state.batched = 0;
+        state.engine.transmit();
+        runtime.receive(&mut state);
+
+        let (now, activity) = (state.engine.now(), state.engine.activity());
+        let turn = if std::mem::replace(&mut self.seen, activity) != activity {
+            if let Some(since) = self.idle_since.take() {
+                state.spin.waited(now.saturating_sub(since));
             }
-            if !state.engine.woken.is_empty() || hurry() {
-                break;
+            Turn::Busy
+        } else {
+            let since = *self.idle_since.get_or_insert(now);
+            match runtime.settings.busy_poll || state.spin.goes_on(since, now) {
+                true => Turn::Idle,
+                false => Turn::Tired,
             }
-            if !self.settings.busy_poll && !state.spin.goes_on(idle_since, now) {
-                state.looping = false;
-                state.rested_since = Some(idle_since);
-                self.finish(state, false);
-                return false;
-            }
-            state = self.give_way(state);
-        }
-        self.finish(state, self.settings.background_thread);
-        true
+        };
+        runtime.cover(&mut state);
+        runtime.unlock(state);
+        Ok(turn)
     }
 
+    /// Lets other threads have the core, between two idle turns.
+    pub(crate) fn give_way(&self) {
+        let runtime = self.stack.runtime();
+        runtime.unlock(runtime.give_way(runtime.relock()));
+    }
+
+    /// Leaves the engine to the background thread, and has `waker` woken when a turn is due.
+    pub(crate) fn rest(&self, waker: &Waker) {
+        let runtime = self.stack.runtime();
+        let mut state = runtime.relock();
+        (state.looping, state.has_tasks) = (false, true);
+        match state.engine.activity() == self.seen {
+            true => state.engine.register(Interest::Anything, waker),
+            false => state.engine.woken.push(waker.clone()),
+        }
+        runtime.finish(state, false);
+    }
+
+    /// Has the calling thread `sleep`, which must end when `waker` is woken.
+    ///
+    /// If no other thread leads, `sleep` is given the doorbell and a time limit, and must end for
+    /// those too. Frames then wake the loop itself, with no background thread in between.
+    pub(crate) fn sleep(
+        &self,
+        waker: &Waker,
+        sleep: impl FnOnce(Option<BorrowedFd<'_>>, Duration),
+    ) {
+        let runtime = self.stack.runtime();
+        let mut state = runtime.relock();
+        let alone = !runtime.settings.background_thread;
+        (state.looping, state.has_tasks) = (false, true);
+        state.engine.transmit();
+        if state.leader != Leader::Nobody {
+            if alone && !state.successors.iter().any(|known| known.will_wake(waker)) {
+                state.successors.push(waker.clone());
+            }
+            runtime.cover(&mut state);
+            runtime.unlock(state);
+            return sleep(None, Duration::MAX);
+        }
+
+        let mut until = state.engine.deadline();
+        if alone {
+            until = until.min(runtime.chores.due());
+        }
+        let (timeout, mut ready) = (until.saturating_sub(state.engine.now()), Vec::new());
+        state.armed = Some(state.engine.ip.wait());
+        if state.engine.arm() && !timeout.is_zero() {
+            state.leader = Leader::Asleep { until };
+            runtime.set_watching(&mut state, false);
+            runtime.unlock(state);
+            sleep(Some(runtime.bell.as_fd()), timeout);
+            runtime.bell.wait(Duration::ZERO, &mut ready);
+            state = runtime.relock();
+            state.leader = Leader::Nobody;
+        }
+        state.engine.ip.disarm();
+        state.armed = None;
+        runtime.dispatch(&mut state, &ready);
+        let successors = std::mem::take(&mut state.successors);
+        state.engine.woken.extend(successors);
+        runtime.unlock(state);
+    }
+}
+
+impl Runtime {
     /// Drives the engine until a frame has come, a kernel socket is ready or the time is up.
     pub(crate) fn drive(&self, timeout: Option<Duration>) {
         let mut seen = None;
@@ -62,5 +154,16 @@ impl Runtime {
                 false => Ok(()),
             }
         });
+    }
+
+    /// Runs `subscribe`, after which someone waits for the engine without being in a call.
+    pub(crate) fn subscribe(&self, subscribe: impl FnOnce(&mut Engine)) -> io::Result<()> {
+        self.check_caller()?;
+        let mut state = self.lock();
+        let batching = self.begin(&mut state, Mode::Now);
+        state.has_tasks = true;
+        subscribe(&mut state.engine);
+        self.finish(state, batching);
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@
 mod background;
 mod blocking;
 pub(crate) mod closure;
-mod event_loop;
+pub(crate) mod event_loop;
 mod exit;
 pub(crate) mod poller;
 mod process;
@@ -45,7 +45,11 @@ const BATCH: u32 = 64;
 pub(crate) enum Mode<'a> {
     /// Fails with `WouldBlock`.
     Now,
+    /// The same, for a caller that is told when the call is worth repeating.
+    #[cfg_attr(not(feature = "mio"), allow(dead_code))]
+    Observed,
     /// Fails with `WouldBlock`, and wakes this once the call is worth repeating.
+    #[cfg_attr(not(any(feature = "mio", feature = "tokio")), allow(dead_code))]
     Task(&'a Waker),
     /// Waits, and fails with `WouldBlock` after the timeout.
     Block(Option<Duration>),
@@ -86,8 +90,6 @@ struct State {
     has_tasks: bool,
     /// Whether an event loop has promised to drive again soon.
     looping: bool,
-    /// Since when that loop has had nothing to do, while it sleeps.
-    rested_since: Option<Duration>,
     /// Calls since the last transmission.
     batched: u32,
     /// What the doorbell will ring for.
@@ -123,7 +125,6 @@ impl Runtime {
             successors: Vec::new(),
             has_tasks: false,
             looping: false,
-            rested_since: None,
             batched: 0,
             armed: None,
             watching: settings.background_thread,
@@ -211,7 +212,7 @@ impl Runtime {
         }
         if would_block(&result) {
             match mode {
-                Mode::Now => {}
+                Mode::Now | Mode::Observed => {}
                 Mode::Task(waker) => {
                     state.has_tasks = true;
                     state.engine.register(interest, waker);

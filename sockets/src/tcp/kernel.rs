@@ -1,13 +1,13 @@
 //! A stream that the kernel carries: to a local peer, or wherever the user allowed that.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockRef, TcpKeepalive};
 use usnet_tcp::Keepalive;
 
 use crate::engine::Direction;
@@ -21,7 +21,7 @@ const CLOSURE_BUFFER: usize = 16 << 10;
 
 pub(super) struct KernelStream {
     pub(super) socket: TcpStream,
-    stack: Stack,
+    pub(super) stack: Stack,
     /// Made when a task first waits. Threads wait in the kernel.
     watch: OnceLock<Result<Watch, Errno>>,
 }
@@ -35,17 +35,8 @@ impl KernelStream {
         }
     }
 
-    /// A non-blocking socket that has sent its SYN.
-    pub(super) fn start(to: SocketAddr) -> io::Result<TcpStream> {
-        let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
-        match socket.connect(&to.into()) {
-            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
-            _ => Ok(socket.into()),
-        }
-    }
-
     /// Runs `attempt`, which is told whether it may wait as the socket's own settings say.
-    fn run<T>(
+    pub(super) fn run<T>(
         &self,
         mode: Mode<'_>,
         direction: Direction,
@@ -64,17 +55,6 @@ impl KernelStream {
         });
         let interest = watch.as_ref().map_err(|errno| *errno)?.interest(direction);
         self.stack.runtime().run(mode, interest, |_| attempt(false))
-    }
-
-    pub(super) fn finish_connect(&self, mode: Mode<'_>) -> io::Result<()> {
-        self.run(mode, Direction::Write, |_| {
-            // In this order, a failure between the two calls is seen on the wake-up that it causes.
-            match (self.socket.peer_addr(), self.socket.take_error()?) {
-                (_, Some(error)) => Err(error),
-                (Ok(_), None) => Ok(()),
-                (Err(_), None) => Err(Errno::AGAIN.into()),
-            }
-        })
     }
 
     pub(super) fn read(

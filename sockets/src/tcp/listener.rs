@@ -108,6 +108,13 @@ impl TcpListener {
         }
     }
 
+    #[cfg(any(feature = "mio", feature = "tokio"))]
+    pub(crate) fn subject(&self) -> (&Stack, crate::engine::observers::Subject) {
+        let Listener { watch, bound, .. } = &*self.0;
+        let subject = crate::engine::observers::Subject::Listener(watch.slot, bound.on_link);
+        (&watch.stack, subject)
+    }
+
     /// The connections, as [`accept`](Self::accept) gives them. The iterator never ends.
     pub fn incoming(&self) -> Incoming<'_> {
         Incoming(self)

@@ -2,6 +2,8 @@
 
 mod kernel;
 mod listener;
+#[cfg(any(feature = "mio", feature = "tokio"))]
+mod nonblocking;
 mod own;
 mod stream;
 

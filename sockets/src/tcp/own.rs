@@ -19,8 +19,8 @@ use crate::stack::Stack;
 const BATCHES: usize = 8;
 
 pub(super) struct OwnStream {
-    stack: Stack,
-    id: ConnectionId,
+    pub(super) stack: Stack,
+    pub(super) id: ConnectionId,
     pub(super) local: SocketAddr,
     peer: SocketAddr,
     pub(super) blocking: Blocking,

@@ -23,9 +23,9 @@ use crate::runtime::{Mode, closure};
 use crate::stack::Stack;
 
 /// A TCP connection, with the methods and traits of [`std::net::TcpStream`].
-pub struct TcpStream(Arc<Carrier>);
+pub struct TcpStream(pub(super) Arc<Carrier>);
 
-enum Carrier {
+pub(super) enum Carrier {
     Own(OwnStream),
     Kernel(KernelStream),
 }
@@ -58,12 +58,7 @@ impl TcpStream {
         Ok(stream)
     }
 
-    /// Begins to connect. [`finish_connect`](Self::finish_connect) tells how that went.
-    pub(crate) fn start(stack: &Stack, to: SocketAddr) -> io::Result<Self> {
-        Self::start_with(stack, to, || KernelStream::start(to))
-    }
-
-    fn start_with(
+    pub(super) fn start_with(
         stack: &Stack,
         to: SocketAddr,
         by_kernel: impl FnOnce() -> io::Result<std::net::TcpStream>,
@@ -83,13 +78,6 @@ impl TcpStream {
             }
         }
         Ok(Self::from_kernel(stack, by_kernel()?))
-    }
-
-    pub(crate) fn finish_connect(&self, mode: Mode<'_>) -> io::Result<()> {
-        match &*self.0 {
-            Own(own) => own.finish_connect(mode),
-            Kernel(kernel) => kernel.finish_connect(mode),
-        }
     }
 
     pub(super) fn from_own(stream: OwnStream) -> Self {

@@ -114,6 +114,13 @@ impl UdpSocket {
         })
     }
 
+    #[cfg(any(feature = "mio", feature = "tokio"))]
+    pub(crate) fn subject(&self) -> (&Stack, crate::engine::observers::Subject) {
+        let Socket { watch, bound, .. } = &*self.0;
+        let subject = crate::engine::observers::Subject::Datagrams(watch.slot, bound.on_link);
+        (&watch.stack, subject)
+    }
+
     /// Sends one datagram, of up to 65,507 bytes over IPv4, to the first of the addresses.
     pub fn send_to<A: ToSocketAddrs>(&self, data: &[u8], address: A) -> io::Result<usize> {
         let to = address.to_socket_addrs()?.next();

@@ -28,6 +28,10 @@ impl Connection {
         self.is_over() || self.sender.is_flushed() && !self.resets
     }
 
+    pub(crate) fn has_error(&self) -> bool {
+        self.error.is_some()
+    }
+
     pub(crate) fn take_error(&mut self) -> Option<Error> {
         self.error.take().or_else(|| self.soft_error.take())
     }

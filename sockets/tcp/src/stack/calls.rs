@@ -109,6 +109,11 @@ impl<T: Default> Tcp<T> {
         self.get(id).is_none_or(Connection::is_read_closed)
     }
 
+    /// Whether the connection has failed, and no call has reported that yet.
+    pub fn has_error(&self, id: ConnectionId) -> bool {
+        self.get(id).is_some_and(Connection::has_error)
+    }
+
     /// Closes one direction or both. As on Linux, data that arrives after [`Shutdown::Read`] can
     /// still be read, but resets the connection once both directions are shut.
     pub fn shutdown(&mut self, id: ConnectionId, how: Shutdown) -> Result<(), Error> {

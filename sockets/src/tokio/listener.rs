@@ -1,0 +1,61 @@
+//! The listener.
+
+use std::io;
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+use super::TcpStream;
+use super::lookup::{ToSocketAddrs, first_success};
+use super::reactor::{Registration, poll};
+use crate::forward::{debug_as_inner, listener_options};
+use crate::runtime::Mode;
+use crate::userspace;
+
+/// A TCP server socket, with the methods of [`tokio::net::TcpListener`].
+pub struct TcpListener {
+    inner: userspace::TcpListener,
+    registration: Registration,
+}
+
+impl TcpListener {
+    /// Listens on the first of the addresses that can be bound.
+    pub async fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
+        let bind = async |address| Self::from_std(userspace::TcpListener::bind(address)?);
+        first_success(address, bind).await
+    }
+
+    /// Converts a blocking listener of this library. Fails outside a runtime.
+    pub fn from_std(listener: userspace::TcpListener) -> io::Result<Self> {
+        Ok(Self {
+            registration: Registration::new(listener.subject().0)?,
+            inner: listener,
+        })
+    }
+
+    /// The listener with std's methods, in non-blocking mode.
+    pub fn into_std(self) -> io::Result<userspace::TcpListener> {
+        self.inner.set_nonblocking(true).map(|()| self.inner)
+    }
+
+    /// Waits for a connection, and returns it with the peer's address.
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.registration.wait(|mode| self.accept_in(mode)).await
+    }
+
+    /// Polls for a connection.
+    pub fn poll_accept(
+        &self,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        poll(context, |mode| self.accept_in(mode))
+    }
+
+    fn accept_in(&self, mode: Mode<'_>) -> io::Result<(TcpStream, SocketAddr)> {
+        let (stream, peer) = self.inner.accept_in(mode)?;
+        Ok((TcpStream::from_std(stream)?, peer))
+    }
+
+    listener_options!();
+}
+
+debug_as_inner!(TcpListener);

@@ -1,0 +1,171 @@
+//! How tasks wait for sockets, and the task that drives the stack for them.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::task::{Context, Poll, Wake, Waker, ready};
+
+use ::tokio::io::{Interest, Ready};
+use ::tokio::runtime::{self, Handle};
+use ::tokio::sync::Notify;
+use ::tokio::task::{self, AbortHandle, coop};
+
+use crate::engine::{Direction, observers};
+use crate::error::{Error, would_block};
+use crate::runtime::Mode;
+use crate::runtime::event_loop::{Driver, Turn};
+use crate::stack::Stack;
+
+static REACTORS: Mutex<Vec<Weak<Reactor>>> = Mutex::new(Vec::new());
+
+/// The task that drives one stack on one runtime. It ends with the last socket.
+struct Reactor {
+    runtime: runtime::Id,
+    stack: Stack,
+    task: AbortHandle,
+}
+
+impl Reactor {
+    fn current(stack: &Stack) -> io::Result<Arc<Self>> {
+        if !stack.runtime().settings.background_thread {
+            return Err(Error::Settings("Tokio's sockets need the background thread").into());
+        }
+        let runtime = Handle::try_current().map_err(io::Error::other)?;
+        let mut reactors = REACTORS.lock().unwrap_or_else(PoisonError::into_inner);
+        reactors.retain(|reactor| reactor.strong_count() > 0);
+        let known = reactors.iter().filter_map(Weak::upgrade).find(|known| {
+            known.runtime == runtime.id() && std::ptr::eq(known.stack.runtime(), stack.runtime())
+        });
+        Ok(known.unwrap_or_else(|| {
+            let reactor = Arc::new(Self {
+                runtime: runtime.id(),
+                stack: stack.clone(),
+                task: (runtime.spawn(drive(Driver::new(stack.clone())))).abort_handle(),
+            });
+            reactors.push(Arc::downgrade(&reactor));
+            reactor
+        }))
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn drive(mut driver: Driver) {
+    while let Ok(turn) = driver.turn() {
+        match turn {
+            Turn::Busy => {}
+            Turn::Idle => driver.give_way(),
+            Turn::Tired => {
+                rest(&driver).await;
+                continue;
+            }
+        }
+        // Tokio resumes a task that yields after the others that are ready, and after its own I/O.
+        task::yield_now().await;
+    }
+}
+
+async fn rest(driver: &Driver) {
+    let mut has_rested = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_rested, true) {
+            return Poll::Ready(());
+        }
+        driver.rest(context.waker());
+        Poll::Pending
+    })
+    .await;
+}
+
+/// A socket's tie to the runtime on which it was made.
+pub(super) struct Registration {
+    _reactor: Arc<Reactor>,
+    waiters: OnceLock<(Arc<Waiters>, Waker)>,
+}
+
+/// The futures that wait on one socket. The engine knows them as one waker, so that a future which
+/// is dropped leaves nothing behind.
+#[derive(Default)]
+struct Waiters(Notify);
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_waiters();
+    }
+}
+
+impl Registration {
+    pub(super) fn new(stack: &Stack) -> io::Result<Self> {
+        Ok(Self {
+            _reactor: Reactor::current(stack)?,
+            waiters: OnceLock::new(),
+        })
+    }
+
+    /// Repeats `call` until it does not fail with `WouldBlock`.
+    pub(super) async fn wait<T>(
+        &self,
+        mut call: impl FnMut(Mode<'_>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (waiters, waker) = self.waiters.get_or_init(|| {
+            let waiters = Arc::<Waiters>::default();
+            (waiters.clone(), waiters.into())
+        });
+        loop {
+            coop::consume_budget().await;
+            let woken = waiters.0.notified();
+            let result = call(Mode::Task(waker));
+            if !would_block(&result) {
+                return result;
+            }
+            woken.await;
+        }
+    }
+
+    /// Waits until `ready_in` succeeds for a direction in `interest`.
+    pub(super) async fn ready(
+        &self,
+        interest: Interest,
+        ready_in: impl Fn(Mode<'_>, Direction) -> io::Result<observers::Ready>,
+    ) -> io::Result<Ready> {
+        let (reads, writes) = (interest.is_readable(), interest.is_writable());
+        let ready = self.wait(|mode| match (reads, writes) {
+            (true, true) => match ready_in(mode, Direction::Read) {
+                unread if would_block(&unread) => ready_in(mode, Direction::Write),
+                ready => ready,
+            },
+            (false, true) => ready_in(mode, Direction::Write),
+            // An error makes a socket readable.
+            (_, false) => ready_in(mode, Direction::Read),
+        });
+        let ready = ready.await?;
+        let conditions = [
+            (reads, observers::Ready::READABLE, Ready::READABLE),
+            (reads, observers::Ready::READ_CLOSED, Ready::READ_CLOSED),
+            (writes, observers::Ready::WRITABLE, Ready::WRITABLE),
+            (writes, observers::Ready::WRITE_CLOSED, Ready::WRITE_CLOSED),
+            (interest.is_error(), observers::Ready::ERROR, Ready::ERROR),
+        ];
+        Ok((conditions.into_iter())
+            .filter(|&(wanted, ours, _)| wanted && ready.intersects(ours))
+            .fold(Ready::EMPTY, |all, (.., theirs)| all | theirs))
+    }
+}
+
+/// Makes `call` once, and has the task woken if it fails with `WouldBlock`.
+pub(super) fn poll<T>(
+    context: &mut Context<'_>,
+    call: impl FnOnce(Mode<'_>) -> io::Result<T>,
+) -> Poll<io::Result<T>> {
+    let budget = ready!(coop::poll_proceed(context));
+    let result = call(Mode::Task(context.waker()));
+    if would_block(&result) {
+        return Poll::Pending;
+    }
+    budget.made_progress();
+    Poll::Ready(result)
+}
