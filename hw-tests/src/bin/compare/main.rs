@@ -2,6 +2,7 @@
 
 mod blocking;
 mod chart;
+mod event_loop;
 mod frames;
 mod idle;
 mod memif;
@@ -14,6 +15,7 @@ mod site;
 mod switch;
 mod tcp;
 mod web;
+mod wrk;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,11 +1,12 @@
 //! Every comparison, with its target.
 
 use crate::blocking::{Linux, Usnet, bulk, latency, request_beside_idle};
+use crate::event_loop::{connects, requests};
 use crate::memif::TESTPMD;
 use crate::meter::{Sample, Unit};
 use crate::method::Row;
 use crate::site::Site;
-use crate::{idle, memif, ring, switch, tcp, web};
+use crate::{idle, memif, ring, switch, tcp, web, wrk};
 
 pub(crate) const ROWS: &[Row] = &[
     Row {
@@ -49,6 +50,36 @@ pub(crate) const ROWS: &[Row] = &[
         peer: |effort| switch::rate(None, effort),
     },
     Row {
+        name: "requests",
+        work: "100 connections, 64-byte requests and replies, an event loop at each end",
+        peer_name: "mio's sockets over veth",
+        unit: Unit::REQUESTS,
+        target: 3.0,
+        needs: &[],
+        ours: |effort| requests::<Usnet>(&Site::switch(), 100, effort),
+        peer: |effort| requests::<Linux>(&Site::veth(), 100, effort),
+    },
+    Row {
+        name: "requests-10k",
+        work: "The same with 10,000 connections, all busy",
+        peer_name: "mio's sockets over veth",
+        unit: Unit::REQUESTS,
+        target: 3.0,
+        needs: &[],
+        ours: |effort| requests::<Usnet>(&Site::switch(), 10_000, effort),
+        peer: |effort| requests::<Linux>(&Site::veth(), 10_000, effort),
+    },
+    Row {
+        name: "connect",
+        work: "A connection for each request, 32 at once",
+        peer_name: "mio's sockets over veth",
+        unit: Unit::REQUESTS,
+        target: 3.0,
+        needs: &[],
+        ours: |effort| connects::<Usnet>(&Site::switch(), 32, effort),
+        peer: |effort| connects::<Linux>(&Site::veth(), 32, effort),
+    },
+    Row {
         name: "latency",
         work: "Median round trip on one connection, blocking calls",
         peer_name: "std over veth",
@@ -87,6 +118,16 @@ pub(crate) const ROWS: &[Row] = &[
         needs: &[],
         ours: |effort| bulk::<Usnet>(&Site::switch(), effort),
         peer: |effort| bulk::<Linux>(&Site::veth(), effort),
+    },
+    Row {
+        name: "wrk",
+        work: "Linux client, 100 connections, axum",
+        peer_name: "The same server on Tokio's sockets",
+        unit: Unit::REQUESTS,
+        target: 1.2,
+        needs: &[wrk::WRK],
+        ours: |effort| wrk::rate::<Usnet>(&Site::tap(), effort),
+        peer: |effort| wrk::rate::<Linux>(&Site::veth(), effort),
     },
     Row {
         name: "ab",

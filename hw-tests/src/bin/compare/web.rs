@@ -16,7 +16,7 @@ pub(crate) const AB: Program = Program {
     package: "apache2-utils",
 };
 
-const BODY: &str = "Hello, world\n";
+pub(crate) const BODY: &str = "Hello, world\n";
 
 /// `ab`, with a connection for each request, against a server with a thread for each connection.
 pub(crate) fn ab<S: Sockets>(site: &Site, effort: Effort) -> Sample {
@@ -48,7 +48,7 @@ fn serve_with_threads<S: Sockets>(job: Job) {
 
 /// Runs the command that `tool` gives for a number of seconds. From its report, `read` takes the
 /// number of requests and the seconds that they took.
-fn load(
+pub(crate) fn load(
     site: &Site,
     effort: Effort,
     server: fn(Job),
@@ -107,7 +107,7 @@ fn cpu_time_of_ended_children() -> Duration {
 }
 
 #[track_caller]
-fn number_after(report: &str, label: &str) -> f64 {
+pub(crate) fn number_after(report: &str, label: &str) -> f64 {
     let word = report
         .split_once(label)
         .and_then(|(_, rest)| rest.split_whitespace().next());
