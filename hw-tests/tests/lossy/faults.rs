@@ -1,11 +1,13 @@
-//! Loss, delay, reordering, duplication and stalled readers.
+//! Loss, delay, reordering, duplication, full rings and stalled readers.
 
 use std::io::{ErrorKind, Write};
+use std::thread;
 use std::time::Duration;
 
 use usnet_hw_tests::*;
+use usnet_sockets::Stack;
 
-use crate::{accept, connect, exchange};
+use crate::{accept, connect, exchange, patient};
 
 /// Whichever end connects, and in either family, every byte arrives both ways.
 fn survive(network: &Network, faults: Faults, len: u64) {
@@ -79,6 +81,52 @@ fn loss_with_a_peer_that_has_no_sack_or_window_scaling() {
         path.far.sysctl("net.ipv4.tcp_window_scaling", "0");
         exchange(&accept(&path, SERVER_V4), 1 << 20);
         assert!(path.tally().lost.iter().all(|&count| count > 0));
+    });
+}
+
+#[test]
+fn short_connections_survive_the_loss_of_handshakes_and_fins() {
+    isolated(|| {
+        let network = Network::tap().start();
+        let faults = Faults {
+            loss: 0.04,
+            duplication: 0.05,
+            ..Faults::default()
+        };
+        let path = Path::behind(&network.client, faults);
+        thread::scope(|scope| {
+            for _ in 0..30 {
+                scope.spawn(|| exchange(&connect(&path, FAR_V6), 2000));
+                scope.spawn(|| exchange(&accept(&path, SERVER_V4), 2000));
+            }
+        });
+        assert!(path.tally().lost.iter().all(|&count| count > 0));
+    });
+}
+
+#[test]
+fn a_full_ring_holds_senders_back() {
+    const FIRST_FLIGHT: u64 = 10 * 1460;
+    isolated(|| {
+        let network = Network::tap().start();
+        // Each segment takes a page, so the first flights need more pages than there are.
+        let stack = Stack::builder().offloads(false).build().unwrap();
+        let listener = stack.tcp_listen((SERVER_V4, 8080)).unwrap();
+        let count = usnet_channel::DEFAULT_PAGES / 10 + 1;
+        let open = |_| {
+            let theirs = network.client.connect((SERVER_V4, 8080));
+            patient(listener.accept().unwrap().0, theirs)
+        };
+        let all: Vec<_> = (0..count).map(open).collect();
+
+        network.daemon().signal(Signal::STOP);
+        for (seed, (ours, _)) in (0..).zip(&all) {
+            send_pattern(ours, seed, FIRST_FLIGHT);
+        }
+        network.daemon().signal(Signal::CONT);
+        for (seed, (_, theirs)) in (0..).zip(&all) {
+            expect_pattern(theirs, seed, FIRST_FLIGHT);
+        }
     });
 }
 
