@@ -83,6 +83,11 @@ impl Bench {
         }
     }
 
+    /// Sets a bit of the card's interrupt causes, through EICS.
+    pub(crate) fn raise_cause(&self, bit: u32) {
+        self.model.write(0x808, 1 << bit);
+    }
+
     /// Offers frames to the first queue, and tells how many it put in the ring.
     pub(crate) fn offer(&mut self, frames: &[Vec<u8>]) -> usize {
         let Queue { tx, pool, .. } = &mut self.queues[0];

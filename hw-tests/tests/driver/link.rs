@@ -154,3 +154,25 @@ fn firmware_that_holds_the_semaphores_only_delays_a_new_module() {
     assert_eq!(bench.model.analogue_settings(), Some(5));
     bench.assert_passes_traffic();
 }
+
+#[test]
+fn a_management_controllers_dual_speed_link_stays_at_its_speed() {
+    let slot = slot(Kind::Sfp, |spec| {
+        (spec.module, spec.partner) = (Some(Module::DualSpeed), Some(model::Speed::G1));
+    });
+    Bench::on(&slot).run_for(2);
+    slot.card().inject(Fault::Managed);
+    assert_eq!(Bench::on(&slot).card.link(), Link::Up(Speed::G1));
+}
+
+/// Two such drivers, back to back, would otherwise blink at each other for ever.
+#[test]
+fn the_partners_light_returning_is_not_a_new_module() {
+    let mut bench = Bench::on(&slot(Kind::Sfp, |spec| {
+        (spec.module, spec.link_delay) = (Some(Module::DualSpeed), Duration::from_millis(500));
+    }));
+    bench.run_for(1);
+    bench.raise_cause(25);
+    bench.card.upkeep().unwrap();
+    assert_eq!(bench.card.link(), Link::Up(Speed::G10));
+}

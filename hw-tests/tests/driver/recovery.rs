@@ -64,6 +64,17 @@ fn a_transmit_hang_is_reset_and_the_settings_and_totals_survive() {
 }
 
 #[test]
+fn an_ecc_error_interrupts_and_costs_one_reset() {
+    let mut bench = Bench::new(Kind::Sfp);
+    bench.card.upkeep().unwrap();
+    bench.raise_cause(28);
+    assert!(is_readable(&bench.card));
+    bench.run_for(5);
+    assert_eq!(bench.card.stats().resets, 1);
+    bench.assert_passes_traffic();
+}
+
+#[test]
 fn a_full_ring_that_moves_is_not_a_hang() {
     let mut bench = Bench::new(Kind::Sfp);
     for round in 0..30 {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::autoc::{Autoc, Mode};
 use super::module::Module;
-use super::{Link, nvm, read_link};
+use super::{Link, is_vetoed, nvm, read_link};
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
 use crate::{Error, reg};
@@ -65,11 +65,13 @@ impl Cage {
                 Ok(())
             }
             _ if bus.now() < self.next_step => Ok(()),
-            Some(Module::DualSpeed) => {
+            Some(Module::DualSpeed) if !is_vetoed(bus)? => {
                 self.speed_changes = self.speed_changes.wrapping_add(1);
                 self.select_speed(bus)
             }
             Some(_) => Ok(()),
+            // Loading the module's settings again could upset a management controller's link.
+            None if is_vetoed(bus)? && self.link(bus)?.is_up() => Ok(()),
             None => self.look(bus),
         }
     }
@@ -82,6 +84,7 @@ impl Cage {
         };
         load_analogue_settings(bus, module)?;
         match module {
+            _ if is_vetoed(bus)? => Ok(()),
             Module::DualSpeed => {
                 self.speed_changes = 0;
                 self.select_speed(bus)?;
