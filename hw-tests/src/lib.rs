@@ -20,6 +20,7 @@ mod path;
 mod pattern;
 mod process;
 mod programs;
+pub mod rigged;
 mod service;
 pub mod services;
 mod wait;

@@ -1,5 +1,5 @@
 //! The daemon, built within this package so that its tests can run it.
 
 fn main() -> std::process::ExitCode {
-    usnetd::main()
+    usnet_hw_tests::rigged::daemon().unwrap_or_else(usnetd::main)
 }

@@ -1,5 +1,6 @@
 //! The whole system against the real Linux stack, in one binary because linking is slow.
 
+mod card;
 mod host;
 mod switch;
 mod test_network;
