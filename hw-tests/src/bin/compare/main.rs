@@ -2,6 +2,7 @@
 
 mod blocking;
 mod chart;
+mod driver;
 mod event_loop;
 mod frames;
 mod idle;
@@ -68,6 +69,10 @@ fn row_names() -> PossibleValuesParser {
 }
 
 fn main() -> ExitCode {
+    if std::env::var_os(driver::WORKLOAD).is_some() {
+        driver::workload();
+        return ExitCode::SUCCESS;
+    }
     usnet_hw_tests::isolated_main(|| {
         compare(&Options::parse()).unwrap_or_else(|error| {
             eprintln!("error: {error:#}");

@@ -6,9 +6,19 @@ use crate::memif::TESTPMD;
 use crate::meter::{Sample, Unit};
 use crate::method::Row;
 use crate::site::Site;
-use crate::{idle, memif, ring, switch, tcp, web, wrk};
+use crate::{driver, idle, memif, ring, switch, tcp, web, wrk};
 
 pub(crate) const ROWS: &[Row] = &[
+    Row {
+        name: "driver",
+        work: "Receive and transmit at batch 32, counted by callgrind",
+        peer_name: "ixy in C, as published",
+        unit: Unit::cost("instructions/packet"),
+        target: 1.0,
+        needs: &[driver::VALGRIND],
+        ours: driver::instructions,
+        peer: |_| Sample::of(127.0),
+    },
     Row {
         name: "ring-64",
         work: "One channel between two processes, 64-byte frames",
