@@ -4,8 +4,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 use std::{fs, thread};
 
+use usnet_channel::DEFAULT_PAGES;
+use usnet_channel::control::{Client, Rule};
 use usnet_hw_tests::rigged::Rig;
 use usnet_hw_tests::*;
+use usnet_packet::Offload;
+use usnet_packet::protocol::UDP;
 use usnet_sockets::UdpSocket;
 
 use super::stop_cleanly;
@@ -95,6 +99,45 @@ fn the_card_passes_multicast_and_filters_out_other_stations_frames() {
         let address = SocketAddr::from((SERVER_V6, 7));
         let _echo = net.server.spawn_with(address, services::echo);
         check_echo(&net.client.connect(address), 1, 1000);
+    });
+}
+
+#[test]
+fn a_services_odd_lengths_are_counted_and_do_not_stop_ten_thousand_frames() {
+    isolated(|| {
+        let net = Network::start();
+        let mut control = Client::connect(CONTROL_SOCKET.as_ref()).unwrap();
+        let mut channel = control.attach(DEFAULT_PAGES).unwrap();
+        let _port = control.claim(&[Rule::port(UDP, None, 9)], &[]).unwrap();
+        let mut send = |frame: &[u8]| {
+            let mut buffer = eventually_some("room", || channel.allocate(frame.len()));
+            channel.pool().bytes_mut(&mut buffer).copy_from_slice(frame);
+            channel.send(buffer, Offload::NONE);
+            channel.flush();
+        };
+        let frame = |payload: &[u8]| {
+            let packet = packet::udp((SERVER_V4, 9), (CLIENT_V4, 9), payload);
+            [&CLIENT_MAC[..], &net.server_mac(), &[0x08, 0], &packet].concat()
+        };
+
+        let cable = net.cable();
+        for len in [1, 13, 14, 16] {
+            send(&frame(&[])[..len]);
+        }
+        send(&frame(&[b'y'; 1473]));
+        send(&frame(&[b'x'; 17]));
+        let is_padded = |sent: &[u8]| sent.len() == 60 && sent.ends_with(b"xxx\0");
+        let before = cable.until("the short frame", is_padded);
+        let fragments = before.iter().filter(|sent| !packet::is_link_upkeep(sent));
+        assert!(fragments.map(Vec::len).eq([1514, 60]));
+        // In hundreds, which the capture's buffer holds.
+        for hundred in 0..100 {
+            let frames = (0..100).map(|one| frame(format!("{hundred:9}{one:9}").as_bytes()));
+            frames.clone().for_each(|frame| send(&frame));
+            frames.for_each(|frame| drop(cable.expect("each frame", |sent| sent == frame)));
+        }
+        assert_eq!(net.status()["services"][0]["sent"]["dropped"], 4);
+        assert_eq!(net.card_counter("resets"), 0);
     });
 }
 
