@@ -79,7 +79,8 @@ impl Device {
         self.bar.read(offset)
     }
 
-    /// Writes the register at a byte offset in BAR 0.
+    /// Writes the register at a byte offset in BAR 0. This can make the device write anywhere in
+    /// its [`DmaSpace`], and nowhere else, so leave it to the one driver that owns that memory.
     pub fn write(&self, offset: u32, value: u32) {
         self.bar.write(offset, value);
     }

@@ -58,7 +58,7 @@ impl Memory {
     pub fn new(len: usize) -> Result<Self, Error> {
         let huge = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
         if len >= HUGE_PAGE
-            && let Ok(memory) = Self::create(len.next_multiple_of(HUGE_PAGE), huge)
+            && let Ok(memory) = Self::create(round_up(len, HUGE_PAGE), huge)
         {
             return Ok(memory);
         }
@@ -113,7 +113,12 @@ impl AsFd for Memory {
 fn whole_pages(len: usize) -> usize {
     // SAFETY: the call takes and returns plain integers.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    len.next_multiple_of(page.try_into().unwrap_or(4096))
+    round_up(len, page.try_into().unwrap_or(4096))
+}
+
+/// A length that would overflow stays too long, for the kernel to refuse.
+fn round_up(len: usize, unit: usize) -> usize {
+    len.checked_next_multiple_of(unit).unwrap_or(usize::MAX)
 }
 
 /// A device's 32-bit little-endian registers.

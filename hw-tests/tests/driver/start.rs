@@ -1,6 +1,6 @@
 //! Start-up and shutdown.
 
-use usnet_ixgbe::{Card, Config, Device, Error, Link};
+use usnet_ixgbe::{Card, Config, Device, Error, Link, Pool};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Fault, Kind};
 
@@ -59,6 +59,7 @@ fn impossible_settings_are_refused() {
     assert!(refusal(|config| config.mtu = 9001).contains("MTU"));
     assert!(refusal(|config| config.rx_ring = 100).contains("power of two"));
     assert!(refusal(|config| config.filters.unicast = vec![[2; 6]; 128]).contains("127"));
+    assert!(Pool::new(slot(Kind::Sfp, |_| {}).dma_space(), usize::MAX).is_err());
 }
 
 #[test]
