@@ -49,7 +49,7 @@ fn run(arguments: &Arguments) -> Result<(), Error> {
             rx.receive(pool, &mut batch, BATCH);
             tx.send(pool, &mut batch);
             // What did not fit is dropped.
-            batch.drain(..).for_each(|packet| pool.put(packet));
+            pool.put_all(&mut batch);
         }
         // Upkeep can block while a link is set up. A program that minds gives it a thread.
         if started.elapsed() > Duration::from_secs(seconds + 1) {

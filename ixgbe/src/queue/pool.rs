@@ -74,11 +74,19 @@ impl Pool {
     /// Frees a packet. One that came from another region goes back there.
     #[inline]
     pub fn put(&mut self, mut packet: Packet) {
-        packet.0.offload = None;
-        if !packet.is_chained() && self.is_home_of(&packet) {
+        if self.makes_free_page(&mut packet) {
             self.free.push(packet);
         } else {
             self.put_any(packet);
+        }
+    }
+
+    /// Frees every packet of `batch`, faster than one by one.
+    pub fn put_all(&mut self, batch: &mut Vec<Packet>) {
+        if batch.iter_mut().all(|packet| self.makes_free_page(packet)) {
+            self.free.append(batch);
+        } else {
+            batch.drain(..).for_each(|packet| self.put(packet));
         }
     }
 
@@ -94,6 +102,13 @@ impl Pool {
             self.gather_dropped();
             self.free.pop()
         })
+    }
+
+    /// Forgets the packet's offload request, and tells whether that leaves a bare page of this pool.
+    #[inline]
+    fn makes_free_page(&self, packet: &mut Packet) -> bool {
+        packet.0.offload = None;
+        !packet.is_chained() && self.is_home_of(packet)
     }
 
     #[inline]

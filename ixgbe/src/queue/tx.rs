@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::vec::Drain;
+use std::{iter, mem};
 
 use super::buffer::CAPACITY;
 use super::offload::Plan;
@@ -41,13 +42,13 @@ impl TxQueue {
     pub(super) fn new(port: &Arc<Port>, index: u32, len: usize) -> Result<Self, Error> {
         let ring = TxRing {
             descriptors: Ring::new(port.device.dma_space(), len)?,
-            packets: VecDeque::with_capacity(len),
-            abandoned: 0,
             reports: VecDeque::with_capacity(len),
+            unreported_packets: packet_list(),
+            empty_lists: iter::repeat_with(packet_list).take(len).collect(),
+            abandoned: Vec::new(),
             oldest: 0,
             unreported: 0,
             next: 0,
-            unreported_packets: 0,
             last_command: 0,
             context: None,
             is_running: false,
@@ -86,7 +87,7 @@ impl TxQueue {
         ring.reclaim(pool);
         if !ring.is_running || !self.is_link_up() {
             self.port.tx_link_down.add(batch.len());
-            batch.drain(..).for_each(|packet| pool.put(packet));
+            pool.put_all(batch);
         }
 
         let longest = self.port.longest_frame();
@@ -140,24 +141,29 @@ enum Refused {
 }
 
 /// A descriptor that the card marks when it is done with the packets since the last such one.
-#[derive(Clone, Copy)]
 struct Report {
     position: usize,
-    packets: usize,
+    packets: Vec<Packet>,
+}
+
+/// Room for the packets of one report, which go back to their pool in one piece.
+fn packet_list() -> Vec<Packet> {
+    Vec::with_capacity(REPORT_INTERVAL)
 }
 
 /// Positions count descriptors from the start without wrapping: `oldest <= unreported <= next`.
 pub(super) struct TxRing {
     pub(super) descriptors: Ring,
-    /// Those that the card has, oldest first.
-    packets: VecDeque<Packet>,
-    /// How many of the first of them a reset has taken from it.
-    abandoned: usize,
+    /// What the card has, oldest first.
     reports: VecDeque<Report>,
+    unreported_packets: Vec<Packet>,
+    /// One for each further report, so that sending allocates nothing.
+    empty_lists: Vec<Vec<Packet>>,
+    /// Packets that a reset has taken from the card.
+    abandoned: Vec<Packet>,
     oldest: usize,
     unreported: usize,
     next: usize,
-    unreported_packets: usize,
     /// The second word of the descriptor before `next`.
     last_command: u64,
     /// The offload context that the card will have when it gets to `next`.
@@ -168,10 +174,12 @@ pub(super) struct TxRing {
 impl TxRing {
     /// Empties the ring once the card has stopped. Returns how many packets it had not reported on.
     pub(super) fn abandon(&mut self) -> usize {
-        let pending = self.reports.iter().filter(|&&report| !self.is_done(report));
-        let unsent = pending.map(|report| report.packets).sum();
-        self.abandoned = self.packets.len();
-        self.reports.clear();
+        let pending = self.reports.iter().filter(|report| !self.is_done(report));
+        let unsent = pending.map(|report| report.packets.len()).sum();
+        for Report { mut packets, .. } in self.reports.drain(..) {
+            self.abandoned.append(&mut packets);
+            self.empty_lists.push(packets);
+        }
         (self.oldest, self.unreported, self.next) = (0, 0, 0);
         self.context = None;
         unsent
@@ -183,24 +191,24 @@ impl TxRing {
         self.descriptors.len() - 1 - (self.next - self.oldest)
     }
 
-    fn is_done(&self, report: Report) -> bool {
+    fn is_done(&self, report: &Report) -> bool {
         self.descriptors.at(report.position).read(Word::Second) & DONE != 0
     }
 
     fn reclaim(&mut self, pool: &mut Pool) {
-        let mut finished = std::mem::take(&mut self.abandoned);
-        while let Some(&report) = self.reports.front()
-            && self.is_done(report)
-        {
-            self.reports.pop_front();
-            self.oldest = report.position + 1;
-            finished += report.packets;
+        if !self.abandoned.is_empty() {
+            pool.put_all(&mut self.abandoned);
         }
-        if finished > 0 {
+        while self
+            .reports
+            .front()
+            .is_some_and(|first| self.is_done(first))
+            && let Some(mut report) = self.reports.pop_front()
+        {
             read_barrier();
-            for packet in self.packets.drain(..finished) {
-                pool.put(packet);
-            }
+            self.oldest = report.position + 1;
+            pool.put_all(&mut report.packets);
+            self.empty_lists.push(report.packets);
         }
     }
 
@@ -226,8 +234,7 @@ impl TxRing {
         if count > 0 {
             self.begin(count);
             (self.next, self.last_command) = (self.next + count, command);
-            self.packets.extend(batch.take(count));
-            self.unreported_packets += count;
+            self.unreported_packets.extend(batch.take(count));
         }
         count
     }
@@ -256,8 +263,7 @@ impl TxRing {
             let end = if number == spans { END_OF_FRAME } else { 0 };
             self.push_descriptor([address, command | end | len as u64]);
         }
-        self.packets.push_back(packet);
-        self.unreported_packets += 1;
+        self.unreported_packets.push(packet);
         Ok(())
     }
 
@@ -298,10 +304,11 @@ impl TxRing {
     /// Marks the last descriptor written, which the card has not been told of yet.
     fn request_report(&mut self) {
         if self.unreported < self.next {
-            let (position, packets) = (self.next - 1, self.unreported_packets);
+            let (position, empty) = (self.next - 1, self.empty_lists.pop());
+            let packets = mem::replace(&mut self.unreported_packets, empty.unwrap_or_default());
             (self.descriptors.at(position)).write(Word::Second, self.last_command | REPORT);
             self.reports.push_back(Report { position, packets });
-            (self.unreported, self.unreported_packets) = (self.next, 0);
+            self.unreported = self.next;
         }
     }
 
