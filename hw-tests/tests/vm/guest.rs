@@ -18,7 +18,7 @@ use crate::port::Port;
 use crate::toolbox::{INITRAMFS, PROGRAMS, Toolbox};
 
 /// No boot lasts longer, even on a very busy machine.
-const BOOT_LIMIT: Duration = Duration::from_secs(900);
+const BOOT_LIMIT: Duration = Duration::from_secs(1800);
 /// Nor does any one step. Emulation makes a busy machine slower still.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
 
