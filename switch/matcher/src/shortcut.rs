@@ -1,6 +1,8 @@
 //! The fast path: plain TCP and UDP of services, when there is nothing to do but pass it on.
 //!
 //! It never decides otherwise than the full path would, and leaves all the rest to it.
+//! Everything is inlined by force, so that a packet's fields stay in registers: one closure left
+//! out of line costs a hundred instructions.
 
 use std::hint::black_box;
 use std::time::Duration;
@@ -123,9 +125,10 @@ impl Matcher {
             return None;
         }
         let tuple = ends(packet, Direction::Out);
-        let passage = self.possible_flow(&tuple).map_or(Passage::NoFlow, |key| {
-            self.flows.pass_out(key, from, packet.flags(), seconds(now))
-        });
+        let passage = match self.possible_flow(&tuple) {
+            Some(key) => self.flows.pass_out(key, from, packet.flags(), seconds(now)),
+            None => Passage::NoFlow,
+        };
         let may_send = match passage {
             Passage::Steady(_) => true,
             Passage::Undecided => false,
@@ -151,9 +154,10 @@ impl Matcher {
         now: Duration,
     ) -> Option<Verdict<'static>> {
         let tuple = ends(packet, Direction::In);
-        let passage = self.possible_flow(&tuple).map_or(Passage::NoFlow, |key| {
-            self.flows.pass_in(key, packet.flags(), seconds(now))
-        });
+        let passage = match self.possible_flow(&tuple) {
+            Some(key) => self.flows.pass_in(key, packet.flags(), seconds(now)),
+            None => Passage::NoFlow,
+        };
         let to = match passage {
             Passage::Steady(stack) => stack,
             Passage::Undecided => return None,

@@ -117,7 +117,7 @@ pub(super) fn damage() -> impl Strategy<Value = Vec<Damage>> {
         any::<u8>(),
         prop::sample::select(&[0, 1, 2, 6, 8, 17, 44, 58, 60, 255][..])
     ];
-    let changes = prop::collection::vec((12..110usize, value), 0..4);
+    let changes = prop::collection::vec((0..110usize, value), 0..4);
     let len = prop::option::weighted(0.2, 0..200usize);
     let one = (
         any::<Index>(),

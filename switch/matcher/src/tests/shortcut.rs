@@ -65,7 +65,7 @@ impl Twins {
     }
 }
 
-/// One of few addresses, so that steps meet: shared, own, remote or a group's.
+/// One of few addresses, so that steps meet: shared, own, remote, a group's or a look-alike.
 type End = (usize, u16);
 
 #[derive(Clone, Copy, Debug)]
@@ -94,12 +94,14 @@ struct Claim {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let service = || select(&[A, A2, A2, B][..]);
+    // One service does most, so that it often sends from ports that it holds.
+    let service = || select(&[A, B, A2, A2, A2, A2][..]);
     let protocol = || select(&[TCP, UDP][..]);
     // These two have the same slot among the recent addressees.
     let port = || select(&[80, 80 + 4096][..]);
-    let sender = || select(&[None, Some(KERNEL), Some(A), Some(A2), Some(A2), Some(B)][..]);
-    let near = ((select(&[0, 0, 1][..]), port()), sender());
+    let sender =
+        || prop_oneof![1 => select(&[None, Some(KERNEL)][..]), 4 => service().prop_map(Some)];
+    let near = ((select(&[0, 0, 0, 1, 1, 4][..]), port()), sender());
     let far = prop_oneof![
         2 => ((Just(2), port()), Just(None)),
         1 => ((0..4usize, port()), sender())
@@ -107,7 +109,11 @@ fn step() -> impl Strategy<Value = Step> {
     let flags = select(&[ACK, ACK, ACK, ACK, ACK, ACK, SYN, SYN | ACK, FIN | ACK, RST][..]);
     let offload = prop_oneof![4 => Just(Offload::NONE), 1 => offload()];
     let claim = (
-        (protocol(), 0..3usize, prop::option::weighted(0.9, port())),
+        (
+            protocol(),
+            select(&[0, 1, 2, 2][..]),
+            prop::option::weighted(0.7, port()),
+        ),
         prop::option::weighted(0.2, port()),
         select(&[Role::Listener, Role::RepliesOnly][..]),
         prop::option::weighted(0.2, 0..2u16),
@@ -143,7 +149,13 @@ impl Step {
             return twins.change(|net| self.control(net));
         };
         let net = &twins.quick;
-        let addresses = [net.shared, net.own, net.peer, net.group];
+        // Among the recent addressees, this has the same slot as the shared address.
+        let alike = ip(if net.shared.is_ipv4() {
+            "198.18.2.1"
+        } else {
+            "2001:db8:1::1"
+        });
+        let addresses = [net.shared, net.own, net.peer, net.group, alike];
         for (turn, flags) in flags.into_iter().enumerate() {
             let ((from, sender), (to, _)) = (ends[turn % 2], ends[1 - turn % 2]);
             let [from, to] = [from, to].map(|(address, port)| (addresses[address], port).into());
