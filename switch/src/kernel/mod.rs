@@ -175,7 +175,7 @@ impl Kernel {
         &self.network
     }
 
-    /// The interface's addresses, with those that duplicate address detection has not passed.
+    /// The interface's addresses, with those that duplicate address detection is still checking.
     pub(crate) fn all_addresses(&self) -> &[IpNet] {
         &self.all_addresses
     }
@@ -212,7 +212,9 @@ impl Kernel {
                 network.addresses
             );
         }
-        let all_addresses: Vec<IpNet> = view.addresses.iter().map(|address| address.net).collect();
+        // A duplicate is a neighbour's, perhaps the gateway's, whose packets must not look forged.
+        let ours = view.addresses.iter().filter(|address| !address.duplicate);
+        let all_addresses: Vec<IpNet> = ours.map(|address| address.net).collect();
         let changed = network != self.network || all_addresses != self.all_addresses;
         (self.network, self.all_addresses) = (network, all_addresses);
         Ok(changed)

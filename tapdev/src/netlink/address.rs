@@ -23,6 +23,8 @@ pub struct Address {
     pub net: IpNet,
     /// False while duplicate address detection runs, and after it has failed.
     pub usable: bool,
+    /// Whether that detection has found the address to be another host's.
+    pub duplicate: bool,
     /// Whether new connections should prefer another address.
     pub deprecated: bool,
     /// The seconds until it expires, if it does.
@@ -38,6 +40,7 @@ impl Address {
             link,
             net,
             usable: true,
+            duplicate: false,
             deprecated: false,
             lifetime: None,
             protocol: 0,
@@ -69,6 +72,7 @@ impl Address {
             link: header.index,
             net: IpNet::new(ip?, header.prefix_len).ok()?,
             usable: !header.flags.intersects(unusable),
+            duplicate: header.flags.contains(AddressHeaderFlags::Dadfailed),
             deprecated: header.flags.contains(AddressHeaderFlags::Deprecated),
             lifetime,
             protocol,
