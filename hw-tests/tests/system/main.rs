@@ -1,7 +1,11 @@
 //! The whole system against the real Linux stack, in one binary because linking is slow.
 
 mod card;
+mod failures;
 mod firewall;
 mod host;
+mod restarts;
+mod sharing;
+mod soak;
 mod switch;
 mod test_network;
