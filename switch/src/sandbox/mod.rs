@@ -29,6 +29,10 @@ pub(crate) fn enter(settings: &Settings) -> Result<(), Error> {
         become_user(account).map_err(|cause| Error::User { uid, cause })?;
     }
     keep_only(needed(settings)).map_err(Error::Capabilities)?;
+    if cfg!(fuzzing) {
+        // The fuzzer shares the process, and writes files.
+        return Ok(());
+    }
     sys::report_forbidden_calls();
     Ok(filter::install()?)
 }
