@@ -120,6 +120,8 @@ fn transfers_run_through_restarts() {
             net.client.connect((SERVER_V4, 7)),
             net.server.connect(remote),
         ];
+        // Linux drops a handshake that is unfinished when its interface goes.
+        streams.iter().for_each(|stream| check_echo(stream, 0, 1));
         for seed in 0..3 {
             thread::scope(|scope| {
                 for stream in &streams {

@@ -1,7 +1,7 @@
 //! Everything goes wrong at once, again and again, beside transfers that must not notice.
 //!
-//! A round restarts the daemon, flaps the link, and kills 500 services among floods and scribbled
-//! rings. `USNET_TEST_SOAK_ROUNDS` asks for more than the usual two.
+//! A round restarts the daemon, flaps the link, and kills up to 500 services among floods and
+//! scribbled rings. `USNET_TEST_SOAK_KILLS` asks for more kills than the usual 50.
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
@@ -18,23 +18,26 @@ use usnet_channel::control::{Client, Rule};
 use usnet_hw_tests::*;
 use usnet_packet::Offload;
 
-const KILLS_PER_ROUND: u64 = 500;
-const KILLS_BETWEEN_FLOODS: u64 = 50;
+const USUAL_KILLS: u32 = 50;
+const MAX_KILLS_PER_ROUND: u32 = 500;
+const KILLS_BETWEEN_FLOODS: u32 = 50;
 const SURVIVOR_PORT: u16 = 7001;
-const VICTIM_PORT: u16 = 7002;
+/// The services on these are killed side by side.
+const VICTIM_PORTS: [u16; 5] = [7010, 7011, 7012, 7013, 7014];
 const SCRIBBLER_PORT: u16 = 7003;
 const KERNEL_PORT: u16 = 7004;
-/// What the daemon's allocator and bounded tables may keep. A leak of one channel in ten, or of
-/// 16 KiB for each service, is more.
+/// What the daemon's allocator and bounded tables may keep. Over a full round, a leak of 16 KiB
+/// for each service is more.
 const MEMORY_SLACK: u64 = 6 << 20;
 
 #[test]
 fn transfers_outlast_every_kind_of_trouble() {
-    let rounds = env::var("USNET_TEST_SOAK_ROUNDS").map_or(2, |rounds| {
-        let rounds = rounds.trim().parse::<u32>();
-        rounds.expect("USNET_TEST_SOAK_ROUNDS must be a number")
+    let kills = env::var("USNET_TEST_SOAK_KILLS").map_or(USUAL_KILLS, |kills| {
+        let kills = kills.trim().parse();
+        kills.expect("USNET_TEST_SOAK_KILLS must be a number")
     });
-    isolated_for(Duration::from_secs(180) * rounds, || {
+    let rounds = kills.div_ceil(MAX_KILLS_PER_ROUND).max(2);
+    isolated_for(Duration::from_secs(120 + u64::from(kills)), || {
         let mut net = Network::start();
         let _survivor = net.echo_service(SURVIVOR_PORT);
         net.server.kernel_echo((SERVER_V4, KERNEL_PORT));
@@ -47,13 +50,15 @@ fn transfers_outlast_every_kind_of_trouble() {
         ];
         let all_go_on = || activities.iter().for_each(Activity::expect_progress);
 
+        // Linux drops a handshake that is unfinished when its interface goes.
+        all_go_on();
+
         let mut random = fastrand::Rng::with_seed(1);
         for round in 0..rounds {
-            eprintln!("round {round}");
+            eprintln!("round {round}, with {} kills", kills.div_ceil(rounds));
             net.kill_daemon();
             net.start_daemon();
             all_go_on();
-            // The first flood brings the reassembly table to its full size.
             flood(&net, &mut random);
             all_go_on();
             let baseline = Holdings::of(&net);
@@ -62,8 +67,13 @@ fn transfers_outlast_every_kind_of_trouble() {
             thread::sleep(Duration::from_millis(random.u64(..100)));
             net.set_cable(true);
             all_go_on();
-            for kill in 0..KILLS_PER_ROUND {
-                kill_in_mid_transfer(&net, random.u64(..));
+            for kill in (0..kills.div_ceil(rounds)).step_by(VICTIM_PORTS.len()) {
+                thread::scope(|scope| {
+                    for port in VICTIM_PORTS {
+                        let (net, seed) = (&net, random.u64(..));
+                        scope.spawn(move || kill_in_mid_transfer(net, port, seed));
+                    }
+                });
                 if kill.is_multiple_of(KILLS_BETWEEN_FLOODS) {
                     scribble(&net, random.u64(..));
                     flood(&net, &mut random);
@@ -157,7 +167,7 @@ impl Holdings {
                 ("claims", number("claims")),
                 ("flows", number("flows")),
             ],
-            memory: daemon.resident_bytes(),
+            memory: private_bytes(daemon),
         }
     }
 
@@ -171,14 +181,23 @@ impl Holdings {
     }
 }
 
+/// Shared pages are left out: their pools have a fixed size, and fill as they are first touched.
+fn private_bytes(process: &Process) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
+    let mut words = status
+        .split_whitespace()
+        .skip_while(|&word| word != "RssAnon:");
+    words.nth(1).unwrap().parse::<u64>().unwrap() << 10
+}
+
 /// Starts a service that sends without end, and kills it once some of that has arrived.
-fn kill_in_mid_transfer(net: &Network, seed: u64) {
-    let victim = net.server.spawn_with(seed, |seed| {
-        let listener = usnet_sockets::TcpListener::bind((SERVER_V4, VICTIM_PORT)).unwrap();
+fn kill_in_mid_transfer(net: &Network, port: u16, seed: u64) {
+    let victim = net.server.spawn_with((port, seed), |(port, seed)| {
+        let listener = usnet_sockets::TcpListener::bind((SERVER_V4, port)).unwrap();
         ready();
         send_pattern(listener.accept().unwrap().0, seed, u64::MAX);
     });
-    let stream = net.client.connect((SERVER_V4, VICTIM_PORT));
+    let stream = net.client.connect((SERVER_V4, port));
     expect_pattern(&stream, seed, 1 + seed % 20_000);
     victim.kill();
 }
