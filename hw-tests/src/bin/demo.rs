@@ -1,8 +1,9 @@
 //! `cargo demo`: the whole system on the software card, in a private network.
 
 use std::env;
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
-use std::net::{self, Ipv4Addr, SocketAddr};
+use std::net::{self, Ipv4Addr, Shutdown, SocketAddr};
 use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use usnet_hw_tests::{
 const WEB_PORT: u16 = 80;
 const SSH_PORT: u16 = 22;
 const GREETING: &str = "Hello from usnet";
+const TUN: &str = "/dev/net/tun";
 
 /// Shows a web service and the Linux kernel sharing one card and one address.
 #[derive(Parser)]
@@ -51,6 +53,14 @@ fn main() -> ExitCode {
 }
 
 fn demo(options: &Options) -> ExitCode {
+    // The one thing that a user namespace does not grant.
+    if let Err(error) = File::options().read(true).write(true).open(TUN) {
+        eprintln!(
+            "error: cannot open {TUN}: {error}; run the demo as root, \
+             on a machine or in a container that has this device"
+        );
+        return ExitCode::FAILURE;
+    }
     let [bold, dim] = [Style::new().bold(), Style::new().dimmed()].map(on_terminal);
     let [good, bad] =
         [AnsiColor::Green, AnsiColor::Red].map(|c| on_terminal(c.on_default().bold()));
@@ -60,7 +70,7 @@ fn demo(options: &Options) -> ExitCode {
 
   {bold}client{bold:#} {CLIENT_V4}     {dim}┆{dim:#}  {bold}server{bold:#} {SERVER_V4}
                        {dim}┆{dim:#}                    ┌─ rings ─── web service, port {WEB_PORT}
-  Linux ──── cable ───────  82599 ── {bold}usnetd{bold:#} ─┤           {dim}its own TCP, in Rust{dim:#}
+  Linux ──── cable ────── 82599 ─── {bold}usnetd{bold:#} ─┤           {dim}its own TCP, in Rust{dim:#}
                        {dim}┆  software  driver{dim:#}  └─ usnet0 ── Linux, port {SSH_PORT}
                        {dim}┆  model     switch               gets only replies{dim:#}
 "
@@ -137,6 +147,9 @@ fn connect_out(net: &Network) -> Result<Vec<String>> {
     let mut outgoing = connect(&net.server, listener.local_addr()?)?;
     let (mut incoming, from) = listener.accept()?;
     ensure!(from.ip() == SERVER_V4, "the connection came from {from}");
+    // With this side closing first, no late packet for the kernel spills into the next step.
+    outgoing.shutdown(Shutdown::Write)?;
+    io::copy(&mut incoming, &mut io::sink())?;
     incoming.write_all(b"welcome")?;
     drop(incoming);
     let reply = io::read_to_string(&mut outgoing)?;
