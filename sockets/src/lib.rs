@@ -71,3 +71,15 @@ fn random() -> u32 {
     use std::hash::{BuildHasher, RandomState};
     (RandomState::new().hash_one(()) >> 32) as u32
 }
+
+#[cfg(all(test, feature = "host"))]
+mod tests {
+    #[test]
+    fn the_host_feature_gives_stds_sockets() -> std::io::Result<()> {
+        let listener: std::net::TcpListener = crate::TcpListener::bind("127.0.0.1:0")?;
+        let stream: std::net::TcpStream = crate::TcpStream::connect(listener.local_addr()?)?;
+        let _: std::net::UdpSocket = crate::UdpSocket::bind("127.0.0.1:0")?;
+        assert_eq!(listener.accept()?.1, stream.local_addr()?);
+        Ok(())
+    }
+}

@@ -114,3 +114,37 @@ fn new_addresses_serve_and_removed_ones_do_not() {
         assert_eq!(source(), SERVER_V6);
     });
 }
+
+#[test]
+fn a_blocked_reader_hears_a_peer_that_speaks_first_after_a_restart() {
+    isolated(|| {
+        let mut net = Network::tap().start();
+        let (ours, theirs) = connection(&net);
+        let reader = thread::spawn(move || expect_pattern(&ours, 1, 100_000));
+        net.stop_daemon();
+        net.start_daemon();
+        send_pattern(&theirs, 1, 100_000);
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_port_passes_to_another_process_once_its_connections_have_ended() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let (ours, theirs) = connection(&net);
+        let local = ours.local_addr().unwrap();
+        let other = Stack::builder()
+            .control_socket(CONTROL_SOCKET)
+            .build()
+            .unwrap();
+        assert_eq!(
+            crate::failure(other.tcp_listen(local)),
+            io::ErrorKind::AddrInUse
+        );
+        drop((ours, theirs));
+        let listener = eventually_some("the port", || other.tcp_listen(local).ok());
+        let theirs = net.client.connect(local);
+        exchange(&listener.accept().unwrap().0, &theirs);
+    });
+}

@@ -13,6 +13,7 @@ mod scripts;
 mod shards;
 mod threads;
 mod udp;
+mod wire;
 
 use std::fmt::Debug;
 use std::io;
