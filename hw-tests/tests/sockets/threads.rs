@@ -21,6 +21,17 @@ fn on_both_kinds(test: impl Fn(&Network, &Stack)) {
     });
 }
 
+/// How often the threads named `acceptor` have gone to sleep.
+fn acceptors_sleeps() -> usize {
+    let counts = fs::read_dir("/proc/self/task").unwrap().filter_map(|task| {
+        let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+        let rest = status.strip_prefix("Name:\tacceptor")?;
+        let (_, count) = rest.split_once("\nvoluntary_ctxt_switches:\t")?;
+        count.lines().next()?.parse::<usize>().ok()
+    });
+    counts.sum()
+}
+
 /// Each thread takes one and leaves, so a wake-up that is not passed on leaves some waiting.
 #[test]
 fn a_burst_reaches_every_thread_that_waits_on_one_socket() {
@@ -65,14 +76,33 @@ fn a_connection_wakes_one_acceptor_and_not_the_whole_pool() {
             let mut stream = net.client.connect((SERVER_V4, 7000));
             assert_eq!(stream.read(&mut [0]).unwrap(), 0);
         }
-        let sleeps = fs::read_dir("/proc/self/task").unwrap().filter_map(|task| {
-            let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
-            let rest = status.strip_prefix("Name:\tacceptor")?;
-            let (_, count) = rest.split_once("\nvoluntary_ctxt_switches:\t")?;
-            count.lines().next()?.parse::<usize>().ok()
-        });
-        let sleeps: usize = sleeps.sum();
+        let sleeps = acceptors_sleeps();
         assert!((1..POOL * CLIENTS / 2).contains(&sleeps), "{sleeps}");
+    });
+}
+
+#[test]
+fn an_idle_acceptor_stays_out_of_a_busy_connections_way() {
+    const REQUESTS: usize = 200;
+    isolated(|| {
+        let net = Network::tap().start();
+        let listener = Stack::global().unwrap().tcp_listen("0.0.0.0:7000").unwrap();
+        let accept = move || {
+            for stream in listener.incoming().flatten() {
+                let echo = thread::Builder::new().name("echo".into());
+                (echo.spawn(move || std::io::copy(&mut &stream, &mut &stream))).unwrap();
+            }
+        };
+        (thread::Builder::new().name("acceptor".into()).spawn(accept)).unwrap();
+        let busy = net.client.connect((SERVER_V4, 7000));
+        for _ in 0..REQUESTS {
+            check_echo(&busy, 1, 10);
+            // Longer than any thread spins.
+            thread::sleep(Duration::from_millis(1));
+        }
+        let sleeps = acceptors_sleeps();
+        assert!(sleeps < REQUESTS / 2, "{sleeps}");
+        check_echo(&net.client.connect((SERVER_V4, 7000)), 2, 10);
     });
 }
 

@@ -5,8 +5,9 @@ use std::task::Waker;
 use std::thread;
 use std::time::Duration;
 
+use super::favourite::Favourite;
 use super::sleeper::Sleeper;
-use super::{Guard, Leader, Runtime};
+use super::{Guard, Leader, Runtime, State};
 use crate::engine::{Engine, Interest};
 use crate::error::would_block;
 
@@ -17,6 +18,7 @@ pub(super) struct Waiting<'a> {
     deadline: Duration,
     leading: bool,
     idle_since: Duration,
+    favourite: Favourite,
 }
 
 impl Runtime {
@@ -35,6 +37,7 @@ impl Runtime {
             deadline: now.saturating_add(timeout.unwrap_or(Duration::MAX)),
             leading: false,
             idle_since: now,
+            favourite: Favourite::default(),
         };
         loop {
             state.engine.register(interest, &waker);
@@ -70,12 +73,22 @@ impl Runtime {
             if state.engine.take_woken(waiting.waker) {
                 break;
             }
+            if waiting.leading && self.should_resign(&state, waiting) {
+                (state.leader, waiting.leading) = (Leader::Nobody, false);
+            }
             state = match waiting.leading {
                 true => self.lead(state, waiting),
                 false => self.follow(state, waiting),
             };
         }
         state
+    }
+
+    /// The background thread must be there to cover until the favourite waits again.
+    fn should_resign(&self, state: &State, waiting: &mut Waiting<'_>) -> bool {
+        self.settings.background_thread
+            && state.parked > 0
+            && waiting.favourite.should_lead(&state.engine.woken)
     }
 
     /// Yields or sleeps, and then receives. What that calls for is sent after the caller's attempt.

@@ -13,6 +13,7 @@ mod blocking;
 pub(crate) mod closure;
 pub(crate) mod event_loop;
 mod exit;
+mod favourite;
 pub(crate) mod poller;
 mod process;
 mod sleeper;
