@@ -45,24 +45,33 @@ pub fn address(v6: bool, pick: Pick) -> IpAddr {
 
 #[derive(Arbitrary, Debug)]
 pub struct Recipe {
-    route: Route,
+    /// Those of the frame before, unless given.
+    ends: Option<Ends>,
     body: Body,
     oddity: Option<Oddity>,
 }
 
-#[derive(Arbitrary, Debug)]
-enum Route {
-    Same,
-    Reply,
-    New(Ends),
-}
-
-/// The source, then the destination.
+/// The local end, then the remote one.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 struct Ends {
     v6: bool,
     hosts: [Pick; 2],
     ports: [Pick; 2],
+}
+
+impl Ends {
+    /// The addresses and ports of the source and the destination. Half of the time, the local
+    /// address is the shared one, and the remote address the peer's.
+    fn resolve(self, v6: bool, arrives: bool) -> ([IpAddr; 2], [u16; 2]) {
+        let mut hosts = [0, 1].map(|usual| match self.hosts[usize::from(usual)].0 {
+            pick if pick.is_multiple_of(2) => address(v6, Pick(usual)),
+            pick => address(v6, Pick(pick / 2)),
+        });
+        let mut ports = self.ports.map(|port| port.of(&PORTS));
+        hosts.rotate_left(arrives.into());
+        ports.rotate_left(arrives.into());
+        (hosts, ports)
+    }
 }
 
 #[derive(Arbitrary, Debug)]
@@ -128,28 +137,21 @@ pub struct Kitchen {
 
 impl Kitchen {
     pub fn new() -> Self {
-        let pair = [Pick(0), Pick(1)];
         Self {
             ends: Ends {
                 v6: false,
-                hosts: pair,
-                ports: pair,
+                hosts: [Pick(0); 2],
+                ports: [Pick(0), Pick(1)],
             },
             last: vec![0; 14],
         }
     }
 
-    pub fn make(&mut self, recipe: Recipe) -> Vec<Vec<u8>> {
-        match recipe.route {
-            Route::Same => {}
-            Route::Reply => [&mut self.ends.hosts, &mut self.ends.ports]
-                .into_iter()
-                .for_each(|pair| pair.reverse()),
-            Route::New(ends) => self.ends = ends,
-        }
-        let (mut ip, mut data) = self.packet(&recipe.body);
+    pub fn make(&mut self, recipe: Recipe, arrives: bool) -> Vec<Vec<u8>> {
+        self.ends = recipe.ends.unwrap_or(self.ends);
+        let (mut ip, mut data) = self.packet(&recipe.body, arrives);
         let mut frame = match recipe.body {
-            Body::Arp { operation } => self.arp(operation),
+            Body::Arp { operation } => self.arp(operation, arrives),
             _ => mended(ip.frame(&data)),
         };
         data = frame[frame.len() - data.len()..].into();
@@ -195,10 +197,10 @@ impl Kitchen {
         vec![frame]
     }
 
-    fn packet(&self, body: &Body) -> (Ip, Vec<u8>) {
-        let Ends { v6, hosts, ports } = self.ends;
-        let [from, to] = hosts.map(|host| address(v6, host));
-        let ports = ports.map(|port| port.of(&PORTS).to_be_bytes()).concat();
+    fn packet(&self, body: &Body, arrives: bool) -> (Ip, Vec<u8>) {
+        let v6 = self.ends.v6;
+        let ([from, to], ports) = self.ends.resolve(v6, arrives);
+        let ports = ports.map(u16::to_be_bytes).concat();
         let mut ip = Ip::new(from, to, if v6 { ICMPV6 } else { ICMP });
         let by_version = |for_v4: u8, for_v6: u8| if v6 { for_v6 } else { for_v4 };
         let padding = |len: &Size| vec![0; len.get().min(65_400)];
@@ -286,8 +288,8 @@ impl Kitchen {
         (ip, data)
     }
 
-    fn arp(&self, operation: u8) -> Vec<u8> {
-        let [from, to] = self.ends.hosts.map(|host| octets(address(false, host)));
+    fn arp(&self, operation: u8, arrives: bool) -> Vec<u8> {
+        let [from, to] = self.ends.resolve(false, arrives).0.map(octets);
         let preamble = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, operation % 4];
         [&MAC[..], &PEER_MAC, &preamble, &PEER_MAC, &from, &MAC, &to].concat()
     }

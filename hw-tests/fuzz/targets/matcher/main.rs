@@ -76,11 +76,11 @@ libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<Step>)| {
     for step in input.1 {
         match step {
             Step::Arrive { worker, frame } => kitchen
-                .make(frame)
+                .make(frame, true)
                 .iter()
                 .for_each(|frame| switch.arrive(worker, frame)),
             Step::KernelSends(frame) => kitchen
-                .make(frame)
+                .make(frame, false)
                 .iter()
                 .for_each(|frame| switch.send(KERNEL, frame, Offload::NONE)),
             Step::Send {
@@ -96,7 +96,7 @@ libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<Step>)| {
                     }
                     _ => Checksum::Pending,
                 };
-                for frame in kitchen.make(frame) {
+                for frame in kitchen.make(frame, false) {
                     switch.send(
                         from.of(&SERVICES),
                         &frame,
@@ -168,6 +168,16 @@ impl Switch {
         SERVICES
             .into_iter()
             .for_each(|stack| switch.control(stack, Control::Restart));
+        // Something to defend, and something to send from.
+        for (stack, rule) in [
+            (SERVICES[0], Rule::listener(TCP, Local::Shared, Some(80))),
+            (
+                SERVICES[1],
+                Rule::replies_only(UDP, Local::Shared, Some(443)),
+            ),
+        ] {
+            switch.claim(stack, rule);
+        }
         switch
     }
 
@@ -177,6 +187,12 @@ impl Switch {
         results.dedup();
         assert_eq!(results.len(), 1, "{results:?}");
         results.remove(0)
+    }
+
+    fn claim(&mut self, stack: StackId, rule: Rule) {
+        if self.all(|matcher| matcher.claim(stack, rule)).is_ok() {
+            self.oracle.rules.push((stack, rule));
+        }
     }
 
     fn control(&mut self, stack: StackId, control: Control) {
@@ -209,9 +225,7 @@ impl Switch {
                         count: 2,
                     }),
                 };
-                if self.all(|matcher| matcher.claim(stack, rule)).is_ok() {
-                    self.oracle.rules.push((stack, rule));
-                }
+                self.claim(stack, rule);
             }
             Control::Release(which) if !self.oracle.rules.is_empty() => {
                 let (owner, rule) = which.of(&self.oracle.rules);
