@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::SocketAddr;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -17,8 +18,8 @@ pub(crate) const LAN: (f64, Duration) = (0.01, Duration::ZERO);
 pub(crate) const WAN: (f64, Duration) = (0.001, Duration::from_millis(20));
 
 const IDLE_CONNECTIONS: usize = 100_000;
-/// One listener would run its client out of source ports.
-const IDLE_PORTS: u16 = 16;
+/// Each has a thread at both ends. One listener would run its client out of source ports.
+const IDLE_PORTS: u16 = 40;
 /// Buffers go back to the kernel about a second after their last use.
 const SETTLING: Duration = Duration::from_secs(3);
 
@@ -59,7 +60,7 @@ pub(crate) fn idle_memory(effort: Effort) -> Sample {
     Sample::of(grown(0).max(grown(1)) as f64 / job.connections as f64)
 }
 
-fn addresses(job: Job) -> impl Iterator<Item = SocketAddr> + Clone {
+fn addresses(job: Job) -> impl Iterator<Item = SocketAddr> {
     (0..IDLE_PORTS)
         .map(move |offset| SocketAddr::new(job.address.ip(), job.address.port() + offset))
 }
@@ -67,24 +68,38 @@ fn addresses(job: Job) -> impl Iterator<Item = SocketAddr> + Clone {
 fn hold_accepted(job: Job) {
     let listeners: Vec<_> = addresses(job).map(Usnet::listener).collect();
     ready();
-    let mut streams = Vec::new();
-    for listener in listeners.iter().cycle() {
-        let (mut stream, mut message) = (listener.accept().unwrap().0, [0; MESSAGE_LEN]);
-        stream.read_exact(&mut message).unwrap();
-        stream.write_all(&message).unwrap();
-        streams.push(stream);
+    for listener in listeners {
+        thread::spawn(move || {
+            let mut streams = Vec::new();
+            for stream in listener.incoming() {
+                let (mut stream, mut message) = (stream.unwrap(), [0; MESSAGE_LEN]);
+                stream.read_exact(&mut message).unwrap();
+                stream.write_all(&message).unwrap();
+                streams.push(stream);
+            }
+        });
     }
+    hear::<()>();
 }
 
 fn hold_connected(job: Job) {
     ready();
     hear::<()>();
+    let (sender, opened) = mpsc::channel();
+    for (address, sender) in addresses(job).zip(std::iter::repeat(sender)) {
+        thread::spawn(move || {
+            for _ in 0..job.connections / usize::from(IDLE_PORTS) {
+                let mut stream = TcpStream::connect(address).unwrap();
+                let mut reply = [0; MESSAGE_LEN];
+                stream.write_all(&[1; MESSAGE_LEN]).unwrap();
+                stream.read_exact(&mut reply).unwrap();
+                assert_eq!(reply, [1; MESSAGE_LEN]);
+                sender.send(stream).unwrap();
+            }
+        });
+    }
     let mut streams = Vec::new();
-    for address in addresses(job).cycle().take(job.connections) {
-        let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), [0; MESSAGE_LEN]);
-        stream.write_all(&[1; MESSAGE_LEN]).unwrap();
-        stream.read_exact(&mut reply).unwrap();
-        assert_eq!(reply, [1; MESSAGE_LEN]);
+    for stream in opened {
         streams.push(stream);
         // Says whether it is done, often enough that nobody gives up waiting.
         if streams.len() % 1000 == 0 {
