@@ -412,12 +412,15 @@ impl Bench {
         self.settle();
         self.settle();
         let end = self.now + Duration::from_secs(3600);
-        while let Some(deadline) = self.tcp.deadline() {
-            assert!(deadline < end, "a timer runs for ever");
+        while let Some(deadline) = self.tcp.deadline().filter(|&deadline| deadline < end) {
             self.now = deadline.max(self.now + Duration::from_millis(1));
             self.settle();
         }
         assert!(self.tcp.all_flushed() && self.is_released == self.id.is_some());
+        // A cancelled timer may still cause one needless call.
+        self.now = self.tcp.deadline().unwrap_or(self.now);
+        self.settle();
+        assert_eq!(self.tcp.deadline(), None);
     }
 }
 
