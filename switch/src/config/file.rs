@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use clap::Args;
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
@@ -32,10 +33,14 @@ impl Source {
     }
 
     pub(super) fn options(&self) -> Result<Options, Error> {
-        toml::from_str(&self.text).map_err(|error| {
-            let offset = error.span().map_or(0, |span| span.start);
-            self.error_at(offset, reword(error.message()))
-        })
+        let start = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
+        let table = DeTable::parse(&self.text).map_err(|error| {
+            let line = self.text.lines().nth(self.line_at(start(&error)) - 1);
+            let message = explain_syntax(error.message(), line.unwrap_or_default());
+            self.error_at(start(&error), message)
+        })?;
+        Options::deserialize(toml::Deserializer::from(table))
+            .map_err(|error| self.error_at(start(&error), reword(error.message())))
     }
 
     /// Points at the line of `key`, if the file has that key.
@@ -49,12 +54,16 @@ impl Source {
     }
 
     fn error_at(&self, offset: usize, message: String) -> Error {
-        let before = self.text.bytes().take(offset);
         Error::File {
             path: self.path.clone(),
-            line: 1 + before.filter(|&byte| byte == b'\n').count(),
+            line: self.line_at(offset),
             message,
         }
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        let before = self.text.bytes().take(offset);
+        1 + before.filter(|&byte| byte == b'\n').count()
     }
 }
 
@@ -70,6 +79,29 @@ fn read_text(path: &Path) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text; save it as such"))
 }
 
+/// Names the usual causes behind the parser's complaints about `line`.
+fn explain_syntax(message: &str, line: &str) -> String {
+    let is_typographic = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”„".contains(*c));
+    let is_unquoted = [
+        "invalid datetime",
+        "invalid float",
+        "string values must be quoted",
+    ]
+    .iter()
+    .any(|start| message.starts_with(start));
+    match line.chars().find(is_typographic) {
+        Some(c) => format!(
+            "U+{:04X} is no plain space or quote; type it again",
+            c as u32
+        ),
+        None if is_unquoted => "a value needs quotes, unless it is a number, true or false".into(),
+        None if message == "duplicate key" => {
+            "this key was given before; several values make a list: [\"a\", \"b\"]".into()
+        }
+        None => message.into(),
+    }
+}
+
 /// Puts serde's messages in the terms of this file.
 fn reword(message: &str) -> String {
     if let Some(rest) = message.strip_prefix("unknown field `")
@@ -77,11 +109,19 @@ fn reword(message: &str) -> String {
     {
         let quoted = expected.split('`').skip(1).step_by(2);
         let keys: Vec<&str> = quoted.filter(|key| !key.contains('_')).collect();
+        let flags = Options::augment_args(clap::Command::new("run"));
+        let mut flags = flags.get_arguments().filter_map(clap::Arg::get_long);
+        if key != "config" && flags.any(|flag| flag == key.replace('_', "-")) {
+            return format!("`{key}` belongs to no table; move it above the first [[...]]");
+        }
         return format!("unknown key {key:?}; {}", suggest(key, &keys));
     }
     match message {
         "invalid type: map, expected a sequence" => {
             "this table can be repeated, so its name takes double brackets: [[...]]".into()
+        }
+        _ if message.ends_with("expected a boolean") => {
+            "expected true or false, without quotes".into()
         }
         _ => message.replace("missing field", "missing key"),
     }
@@ -133,6 +173,9 @@ where
         }
 
         fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+            if text.contains(',') {
+                return Err(E::custom("several values make a list: [\"a\", \"b\"]"));
+            }
             Ok(vec![T::deserialize(text.into_deserializer())?])
         }
 
