@@ -51,7 +51,7 @@ reasons! {
     BadLinkControl "bad_link_control" "An ARP, neighbour discovery, IGMP or MLD message is invalid or not from this link.",
     UnwantedIcmp "unwanted_icmp" "The ICMP or IGMP message is of a kind that no stack is given, such as a redirect.",
     UnknownIcmpError "unknown_icmp_error" "An ICMP error quotes a packet of no live flow.",
-    ClosedPort "closed_port" "No service has claimed the port, and it is not exposed with --kernel-port.",
+    ClosedPort "closed_port" "No service and no --kernel-port rule takes this port from this sender.",
     NoFlow "no_flow" "The packet looks like a reply, but no live flow expects it.",
     NoSubscriber "no_subscriber" "No stack asked for this broadcast or multicast.",
     UnclaimedPort "unclaimed_port" "A service sent from a port or protocol that it has not claimed.",

@@ -1,13 +1,14 @@
 //! Answers to `usnetd status`, `flows` and `capture`. Each is written by a thread of its own, so a
 //! slow reader holds up nothing else.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use usnet_channel::Route;
 use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
 
@@ -131,6 +132,7 @@ impl Daemon {
                 name: network.interface.clone(),
                 mtu: network.mtu,
                 addresses: network.addresses.clone(),
+                routes: route_names(&network.routes),
             },
             kernel: report::Kernel {
                 ports: self
@@ -154,6 +156,26 @@ fn as_report(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'stat
         write(&mut out)?;
         out.flush()
     })
+}
+
+fn route_names(routes: &[Route]) -> Vec<String> {
+    let shared = routes.iter().filter(|route| route.shared);
+    let distinct: BTreeSet<_> = shared
+        .map(|route| {
+            (
+                route.destination.prefix_len(),
+                route.destination,
+                route.gateway,
+            )
+        })
+        .collect();
+    let names = distinct
+        .into_iter()
+        .map(|(_, destination, gateway)| match gateway {
+            Some(gateway) => format!("{destination} via {gateway}"),
+            None => destination.to_string(),
+        });
+    names.collect()
 }
 
 fn port_name(rule: &Rule) -> String {

@@ -47,6 +47,8 @@ pub(crate) struct Interface {
     pub(crate) name: String,
     pub(crate) mtu: u16,
     pub(crate) addresses: Vec<IpNet>,
+    /// Those that lead through the switch, the widest first.
+    pub(crate) routes: Vec<String>,
 }
 
 /// As a stack sees them; for the wire, as the host does.

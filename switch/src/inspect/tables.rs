@@ -9,8 +9,8 @@ use super::report::{ABANDONED, Flows, KERNEL, Status, label};
 use crate::cli::printable;
 use crate::worker::Drops;
 
-/// A service that makes connections has hundreds of ports. `usnetd flows` lists them all.
-const PORTS_SHOWN: usize = 6;
+/// A service may have hundreds of ports, and a host as many routes. `--json` lists them all.
+const MOST_SHOWN: usize = 6;
 
 /// Rows under a header. A heading that begins with `>` makes its column a right-aligned one.
 pub(super) struct Table {
@@ -105,6 +105,11 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
     )?;
     writeln!(
         out,
+        "Routes     {}",
+        list(interface.routes.iter(), MOST_SHOWN)
+    )?;
+    writeln!(
+        out,
         "Switch     up {uptime_seconds:.0} s, workers {workers}, rules {claims}, flows {flows}"
     )?;
 
@@ -131,7 +136,7 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
             &label(&service.name, service.id),
             &pid,
             &user,
-            &list(held.iter(), PORTS_SHOWN),
+            &list(held.iter(), MOST_SHOWN),
         ]);
     }
     owners.write_if_any(out)?;
@@ -216,7 +221,7 @@ fn list(items: impl ExactSizeIterator<Item: Display>, most: usize) -> String {
         .take(most)
         .map(|item| item.to_string())
         .collect::<Vec<_>>()
-        .join(" ");
+        .join(", ");
     match hidden {
         0 if shown.is_empty() => "none".into(),
         0 => shown,

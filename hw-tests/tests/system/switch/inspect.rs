@@ -80,6 +80,10 @@ fn every_report_shows_a_service_its_traffic_and_the_drops() {
             "{text}"
         );
         assert!(has_row(&text, &["kernel", "tcp:22"]), "{text}");
+        assert!(
+            text.contains("Routes     0.0.0.0/0 via 192.0.2.2, ::/0 via"),
+            "{text}"
+        );
         assert!(has_row(&flows, &[&owner, "udp", "*:53", "2"]), "{flows}");
         assert!(
             has_row(&flows, &["kernel", "tcp", "192.0.2.2:7", "established"]),
