@@ -21,15 +21,23 @@ fn on_both_kinds(test: impl Fn(&Network, &Stack)) {
     });
 }
 
-/// How often the threads named `acceptor` have gone to sleep.
-fn acceptors_sleeps() -> usize {
-    let counts = fs::read_dir("/proc/self/task").unwrap().filter_map(|task| {
+/// One field of the status of each thread named `acceptor`.
+fn of_acceptors(field: &str) -> impl Iterator<Item = String> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    tasks.filter_map(move |task| {
         let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
-        let rest = status.strip_prefix("Name:\tacceptor")?;
-        let (_, count) = rest.split_once("\nvoluntary_ctxt_switches:\t")?;
-        count.lines().next()?.parse::<usize>().ok()
-    });
-    counts.sum()
+        let mut lines = status.strip_prefix("Name:\tacceptor")?.lines();
+        lines.find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
+    })
+}
+
+fn acceptors_sleeps() -> usize {
+    let counts = of_acceptors("voluntary_ctxt_switches:");
+    counts.map(|count| count.parse::<usize>().unwrap()).sum()
+}
+
+fn is_an_acceptor_running() -> bool {
+    of_acceptors("State:").any(|state| state.starts_with('R'))
 }
 
 /// Each thread takes one and leaves, so a wake-up that is not passed on leaves some waiting.
@@ -83,10 +91,10 @@ fn a_connection_wakes_one_acceptor_and_not_the_whole_pool() {
 
 #[test]
 fn an_idle_acceptor_stays_out_of_a_busy_connections_way() {
-    const REQUESTS: usize = 200;
     isolated(|| {
         let net = Network::tap().start();
-        let listener = Stack::global().unwrap().tcp_listen("0.0.0.0:7000").unwrap();
+        let stack = Stack::builder().busy_poll(true).build().unwrap();
+        let listener = stack.tcp_listen("0.0.0.0:7000").unwrap();
         let accept = move || {
             for stream in listener.incoming().flatten() {
                 let echo = thread::Builder::new().name("echo".into());
@@ -95,13 +103,11 @@ fn an_idle_acceptor_stays_out_of_a_busy_connections_way() {
         };
         (thread::Builder::new().name("acceptor".into()).spawn(accept)).unwrap();
         let busy = net.client.connect((SERVER_V4, 7000));
-        for _ in 0..REQUESTS {
-            check_echo(&busy, 1, 10);
-            // Longer than any thread spins.
-            thread::sleep(Duration::from_millis(1));
-        }
-        let sleeps = acceptors_sleeps();
-        assert!(sleeps < REQUESTS / 2, "{sleeps}");
+        eventually("the acceptor to sleep through twenty requests", || {
+            let before = (acceptors_sleeps(), is_an_acceptor_running());
+            (0..20).for_each(|_| check_echo(&busy, 1, 10));
+            before == (acceptors_sleeps(), false) && !is_an_acceptor_running()
+        });
         check_echo(&net.client.connect((SERVER_V4, 7000)), 2, 10);
     });
 }

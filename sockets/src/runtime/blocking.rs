@@ -84,10 +84,13 @@ impl Runtime {
         state
     }
 
-    /// The background thread must be there to cover until the favourite waits again.
+    /// The background thread must be there to cover until the favourite waits again. That costs
+    /// system calls around each sleep, so it pays only while waits are short enough to spin.
     fn should_resign(&self, state: &State, waiting: &mut Waiting<'_>) -> bool {
+        let now = state.engine.now();
         self.settings.background_thread
             && state.parked > 0
+            && (self.settings.busy_poll || state.spin.goes_on(now, now))
             && waiting.favourite.should_lead(&state.engine.woken)
     }
 
