@@ -85,9 +85,9 @@ impl Engine {
     pub(crate) fn readiness(&mut self, subject: Subject) -> Ready {
         match subject {
             Subject::Connection(id) => {
-                if !self.tcp.is_writable(id) {
+                if !self.tcp.is_writable(id) && self.tcp.state(id) == State::Connected {
                     // Room is announced only after a write has been refused.
-                    let _ = self.tcp.write(id, &[0]);
+                    let _ = self.tcp.write_with(id, |_| (0, ()));
                 }
                 Ready::of_connection(&self.tcp, id)
             }

@@ -70,7 +70,10 @@ impl Registration {
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        (self.stack.runtime()).inspect(|engine| engine.forget(self.subject, &self.observer));
+        let runtime = self.stack.runtime();
+        if !runtime.is_inherited() {
+            runtime.inspect(|engine| engine.forget(self.subject, &self.observer));
+        }
     }
 }
 
