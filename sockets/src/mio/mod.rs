@@ -1,4 +1,4 @@
-//! Sockets for a [mio](::mio) event loop, laid out as in that crate.
+//! Sockets for a mio event loop, laid out as in that crate.
 //!
 //! A program imports from here what it imported from there:
 //!

@@ -1,0 +1,289 @@
+//! The Tokio sockets, on both kinds of runtime.
+
+use std::future::poll_fn;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::runtime::Builder;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
+use usnet_hw_tests::*;
+use usnet_sockets::tokio::{TcpListener, TcpStream, UdpSocket};
+
+use crate::{SERVER, on_network, reset};
+
+const MOMENT: Duration = Duration::from_millis(20);
+
+pub(crate) fn on_both_runtimes(test: impl AsyncFn(&Network)) {
+    on_network(|network| {
+        for mut runtime in [Builder::new_current_thread(), Builder::new_multi_thread()] {
+            let runtime = runtime.worker_threads(3).enable_all().build().unwrap();
+            runtime.block_on(test(network));
+        }
+    });
+}
+
+async fn pair(peer: &Host) -> (TcpStream, std::net::TcpStream) {
+    let listener = TcpListener::bind((SERVER_V4, 0)).await.unwrap();
+    let theirs = peer.connect(listener.local_addr().unwrap());
+    (listener.accept().await.unwrap().0, theirs)
+}
+
+#[test]
+fn many_tasks_echo_for_remote_and_local_clients() {
+    on_both_runtimes(async |network| {
+        let listener = Arc::new(TcpListener::bind("[::]:0").await.unwrap());
+        let port = listener.local_addr().unwrap().port();
+        let mut tasks = JoinSet::new();
+        for seed in 0..24 {
+            let listener = listener.clone();
+            tasks.spawn(async move {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                let (mut reader, mut writer) = stream.split();
+                tokio::io::copy(&mut reader, &mut writer).await.unwrap();
+            });
+            let (host, address): (_, SocketAddr) = match seed % 3 {
+                0 => (network.client.clone(), (SERVER_V4, port).into()),
+                1 => (network.client.clone(), (SERVER_V6, port).into()),
+                _ => (network.server.clone(), (Ipv4Addr::LOCALHOST, port).into()),
+            };
+            tasks.spawn_blocking(move || check_echo(&host.connect(address), seed, 300_000));
+        }
+        tasks.join_all().await;
+    });
+}
+
+#[test]
+fn owned_halves_work_apart_and_the_writers_drop_ends_the_output() {
+    on_both_runtimes(async |network| {
+        let remote = network.client.kernel_echo((CLIENT_V4, 0));
+        let local = network.server.kernel_echo((Ipv4Addr::LOCALHOST, 0));
+        for echo in [remote, local] {
+            let (reader, writer) = TcpStream::connect(echo).await.unwrap().into_split();
+            let (other_reader, other_writer) = TcpStream::connect(echo).await.unwrap().into_split();
+            let strangers = reader.reunite(other_writer).unwrap_err();
+            drop(other_reader);
+            let (mut reader, mut writer) = strangers.0.reunite(writer).unwrap().into_split();
+
+            let (mut sent, mut received) = (Vec::new(), Vec::new());
+            send_pattern(&mut sent, 1, 8 << 20);
+            let writing = tokio::spawn(async move { writer.write_all(&sent).await.map(|()| sent) });
+            reader.read_to_end(&mut received).await.unwrap();
+            assert!(received == writing.await.unwrap().unwrap());
+        }
+    });
+}
+
+#[test]
+fn failures_have_linuxs_kinds() {
+    on_both_runtimes(async |network| {
+        for host in [CLIENT_V4, Ipv4Addr::LOCALHOST] {
+            let error = TcpStream::connect((host, 9)).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+        }
+        let error = TcpStream::connect("no port").await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+
+        for peer in [&network.client, &network.server] {
+            let (mut ours, mut theirs) = pair(peer).await;
+            theirs.write_all(b"last").unwrap();
+            ours.readable().await.unwrap();
+            reset(theirs);
+            eventually("the reset", || ours.peer_addr().is_err());
+            let ready = ours
+                .ready(Interest::READABLE | Interest::ERROR)
+                .await
+                .unwrap();
+            assert!(ready.is_read_closed() && ready.is_error());
+            assert_eq!(ours.read(&mut [0; 8]).await.unwrap(), 4);
+            let error = ours.read(&mut [0; 8]).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+            ours.shutdown().await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn readiness_and_the_try_calls_go_together() {
+    on_both_runtimes(async |network| {
+        for peer in [&network.client, &network.server] {
+            let (ours, mut theirs) = pair(peer).await;
+            assert!(timeout(MOMENT, ours.readable()).await.is_err());
+            assert_eq!(
+                ours.try_read(&mut [0]).unwrap_err().kind(),
+                ErrorKind::WouldBlock
+            );
+            theirs.write_all(b"x").unwrap();
+            assert_eq!(ours.peek(&mut [0; 2]).await.unwrap(), 1);
+            assert_eq!(ours.try_read(&mut [0; 2]).unwrap(), 1);
+
+            let mut sent = 0;
+            while timeout(MOMENT, ours.writable()).await.is_ok() {
+                sent += ours.try_write(&[0; 1 << 16]).unwrap();
+            }
+            let reader = thread::spawn(move || theirs.read_exact(&mut vec![0; sent]));
+            ours.writable().await.unwrap();
+            spawn_blocking(|| reader.join())
+                .await
+                .unwrap()
+                .unwrap()
+                .unwrap();
+        }
+    });
+}
+
+#[test]
+fn cancelled_calls_lose_nothing() {
+    on_both_runtimes(async |network| {
+        let (mut ours, theirs) = pair(&network.client).await;
+        let writer = thread::spawn(move || {
+            let (mut pattern, mut chunk) = (Pattern::new(1), [0; 1000]);
+            for _ in 0..100 {
+                pattern.fill(&mut chunk);
+                (&theirs).write_all(&chunk).unwrap();
+                thread::sleep(Duration::from_micros(500));
+            }
+        });
+        let (mut pattern, mut buffer, mut cancelled) = (Pattern::new(1), [0; 700], 0);
+        while pattern.position() < 100_000 {
+            tokio::select! {
+                biased;
+                len = ours.read(&mut buffer) => pattern.check(&buffer[..len.unwrap()]),
+                () = tokio::task::yield_now() => cancelled += 1,
+            }
+        }
+        writer.join().unwrap();
+        assert!(cancelled > 0);
+    });
+}
+
+#[test]
+fn a_cancelled_wait_lets_go_of_its_task() {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            panic!("nobody has connected");
+        }
+    }
+    on_both_runtimes(async |_| {
+        let listener = TcpListener::bind((SERVER_V4, 0)).await.unwrap();
+        let task = Arc::new(Task);
+        let (waker, mut accept) = (Waker::from(task.clone()), Box::pin(listener.accept()));
+        assert!(
+            accept
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        assert_eq!(Arc::strong_count(&task), 3);
+        drop((accept, waker));
+        assert_eq!(Arc::strong_count(&task), 1);
+    });
+}
+
+#[test]
+fn a_socket_that_is_always_ready_lets_other_tasks_run() {
+    on_network(|network| {
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let (mut ours, mut theirs) = runtime.block_on(pair(&network.client));
+        theirs.write_all(&[0; 1000]).unwrap();
+        runtime.block_on(async {
+            while ours.peek(&mut [0; 1000]).await.unwrap() < 1000 {}
+            for consumes in [false, true] {
+                let has_run = Arc::new(AtomicBool::new(false));
+                let flag = has_run.clone();
+                tokio::spawn(async move { flag.store(true, Relaxed) });
+                for _ in 0..1000 {
+                    let buffer = &mut [0];
+                    let len = match consumes {
+                        true => ours.read(buffer).await,
+                        false => ours.peek(buffer).await,
+                    };
+                    assert_eq!(len.unwrap(), 1);
+                }
+                assert!(has_run.load(Relaxed));
+            }
+        });
+    });
+}
+
+#[test]
+fn what_was_written_leaves_although_the_runtime_is_blocked() {
+    on_both_runtimes(async |network| {
+        let (mut ours, mut theirs) = pair(&network.client).await;
+        for byte in 0..20 {
+            theirs.write_all(&[byte]).unwrap();
+            let echo = ours.read_u8().await.unwrap();
+            ours.write_u8(echo).await.unwrap();
+            let mut reply = [0];
+            theirs.read_exact(&mut reply).unwrap();
+            assert_eq!(reply, [byte]);
+        }
+    });
+}
+
+#[test]
+fn datagrams_go_both_ways() {
+    on_both_runtimes(async |network| {
+        for (peer, address) in [(&network.client, CLIENT_V4), (&network.server, SERVER_V4)] {
+            let ours = UdpSocket::bind(SERVER).await.unwrap();
+            let theirs = peer.run(|| std::net::UdpSocket::bind((address, 0)).unwrap());
+            let (address, mut buffer) = (theirs.local_addr().unwrap(), [0; 8]);
+            assert!(timeout(MOMENT, ours.recv(&mut buffer)).await.is_err());
+            theirs.send_to(b"one", SERVER).unwrap();
+            ours.readable().await.unwrap();
+            assert_eq!(ours.peek_sender().await.unwrap(), address);
+            assert_eq!(ours.try_recv_from(&mut buffer).unwrap(), (3, address));
+
+            ours.writable().await.unwrap();
+            ours.send_to(b"four", address.to_string()).await.unwrap();
+            assert_eq!(theirs.recv_from(&mut buffer).unwrap(), (4, SERVER));
+            ours.connect(address).await.unwrap();
+            theirs.send_to(b"seven", SERVER).unwrap();
+            let mut filled = tokio::io::ReadBuf::new(&mut buffer);
+            poll_fn(|context| ours.poll_recv(context, &mut filled))
+                .await
+                .unwrap();
+            assert_eq!(filled.filled(), b"seven");
+
+            drop(theirs);
+            ours.send(b"lost").await.unwrap();
+            let error = ours.recv(&mut buffer).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+        }
+    });
+}
+
+#[test]
+fn the_driving_task_ends_with_the_last_socket() {
+    on_both_runtimes(async |_| {
+        let tasks = || {
+            tokio::runtime::Handle::current()
+                .metrics()
+                .num_alive_tasks()
+        };
+        let first = UdpSocket::bind((SERVER_V4, 0)).await.unwrap();
+        let second = TcpListener::bind((SERVER_V4, 0)).await.unwrap();
+        assert_eq!(tasks(), 1);
+        drop((first, second));
+        let ended = timeout(PATIENCE, async {
+            while tasks() > 0 {
+                tokio::time::sleep(MOMENT).await;
+            }
+        });
+        ended.await.unwrap();
+
+        let stack = usnet_sockets::Stack::builder()
+            .background_thread(false)
+            .build()
+            .unwrap();
+        let error = UdpSocket::from_std(stack.udp_bind((SERVER_V4, 0)).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("background thread"), "{error}");
+    });
+}

@@ -1,0 +1,135 @@
+//! Accepting connections, and carrying their bytes.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, sleep_until};
+use usnet_sockets::tokio::{TcpListener, TcpStream};
+
+use crate::backend::{Backend, Stream};
+use crate::proxy_header::Version;
+
+/// What each direction of a connection holds at most.
+const BUFFER: usize = 16 << 10;
+/// How long to wait when the process is out of descriptors or memory.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Relay {
+    pub(crate) backend: Backend,
+    pub(crate) header: Option<Version>,
+    pub(crate) max_connections: usize,
+    pub(crate) idle_timeout: Option<Duration>,
+}
+
+impl Relay {
+    pub(crate) async fn serve(self, address: SocketAddr) -> io::Result<Infallible> {
+        if self.backend.leads_to(address) {
+            let message = "the relay would connect to itself; give the server another port";
+            return Err(io::Error::other(message));
+        }
+        let listener = TcpListener::bind(address).await?;
+        log::info!(
+            "relaying from {} to {}",
+            listener.local_addr()?,
+            self.backend
+        );
+        let places = Arc::new(Semaphore::new(self.max_connections));
+        let shared = Arc::new((self, AtomicBool::new(true)));
+        loop {
+            let place = (places.clone().acquire_owned().await).map_err(io::Error::other)?;
+            match listener.accept().await {
+                Ok((client, peer)) => {
+                    let shared = shared.clone();
+                    tokio::spawn(async move {
+                        let (relay, backend_was_up) = &*shared;
+                        relay.serve_client(client, peer, backend_was_up).await;
+                        drop(place);
+                    });
+                }
+                Err(error) => {
+                    log::error!("cannot accept a connection, trying again in {PAUSE:?}: {error}");
+                    sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// A failure resets both sides, so that neither takes what it got for the whole stream.
+    async fn serve_client(&self, mut client: TcpStream, peer: SocketAddr, was_up: &AtomicBool) {
+        let server = self.backend.connect().await;
+        // Only changes are logged, or clients could fill the log.
+        match (&server, was_up.swap(server.is_ok(), Relaxed)) {
+            (Ok(_), false) => log::info!("{} accepts connections again", self.backend),
+            (Err(error), true) => {
+                log::warn!(
+                    "cannot reach {}; is the server running? {error}",
+                    self.backend
+                );
+            }
+            _ => {}
+        }
+        if let Ok(mut server) = server {
+            let Err(error) = self.carry(&mut client, peer, &mut *server).await else {
+                return;
+            };
+            log::debug!("{peer}: {error}");
+            let _ = SockRef::from(&server.as_fd()).set_linger(Some(Duration::ZERO));
+        }
+        let _ = client.set_linger(Some(Duration::ZERO));
+    }
+
+    async fn carry(
+        &self,
+        client: &mut TcpStream,
+        peer: SocketAddr,
+        server: &mut dyn Stream,
+    ) -> io::Result<()> {
+        client.set_nodelay(true)?;
+        if let Some(version) = self.header {
+            (server.write_all(&version.header(peer, client.local_addr()?))).await?;
+        }
+        let last_active = Mutex::new(Instant::now());
+        let (from_client, to_client) = client.split();
+        let (from_server, to_server) = tokio::io::split(server);
+        let upload = copy(from_client, to_server, &last_active);
+        let download = copy(from_server, to_client, &last_active);
+        tokio::select! {
+            both = async { tokio::try_join!(upload, download) } => both.map(drop),
+            () = self.idleness(&last_active) => Err(io::ErrorKind::TimedOut.into()),
+        }
+    }
+
+    /// Ends once nothing has been carried for too long.
+    async fn idleness(&self, last_active: &Mutex<Instant>) {
+        let Some(limit) = self.idle_timeout else {
+            return pending().await;
+        };
+        let end = || *last_active.lock().unwrap_or_else(PoisonError::into_inner) + limit;
+        while end() > Instant::now() {
+            sleep_until(end()).await;
+        }
+    }
+}
+
+/// Carries one direction, and passes its end on.
+async fn copy(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    last_active: &Mutex<Instant>,
+) -> io::Result<()> {
+    let mut buffer = Vec::with_capacity(BUFFER);
+    while from.read_buf(&mut buffer).await? > 0 {
+        *last_active.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        to.write_all(&buffer).await?;
+        buffer.clear();
+    }
+    to.shutdown().await
+}
