@@ -27,10 +27,17 @@ pub struct QueuePair {
     pub transmitter: Box<dyn Transmitter>,
 }
 
+/// The most frames that one port moves before the next has its turn.
+pub const FRAMES_PER_TURN: usize = 64;
+
+/// A whole frame from the wire, and what the card knows of it.
+pub type Arrival<'a> = (&'a [u8], Offload);
+
 /// A receive queue. Its descriptor is watched edge-triggered, and signals after [`arm`](Self::arm).
 pub trait Receiver: Send + AsFd {
-    /// Lends up to `budget` whole frames to `deliver`, and tells how many. It never blocks.
-    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize;
+    /// Lends up to [`FRAMES_PER_TURN`] frames to `deliver`, in as few batches as it can, and tells
+    /// how many. It never blocks.
+    fn receive(&mut self, deliver: &mut dyn FnMut(&[Arrival<'_>])) -> usize;
 
     /// Asks for a signal at the next frame. Returns false if one waits already.
     fn arm(&mut self) -> bool;

@@ -9,7 +9,10 @@ use rustix::event::{EventfdFlags, eventfd};
 use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN, Offload};
 use usnet_tapdev::{Tap, Transport};
 
-use super::{Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+use super::{
+    Arrival, Control, FRAMES_PER_TURN, Frame, Nic, QueuePair, Receiver, SendError, Status,
+    Transmitter,
+};
 
 /// A TAP has no speed, so it reports that of the cards that it stands in for.
 const NOMINAL_MBPS: u32 = 10_000;
@@ -94,10 +97,10 @@ struct TapReceiver {
 }
 
 impl Receiver for TapReceiver {
-    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
-        for count in 0..budget {
+    fn receive(&mut self, deliver: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
+        for count in 0..FRAMES_PER_TURN {
             match self.tap.recv(&mut self.buffer) {
-                Ok((len, offload)) => deliver(&self.buffer[..len], offload),
+                Ok((len, offload)) => deliver(&[(&self.buffer[..len], offload)]),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     self.health.oversized.fetch_add(1, Ordering::Relaxed);
                 }
@@ -111,7 +114,7 @@ impl Receiver for TapReceiver {
             }
         }
         self.drained = false;
-        budget
+        FRAMES_PER_TURN
     }
 
     fn arm(&mut self) -> bool {
@@ -129,7 +132,7 @@ impl AsFd for TapReceiver {
 struct Silent(OwnedFd);
 
 impl Receiver for Silent {
-    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8], Offload)) -> usize {
+    fn receive(&mut self, _: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
         0
     }
 

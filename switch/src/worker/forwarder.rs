@@ -12,8 +12,8 @@ use usnet_packet::{MAX_FRAME_LEN, Offload};
 use super::capture::{Capture, Origin};
 use super::mail::Label;
 use super::outlets::{Outlets, Target};
-use super::{Drops, Loss};
-use crate::nic::Frame;
+use super::{Drops, Loss, Traffic};
+use crate::nic::{Arrival, Frame};
 
 const _: () = assert!(usnet_channel::HEAD_LEN >= usnet_matcher::HEAD_LEN);
 
@@ -108,13 +108,18 @@ impl Forwarder {
         }
     }
 
-    #[inline]
-    pub(super) fn forward_from_wire(&mut self, frame: &[u8], offload: Offload) -> Fate {
-        let verdict = self.matcher.handle_wire(frame, offload, self.exits.now);
-        let step = self.exits.obey(verdict, frame.as_ptr());
-        let fate = self.exits.finish(step, frame, offload);
-        self.exits
-            .account(Origin::Wire, &Frame::private(frame, offload), fate)
+    pub(super) fn forward_from_wire(&mut self, batch: &[Arrival<'_>]) -> Traffic {
+        let Self { matcher, exits, .. } = self;
+        let mut traffic = Traffic::default();
+        matcher.look_ahead(batch.iter().map(|&(frame, _)| frame));
+        for &(frame, offload) in batch {
+            let verdict = matcher.handle_wire(frame, offload, exits.now);
+            let step = exits.obey(verdict, frame.as_ptr());
+            let fate = exits.finish(step, frame, offload);
+            exits.account(Origin::Wire, &Frame::private(frame, offload), fate);
+            traffic.count_taken(frame.len(), fate);
+        }
+        traffic
     }
 
     pub(super) fn forward_from_worker(&mut self, label: Label, frame: &[u8]) {

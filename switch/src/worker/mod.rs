@@ -40,10 +40,8 @@ pub(crate) use self::outlets::Target;
 use self::outlets::{Outlets, Sink};
 use self::table::Table;
 use crate::nic::tap::TapWriter;
-use crate::nic::{QueuePair, Receiver};
+use crate::nic::{FRAMES_PER_TURN, QueuePair, Receiver};
 
-/// The most frames that one port moves before the next has its turn.
-const FRAMES_PER_TURN: usize = 64;
 /// The most calls and batches that one turn takes from the mailbox.
 const MAIL_PER_TURN: usize = 8;
 /// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
@@ -401,9 +399,8 @@ impl Worker {
             return false;
         };
         let (forwarder, traffic) = (&mut self.forwarder, &mut self.wire_traffic);
-        let count = self.wire.receive(FRAMES_PER_TURN, &mut |frame, offload| {
-            traffic.count_taken(frame.len(), forwarder.forward_from_wire(frame, offload));
-        });
+        let count =
+            (self.wire).receive(&mut |batch| *traffic += forwarder.forward_from_wire(batch));
         if count > 0 {
             self.wire_attention = Attention::Active(now);
         } else if !self.busy_poll && now > since + SPIN && self.wire.arm() {

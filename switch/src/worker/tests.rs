@@ -9,7 +9,7 @@ use usnet_matcher::{Config, Local, Place, Rule};
 use usnet_packet::{Checksum, Offload, Sum, protocol};
 
 use super::*;
-use crate::nic::{Frame, SendError, Transmitter};
+use crate::nic::{Arrival, Frame, SendError, Transmitter};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const SHARED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -49,7 +49,7 @@ impl AsFd for Quiet {
 }
 
 impl Receiver for Quiet {
-    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8], Offload)) -> usize {
+    fn receive(&mut self, _: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
         0
     }
 

@@ -15,7 +15,10 @@ use usnet_hw_tests::{
     packet, ready,
 };
 use usnet_packet::{Checksum, Offload};
-use usnetd::nic::{Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+use usnetd::nic::{
+    Arrival, Control, FRAMES_PER_TURN, Frame, Nic, QueuePair, Receiver, SendError, Status,
+    Transmitter,
+};
 
 use crate::frames;
 use crate::meter::{self, Effort, Sample, Unit, Work};
@@ -150,15 +153,17 @@ struct Source {
 }
 
 impl Receiver for Source {
-    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
+    fn receive(&mut self, deliver: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
         if !FLOWING.load(Ordering::Relaxed) {
             return 0;
         }
-        let batch = self.next..self.frames.len().min(self.next + budget);
+        let batch = self.next..self.frames.len().min(self.next + FRAMES_PER_TURN);
         self.next = batch.end % self.frames.len();
-        for frame in &self.frames[batch.clone()] {
-            deliver(frame, Offload::unsegmented(Checksum::Verified));
+        let mut arrivals = [(&[][..], Offload::unsegmented(Checksum::Verified)); FRAMES_PER_TURN];
+        for (arrival, frame) in arrivals.iter_mut().zip(&self.frames[batch.clone()]) {
+            arrival.0 = frame;
         }
+        deliver(&arrivals[..batch.len()]);
         batch.len()
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use usnet_ixgbe::{Packet, Pool, RxQueue};
 use usnet_packet::{Checksum, Offload};
 
-use crate::nic::Receiver;
+use crate::nic::{Arrival, FRAMES_PER_TURN, Receiver};
 
 pub(super) struct CardReceiver {
     queue: RxQueue,
@@ -30,22 +30,22 @@ impl CardReceiver {
 }
 
 impl Receiver for CardReceiver {
-    fn receive(&mut self, budget: usize, deliver: &mut dyn FnMut(&[u8], Offload)) -> usize {
-        let count = self.queue.receive(&mut self.pool, &mut self.batch, budget);
-        for packet in self.batch.drain(..) {
-            let offload = Offload::unsegmented(match packet.is_checksum_verified() {
-                true => Checksum::Verified,
-                false => Checksum::Unverified,
-            });
-            if packet.is_chained() {
+    fn receive(&mut self, deliver: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
+        let count = (self.queue).receive(&mut self.pool, &mut self.batch, FRAMES_PER_TURN);
+        for run in (self.batch).chunk_by(|a, b| !a.is_chained() && !b.is_chained()) {
+            if run[0].is_chained() {
                 self.joined.clear();
-                packet.pages().for_each(|page| self.joined.extend(page));
-                deliver(&self.joined, offload);
+                run[0].pages().for_each(|page| self.joined.extend(page));
+                deliver(&[(&self.joined, offload(&run[0]))]);
             } else {
-                deliver(&packet, offload);
+                let mut arrivals = [(&[][..], Offload::NONE); FRAMES_PER_TURN];
+                for (arrival, packet) in arrivals.iter_mut().zip(run) {
+                    *arrival = (packet, offload(packet));
+                }
+                deliver(&arrivals[..run.len()]);
             }
-            self.pool.put(packet);
         }
+        (self.batch.drain(..)).for_each(|packet| self.pool.put(packet));
         count
     }
 
@@ -58,4 +58,11 @@ impl AsFd for CardReceiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.queue.as_fd()
     }
+}
+
+fn offload(packet: &Packet) -> Offload {
+    Offload::unsegmented(match packet.is_checksum_verified() {
+        true => Checksum::Verified,
+        false => Checksum::Unverified,
+    })
 }

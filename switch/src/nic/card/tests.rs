@@ -81,7 +81,8 @@ fn frames_leave_finished_whether_the_card_or_the_switch_cuts_them() {
         let mut arrived = Vec::new();
         for segment in segments {
             slot.card().receive(&segment);
-            let count = receiver.receive(64, &mut |frame, offload| {
+            let count = receiver.receive(&mut |batch| {
+                let (frame, offload) = batch[0];
                 assert!(Layout::parse(frame, frame.len()).unwrap().verify(frame));
                 assert_eq!(offload.checksum, Checksum::Verified);
                 assert!(segment_size == 0 || frame.len() - 74 <= segment_size.into());
@@ -129,7 +130,7 @@ fn nothing_waits_for_a_keeper_that_is_busy_with_the_link() {
         receiver,
         transmitter,
     } = &mut nic.queues[0];
-    assert_eq!(receiver.receive(64, &mut |_, _| {}), 0);
+    assert_eq!(receiver.receive(&mut |_| {}), 0);
     assert!(transmitter.has_room());
     let frame = tcp_frame([2; 6], &[]);
     assert_eq!(
