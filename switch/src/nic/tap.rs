@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rustix::event::{EventfdFlags, eventfd};
-use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN, Offload};
+use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN};
 use usnet_tapdev::{Tap, Transport};
 
 use super::{

@@ -62,7 +62,8 @@ fn every_report_shows_a_service_its_traffic_and_the_drops() {
         for port in [54, 53, 53] {
             client.send_to(b"query", (SERVER_V4, port)).unwrap();
         }
-        (stack.receive(), stack.receive());
+        stack.receive();
+        stack.receive();
 
         let status = net.status();
         let service = &status["services"][0];

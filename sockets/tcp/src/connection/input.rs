@@ -5,12 +5,15 @@ use crate::engine::{FIN_ACKED, Input, Phase, SYN_ACKED};
 use crate::receiver::Urgency;
 use crate::segment::{Control, Header, Segment};
 use crate::seq::{Seq, Span};
-use crate::time::{MILLISECOND, Micros, NEVER};
+use crate::time::{MILLISECOND, Micros, NEVER, SECOND};
 use crate::{Error, IcmpError, handshake};
 
 /// The least time between answers to segments that may be forged, or part of a loop. It is per
 /// connection, as a shared limit would tell an attacker about other connections.
 const CHALLENGE_INTERVAL: Micros = 500 * MILLISECOND;
+/// How soon an acknowledgement follows a reset that was ignored. The switch knows no sequence
+/// numbers, and would otherwise forget the flow.
+const SIGN_OF_LIFE: Micros = SECOND;
 /// How soon to repeat a SYN that met what was left of an earlier connection.
 const STALE_PEER_RETRY: Micros = MILLISECOND;
 
@@ -125,8 +128,14 @@ impl Connection {
                 };
                 self.end(shared, Some(error));
             }
-            (Control::Rst, _) if !is_in_window => shared.counters.unacceptable += 1,
-            (Control::Rst | Control::Syn, _) => self.challenge(shared),
+            (Control::Rst, _) => {
+                self.receiver.ack_at = self.receiver.ack_at.min(shared.now + SIGN_OF_LIFE);
+                match is_in_window {
+                    true => self.challenge(shared),
+                    false => shared.counters.unacceptable += 1,
+                }
+            }
+            (Control::Syn, _) => self.challenge(shared),
             (_, None) => shared.counters.unacceptable += 1,
             (_, Some(ack)) if !ack.is_within(oldest_ack, self.sender.next) => {
                 self.challenge(shared);

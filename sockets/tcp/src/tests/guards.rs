@@ -130,6 +130,16 @@ fn only_a_reset_with_the_exact_sequence_number_counts() {
 }
 
 #[test]
+fn an_ignored_reset_is_followed_by_one_sign_of_life() {
+    let (mut bench, peer, _) = Bench::connected();
+    for offset in [1 << 20, 1, 2] {
+        bench.exchange(peer.reset(offset));
+    }
+    let later = bench.wait(secs(4));
+    assert_eq!(controls(&later), [Control::None]);
+}
+
+#[test]
 fn a_syn_on_an_open_connection_is_challenged() {
     let (mut bench, mut peer, id) = Bench::connected();
     let start = peer.start;
