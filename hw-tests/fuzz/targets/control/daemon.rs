@@ -10,8 +10,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::UnshareFlags;
 use usnet_channel::control::DEFAULT_SOCKET;
 use usnet_fuzz::MAC;
-use usnet_packet::Offload;
-use usnetd::nic::{Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+use usnetd::nic::{Arrival, Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
 
 pub const LEGACY_SOCKET: &str = "/run/legacy";
 
@@ -61,7 +60,7 @@ impl AsFd for Silent {
 }
 
 impl Receiver for Silent {
-    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8], Offload)) -> usize {
+    fn receive(&mut self, _: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
         0
     }
 
