@@ -30,6 +30,8 @@ use waiters::{BothWays, Slot, Waiters};
 
 /// The most frames of one turn, so that a flood cannot keep a caller from its socket.
 const RECEIVE_BUDGET: usize = 256;
+/// A turn also ends after this much, which is then still in the cache when the caller reads it.
+const RECEIVE_BYTES: usize = 64 << 10;
 
 /// What the library keeps beside each TCP connection.
 #[derive(Default)]
@@ -148,11 +150,13 @@ impl Engine {
         {
             self.set_routes(routes);
         }
-        let mut count = 0;
+        let (mut count, mut bytes) = (0, 0);
         while count < RECEIVE_BUDGET
+            && bytes < RECEIVE_BYTES
             && let Some((page, offload)) = self.ip.channel.as_mut().and_then(ServiceEnd::receive)
         {
             count += 1;
+            bytes += page.len();
             if let Some(page) = self.input(page, offload) {
                 self.ip.recycle(page);
             }

@@ -13,6 +13,8 @@ const INITIAL_WINDOW: u32 = 128 << 10;
 const ACK_DELAY: Micros = 40 * MILLISECOND;
 /// On a path faster than this, the window must cover scheduling delays rather than the path.
 const MIN_TUNING_PERIOD: Micros = 250;
+/// Twice the rate of a 10G link. A window beyond that only pushes waiting data out of the cache.
+const AMPLE_BYTES_PER_MICRO: u64 = 2500;
 
 /// When the peer needs to hear from us.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -293,6 +295,7 @@ impl Receiver {
         let (elapsed, period) = (now - self.tuned_at, round_trip.max(MIN_TUNING_PERIOD));
         if elapsed >= period {
             let wanted = 3 * u64::from(self.read_since_tuning) * period / elapsed;
+            let wanted = wanted.min(AMPLE_BYTES_PER_MICRO * period);
             let wanted = u32::try_from(wanted).unwrap_or(u32::MAX);
             self.space = wanted.clamp(self.space, self.max_space);
             (self.tuned_at, self.read_since_tuning) = (now, 0);

@@ -8,7 +8,7 @@ use crate::layout::{
     MAX_CHAIN, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SWITCH_ASLEEP, WAKE_FOR_FRAMES,
     WAKE_FOR_ROOM,
 };
-use crate::region::Region;
+use crate::region::{Intent, Region};
 use crate::ring::{Consumer, Producer};
 use crate::sent::{Chain, Sent};
 use crate::switch::{Broken, Shared};
@@ -55,11 +55,10 @@ impl Inlet {
             let Some(entry) = self.transmit.pop(words)? else {
                 return Ok(None);
             };
-            if let Some(later) = self.transmit.look_ahead(words, PREFETCH_DISTANCE) {
-                self.shared
-                    .region
-                    .prefetch(Descriptor::decode(later).start());
-            }
+            self.transmit.look_ahead(words, PREFETCH_DISTANCE, |later| {
+                let later = Descriptor::decode(later);
+                (self.shared.region).prefetch(later.start(), later.len, Intent::Read);
+            });
             self.chain
                 .extend(&self.shared.region, Descriptor::decode(entry))?;
         }

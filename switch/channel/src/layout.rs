@@ -21,7 +21,7 @@ pub(crate) const RUN_PAGES: usize = MAX_FRAME_LEN.div_ceil(PAGE_SIZE);
 pub(crate) const MAX_CHAIN: usize = RUN_PAGES + 1;
 
 /// How many entries ahead a page is fetched, to hide the time it takes from the other core.
-pub(crate) const PREFETCH_DISTANCE: u64 = 6;
+pub(crate) const PREFETCH_DISTANCE: u64 = 16;
 
 /// Shared indices lie 128 bytes apart, because processors fetch cache lines in pairs.
 const SPACING: usize = 128 / size_of::<u64>();
@@ -95,9 +95,16 @@ impl Layout {
 }
 
 /// Where in `page` a frame of `len` bytes begins. Headers that all began at offset 0 would fight
-/// over the same few cache sets.
+/// over the same few cache sets. The steps are uneven because, with even ones, the reader's
+/// processor guesses the next pages and takes them from under the writer, at seven times the cost.
 #[inline]
 pub(crate) fn staggered_offset(page: usize, len: usize) -> usize {
-    let offset = page % 32 * 64;
+    let offset = page * (page + 1) / 2 % 32 * 64;
     if offset + len <= PAGE_SIZE { offset } else { 0 }
+}
+
+/// The same place, counted from the start of the pool.
+#[inline]
+pub(crate) fn staggered_start(page: usize, len: usize) -> usize {
+    page * PAGE_SIZE + staggered_offset(page, len)
 }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use usnet_packet::Offload;
 
 use crate::descriptor::Descriptor;
-use crate::layout::{PAGE_SIZE, RingName, WAKE_FOR_FRAMES, staggered_offset};
-use crate::region::Region;
+use crate::layout::{
+    PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, staggered_offset, staggered_start,
+};
+use crate::region::{Intent, Region};
 use crate::ring::{BadIndex, Consumer, Producer};
 use crate::sent::Sent;
 use crate::switch::{Broken, Shared};
@@ -92,6 +94,10 @@ impl Outlet {
             let page = page
                 .filter(|&page| page < pages)
                 .ok_or(Broken::OutsidePage)?;
+            self.fill.look_ahead(words, PREFETCH_DISTANCE, |later| {
+                let later = Descriptor::decode(later).page;
+                region.prefetch(staggered_start(later, len), len, Intent::Write);
+            });
             let part = done..len.min(done + PAGE_SIZE);
             let descriptor = Descriptor {
                 page,

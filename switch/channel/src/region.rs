@@ -13,6 +13,8 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::layout::{Layout, PAGE_SIZE};
 
+const CACHE_LINE: usize = 64;
+
 /// A channel's file, mapped. The other process may write any of it at any time, so this type
 /// offers only atomic words and copies.
 #[derive(Debug)]
@@ -94,23 +96,44 @@ impl Region {
         unsafe { ptr::copy(source, target, len) }
     }
 
-    /// Starts fetching the cache line at `start` in the pool. Any position is harmless.
+    /// Starts fetching the headers of `len` bytes at `start` in the pool. Any position is harmless.
     #[inline]
-    pub(crate) fn prefetch(&self, start: usize) {
-        let line = self
-            .base
-            .as_ptr()
-            .wrapping_add(self.layout.pool_offset().wrapping_add(start));
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(line.cast());
+    pub(crate) fn prefetch(&self, start: usize, len: usize, intent: Intent) {
+        let position = self.layout.pool_offset().wrapping_add(start);
+        let first = self.base.as_ptr().wrapping_add(position);
+        prefetch_line(first, intent);
+        if len > CACHE_LINE {
+            prefetch_line(first.wrapping_add(CACHE_LINE), intent);
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
     }
 }
+
+/// What prefetched bytes are wanted for. Writing also takes them from the other core's cache.
+#[derive(Clone, Copy)]
+pub(crate) enum Intent {
+    Read,
+    Write,
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn prefetch_line(line: *const u8, intent: Intent) {
+    use std::arch::asm;
+    // SAFETY: neither instruction faults or changes anything, at any address.
+    unsafe {
+        match intent {
+            Intent::Read => {
+                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+            Intent::Write => {
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch_line(_: *const u8, _: Intent) {}
 
 impl Drop for Region {
     fn drop(&mut self) {
@@ -186,8 +209,8 @@ impl Pool {
     }
 
     #[inline]
-    pub(crate) fn prefetch(&self, start: usize) {
-        self.region.prefetch(start);
+    pub(crate) fn prefetch(&self, start: usize, len: usize, intent: Intent) {
+        self.region.prefetch(start, len, intent);
     }
 
     /// Takes pages that no other buffer has and that the switch has given up. The service's end

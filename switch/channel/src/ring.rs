@@ -84,6 +84,7 @@ pub(crate) struct Consumer {
     next: u64,
     released: u64,
     known_ready: u64,
+    shown: u64,
 }
 
 impl Consumer {
@@ -93,6 +94,7 @@ impl Consumer {
             next: 0,
             released: 0,
             known_ready: 0,
+            shown: 0,
         }
     }
 
@@ -121,11 +123,15 @@ impl Consumer {
         Ok(Some(entry))
     }
 
-    /// A later entry, if it is known to be there. Good only as a hint: it may change before `pop`.
+    /// Shows each of the next `distance` entries once, as far as they are known to be there. They
+    /// are good only as hints: they may change before `pop`.
     #[inline]
-    pub(crate) fn look_ahead(&self, words: &[AtomicU64], distance: u64) -> Option<u64> {
-        (distance < self.known_ready)
-            .then(|| self.ring.slot(words, self.next + distance).load(Relaxed))
+    pub(crate) fn look_ahead(&mut self, words: &[AtomicU64], distance: u64, show: impl Fn(u64)) {
+        let end = self.next + self.known_ready.min(distance);
+        for index in self.shown.max(self.next)..end {
+            show(self.ring.slot(words, index).load(Relaxed));
+        }
+        self.shown = end;
     }
 
     /// Hands the slots of popped entries back to the producer.

@@ -10,9 +10,9 @@ use crate::descriptor::Descriptor;
 use crate::doorbell;
 use crate::layout::{
     Layout, PAGE_SIZE, PREFETCH_DISTANCE, RUN_PAGES, RingName, SERVICE_ASLEEP, SWITCH_ASLEEP,
-    WAKE_FOR_FRAMES, WAKE_FOR_ROOM, staggered_offset,
+    WAKE_FOR_FRAMES, WAKE_FOR_ROOM, staggered_start,
 };
-use crate::region::{Buffer, Pool, Region};
+use crate::region::{Buffer, Intent, Pool, Region};
 use crate::ring::{Consumer, Producer};
 use crate::switch::Handover;
 
@@ -111,9 +111,10 @@ impl ServiceEnd {
     fn next_descriptor(&mut self) -> Option<Descriptor> {
         let words = self.pool.words();
         let entry = self.receive.pop(words).ok()??;
-        if let Some(later) = self.receive.look_ahead(words, PREFETCH_DISTANCE) {
-            self.pool.prefetch(Descriptor::decode(later).start());
-        }
+        self.receive.look_ahead(words, PREFETCH_DISTANCE, |later| {
+            let later = Descriptor::decode(later);
+            self.pool.prefetch(later.start(), later.len, Intent::Read);
+        });
         Some(Descriptor::decode(entry))
     }
 
@@ -176,10 +177,10 @@ impl ServiceEnd {
             return self.take_run(len);
         }
         let page = self.free_singles.pop()?;
-        Some(
-            self.pool
-                .take(page * PAGE_SIZE + staggered_offset(page, len), len),
-        )
+        if let Some(&later) = self.free_singles.iter().nth_back(1) {
+            (self.pool).prefetch(staggered_start(later, len), len, Intent::Write);
+        }
+        Some(self.pool.take(staggered_start(page, len), len))
     }
 
     fn take_run(&mut self, len: usize) -> Option<Buffer> {
