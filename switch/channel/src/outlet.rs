@@ -50,7 +50,7 @@ impl Outlet {
     }
 
     /// Copies a frame to the service, which sees it after [`flush`](Self::flush).
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, frame: &[u8], offload: Offload) -> Result<(), DeliverError> {
         self.deliver_with(frame.len(), offload, |region, start, part| {
             region.write(start, &frame[part]);
@@ -72,7 +72,7 @@ impl Outlet {
     }
 
     /// Takes pages for `len` bytes, and has `copy` put each part of the frame at a pool position.
-    #[inline]
+    #[inline(always)]
     fn deliver_with(
         &mut self,
         len: usize,

@@ -49,6 +49,20 @@ impl Matcher {
         }
     }
 
+    /// What [`Self::handle_wire`] would say, if the frame takes the fast path.
+    ///
+    /// Apart from the full path the verdict stays in registers. Through memory, reading it would
+    /// wait for all earlier stores, such as those to another core's cache lines.
+    #[inline(always)]
+    pub fn try_wire(
+        &mut self,
+        frame: &[u8],
+        offload: Offload,
+        now: Duration,
+    ) -> Option<Verdict<'static>> {
+        self.shortcut_in(frame, offload, Ticket::new(Origin::Wire), now)
+    }
+
     #[inline(always)]
     fn arriving_key(&self, frame: &[u8], layout: Layout) -> Option<FlowKey> {
         let packet = Packet::new(frame, layout, Offload::NONE).ok()?;

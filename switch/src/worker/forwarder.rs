@@ -109,17 +109,23 @@ impl Forwarder {
     }
 
     pub(super) fn forward_from_wire(&mut self, batch: &[Arrival<'_>]) -> Traffic {
-        let Self { matcher, exits, .. } = self;
         let mut traffic = Traffic::default();
-        matcher.look_ahead(batch.iter().map(|&(frame, _)| frame));
+        (self.matcher).look_ahead(batch.iter().map(|&(frame, _)| frame));
         for &(frame, offload) in batch {
-            let verdict = matcher.handle_wire(frame, offload, exits.now);
-            let step = exits.obey(verdict, frame.as_ptr());
-            let fate = exits.finish(step, frame, offload);
-            exits.account(Origin::Wire, &Frame::private(frame, offload), fate);
-            traffic.count_taken(frame.len(), fate);
+            match self.matcher.try_wire(frame, offload, self.exits.now) {
+                Some(verdict) => {
+                    traffic.count_taken(frame.len(), self.exits.admit(verdict, frame, offload))
+                }
+                None => traffic.count_taken(frame.len(), self.forward_unusual(frame, offload)),
+            }
         }
         traffic
+    }
+
+    #[inline(never)]
+    fn forward_unusual(&mut self, frame: &[u8], offload: Offload) -> Fate {
+        let verdict = self.matcher.handle_wire(frame, offload, self.exits.now);
+        self.exits.admit(verdict, frame, offload)
     }
 
     pub(super) fn forward_from_worker(&mut self, label: Label, frame: &[u8]) {
@@ -214,9 +220,17 @@ impl Forwarder {
 }
 
 impl Exits {
+    /// Does all of a verdict on a frame from the wire.
+    #[inline(always)]
+    fn admit(&mut self, verdict: Verdict<'_>, frame: &[u8], offload: Offload) -> Fate {
+        let step = self.obey(verdict, frame.as_ptr());
+        let fate = self.finish(step, frame, offload);
+        self.account(Origin::Wire, &Frame::private(frame, offload), fate)
+    }
+
     /// Does all of a verdict that needs only the verdict, which ends its borrow of the frame.
     /// `given` is where that frame lies, to tell it from one that the switch made.
-    #[inline]
+    #[inline(always)]
     fn obey(&mut self, verdict: Verdict<'_>, given: *const u8) -> Step {
         match verdict {
             Verdict::Stack {
@@ -245,7 +259,7 @@ impl Exits {
     }
 
     /// Takes the step with a frame that is all in private memory.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, step: Step, frame: &[u8], offload: Offload) -> Fate {
         match step {
             Step::Send(target, len, new_offload) => {
@@ -260,7 +274,7 @@ impl Exits {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, target: Target, frame: &Frame<'_>) -> Fate {
         match self.outlets.send(target, frame) {
             Ok(()) => Fate::Sent(target),
@@ -317,16 +331,16 @@ impl Exits {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn account(&mut self, origin: Origin, frame: &Frame<'_>, fate: Fate) -> Fate {
         self.count(fate);
         if !self.captures.is_empty() {
-            self.capture(origin, frame, fate);
+            self.capture(origin, *frame, fate);
         }
         fate
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, fate: Fate) {
         match fate {
             Fate::Refused(reason) => self.drops.refuse(reason),
@@ -339,10 +353,10 @@ impl Exits {
     }
 
     #[cold]
-    fn capture(&mut self, origin: Origin, frame: &Frame<'_>, fate: Fate) {
+    fn capture(&mut self, origin: Origin, frame: Frame<'_>, fate: Fate) {
         self.captures.retain(|capture| !capture.has_ended());
         for capture in &self.captures {
-            capture.record(self.now, origin, frame, fate);
+            capture.record(self.now, origin, &frame, fate);
             for (bytes, fate) in &self.made {
                 capture.record(
                     self.now,

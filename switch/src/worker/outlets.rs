@@ -35,6 +35,21 @@ pub(super) enum Sink {
     Broken,
 }
 
+impl Sink {
+    /// Sends with a system call.
+    #[inline(never)]
+    fn write(&mut self, frame: Frame<'_>) -> Result<(), Loss> {
+        match self {
+            Self::Kernel(tap) => tap.send(&frame).map_err(|error| match error {
+                SendError::Invalid => Loss::Unsendable,
+                SendError::LinkDown | SendError::Full => Loss::KernelDown,
+            }),
+            Self::Datagram(port) => port.send(&frame),
+            Self::Channel(_) | Self::Broken => Err(Loss::ServiceGone),
+        }
+    }
+}
+
 struct Outlet {
     sink: Sink,
     user: Option<u32>,
@@ -109,26 +124,30 @@ impl Outlets {
         }
     }
 
-    #[inline]
+    /// All but the way into a channel is out of line, and gets a copy of `frame`, so that on that
+    /// way it can stay in registers.
+    #[inline(always)]
     pub(super) fn send(&mut self, target: Target, frame: &Frame<'_>) -> Result<(), Loss> {
         match target {
             Target::Stack(id) => self.send_to_stack(id, frame),
-            Target::Wire => self.send_to_wire(frame),
-            Target::Elsewhere(id, ticket) => {
-                let worker = self
-                    .homes
-                    .get(id)
-                    .and_then(|&home| self.couriers.get_mut(home));
-                worker.ok_or(Loss::ServiceGone)?.push(id, ticket, frame)
-            }
+            Target::Wire => self.send_to_wire(*frame),
+            Target::Elsewhere(id, ticket) => self.hand_over(id, ticket, *frame),
         }
     }
 
-    fn send_to_wire(&mut self, frame: &Frame<'_>) -> Result<(), Loss> {
+    #[inline(never)]
+    fn hand_over(&mut self, id: StackId, ticket: Ticket, frame: Frame<'_>) -> Result<(), Loss> {
+        let home = self.homes.get(id);
+        let worker = home.and_then(|&home| self.couriers.get_mut(home));
+        worker.ok_or(Loss::ServiceGone)?.push(id, ticket, &frame)
+    }
+
+    #[inline(never)]
+    fn send_to_wire(&mut self, frame: Frame<'_>) -> Result<(), Loss> {
         if !self.wire.has_room() {
             return Err(Loss::WireFull);
         }
-        self.wire.send(frame).map_err(|error| match error {
+        self.wire.send(&frame).map_err(|error| match error {
             SendError::LinkDown => Loss::LinkDown,
             SendError::Full => Loss::WireFull,
             SendError::Invalid => Loss::Unsendable,
@@ -158,34 +177,28 @@ impl Outlets {
         self.wire.released(&mut each);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_to_stack(&mut self, id: StackId, frame: &Frame<'_>) -> Result<(), Loss> {
         let outlet = self.stacks.get_mut(id).ok_or(Loss::ServiceGone)?;
-        match &mut outlet.sink {
-            Sink::Channel(channel) => {
-                let delivered = match frame.bytes {
-                    Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
-                    Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
-                };
-                match delivered {
-                    Ok(()) => {}
-                    Err(DeliverError::Full) => return Err(Loss::ServiceFull),
-                    Err(DeliverError::Broken(cause)) => {
-                        outlet.sink = Sink::Broken;
-                        self.notifier.tell(Notice::Failed(id, cause.to_string()));
-                        return Err(Loss::ServiceGone);
-                    }
-                }
-                if !std::mem::replace(&mut outlet.needs_flush, true) {
-                    self.unflushed.push(id);
+        if let Sink::Channel(channel) = &mut outlet.sink {
+            let delivered = match frame.bytes {
+                Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
+                Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
+            };
+            match delivered {
+                Ok(()) => {}
+                Err(DeliverError::Full) => return Err(Loss::ServiceFull),
+                Err(DeliverError::Broken(cause)) => {
+                    outlet.sink = Sink::Broken;
+                    self.notifier.tell(Notice::Failed(id, cause.to_string()));
+                    return Err(Loss::ServiceGone);
                 }
             }
-            Sink::Kernel(tap) => tap.send(frame).map_err(|error| match error {
-                SendError::Invalid => Loss::Unsendable,
-                SendError::LinkDown | SendError::Full => Loss::KernelDown,
-            })?,
-            Sink::Datagram(port) => port.send(frame)?,
-            Sink::Broken => return Err(Loss::ServiceGone),
+            if !std::mem::replace(&mut outlet.needs_flush, true) {
+                self.unflushed.push(id);
+            }
+        } else {
+            outlet.sink.write(*frame)?;
         }
         outlet.full_since = None;
         outlet.traffic.count(frame.len());
