@@ -153,7 +153,8 @@ fn bind(rule: &Rule) -> io::Result<Socket> {
 
 /// Whether a socket bound to `bound` keeps others from `wanted`, which is as in a [`Rule`].
 fn covers(bound: IpAddr, dual_stack: bool, wanted: Option<IpAddr>) -> bool {
-    let bound = bound.to_canonical();
+    // To the matcher, a mapped address is the IPv4 address.
+    let (bound, wanted) = (bound.to_canonical(), wanted.map(|ip| ip.to_canonical()));
     let everything = dual_stack && bound == Ipv6Addr::UNSPECIFIED;
     everything
         || wanted.is_some_and(|wanted| {

@@ -1,6 +1,6 @@
 //! What a service may take, and what it may send.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
@@ -81,6 +81,20 @@ fn a_proof_must_hold_all_that_is_claimed() {
         );
 
         assert_eq!(stack.prove(rule, &listener), Ok(()));
+    });
+}
+
+#[test]
+fn an_ipv6_proof_does_not_hold_a_mapped_address() {
+    isolated(|| {
+        let _net = Network::tap().start();
+        let _kernels = UdpSocket::bind("0.0.0.0:5000").unwrap();
+        let proof = Socket::new(Domain::IPV6, Type::DGRAM, None).unwrap();
+        proof.set_only_v6(true).unwrap();
+        let address = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 5000));
+        proof.bind(&address.into()).unwrap();
+        let rule = Rule::port(UDP, Some(SERVER_V4.to_ipv6_mapped().into()), 5000);
+        assert_eq!(Raw::attach().prove(rule, &proof), Err(Code::Denied));
     });
 }
 
