@@ -182,6 +182,13 @@ fn holds_alone(socket: &Socket, bound: SocketAddr, rule: &Rule) -> io::Result<bo
     if !rebound.is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
         return Ok(false);
     }
-    let shared = socket.reuse_address()? && rule.shard.is_none();
-    Ok(!shared || !bind(rule).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse))
+    // SO_REUSEADDR may have been cleared since a listener came, so it says nothing. While it is
+    // set, only another socket can be in the way of binding the port once more.
+    let mut whole = *rule;
+    whole.shard = None;
+    let was_reusable = socket.reuse_address()?;
+    socket.set_reuse_address(true)?;
+    let is_shared = bind(&whole).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
+    socket.set_reuse_address(was_reusable)?;
+    Ok(!is_shared)
 }

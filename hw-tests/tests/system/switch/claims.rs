@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
+use usnet_channel::control::Shard;
 
 use super::*;
 
@@ -61,6 +62,11 @@ fn a_proof_must_hold_all_that_is_claimed() {
         let lurker = bound_tcp(80);
         let listener = TcpListener::bind("0.0.0.0:80").unwrap();
         assert_eq!(stack.prove(rule, &lurker), denied, "shared with a listener");
+        let mut share = rule;
+        share.shard = Some(Shard { index: 0, count: 1 });
+        assert_eq!(stack.prove(share, &lurker), denied, "as a shard");
+        lurker.set_reuse_address(false).unwrap();
+        assert_eq!(stack.prove(rule, &lurker), denied, "no longer reusable");
 
         let caller = std::net::TcpStream::connect((SERVER_V4, 80)).unwrap();
         let (accepted, _) = listener.accept().unwrap();
@@ -81,6 +87,11 @@ fn a_proof_must_hold_all_that_is_claimed() {
         );
 
         assert_eq!(stack.prove(rule, &listener), Ok(()));
+
+        let alone = bound_tcp(82);
+        alone.set_reuse_address(false).unwrap();
+        assert_eq!(stack.prove(on_ipv4(TCP, 82), &alone), Ok(()));
+        assert!(!alone.reuse_address().unwrap());
     });
 }
 
