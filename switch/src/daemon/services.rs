@@ -269,13 +269,19 @@ impl Services {
                 .iter()
                 .any(|granted| (granted.protocol, granted.port) == (rule.protocol, rule.port))
         };
-        if !port.is_some_and(reservation::is_unprivileged)
-            && !self.is_granted(&service.who, granted)
-        {
+        let is_granted = self.is_granted(&service.who, granted);
+        if !is_granted && !port.is_some_and(reservation::is_unprivileged) {
             let what = port.map_or(format!("all of protocol {}", rule.protocol), |port| {
                 format!("port {port}")
             });
             return Err(denied(&what, service));
+        }
+        // A shard's socket would be the daemon's user's, and so could join that user's listeners.
+        if !is_granted && rule.shard.is_some() {
+            return Err(Refusal::new(
+                Code::Denied,
+                "a shard needs a proof; send a socket that is bound with SO_REUSEPORT",
+            ));
         }
         port.map(|_| self.registrar.reserve(rule)).transpose()
     }

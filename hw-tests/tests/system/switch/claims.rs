@@ -235,6 +235,9 @@ fn privilege_comes_from_linux_or_from_a_grant() {
             Err(Code::Denied)
         );
         assert_eq!(plain.claim(Rule::port(TCP, None, 8080)), Ok(()));
+        let mut share = Rule::port(TCP, None, 8081);
+        share.shard = Some(Shard { index: 0, count: 1 });
+        assert_eq!(plain.claim(share), Err(Code::Denied));
 
         let mut granted = as_user(1001, 2000, Raw::attach);
         assert_eq!(granted.claim(Rule::port(TCP, None, 443)), Err(Code::Denied));
