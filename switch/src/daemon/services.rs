@@ -45,6 +45,16 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    /// Another handle to what the daemon holds for a rule with the same local end as `rule`.
+    fn reservation_for(&self, rule: &Rule) -> Option<Socket> {
+        let local = |rule: &Rule| (rule.protocol, rule.address, rule.port);
+        let mut alike = self
+            .rules
+            .iter()
+            .filter(|&(held, _)| local(held) == local(rule));
+        alike.find_map(|(_, socket)| socket.as_ref()?.try_clone().ok())
+    }
+
     /// Whether it has ended, though the event that says so may still be on its way.
     fn has_left(&self) -> bool {
         let mut watched = [match &self.line {
@@ -283,7 +293,12 @@ impl Services {
                 "a shard needs a proof; send a socket that is bound with SO_REUSEPORT",
             ));
         }
-        port.map(|_| self.registrar.reserve(rule)).transpose()
+        let reserve = || {
+            self.registrar
+                .reserve(rule)
+                .or_else(|refusal| service.reservation_for(rule).ok_or(refusal))
+        };
+        port.map(|_| reserve()).transpose()
     }
 
     fn is_granted(&self, who: &Credentials, covers: impl Fn(&Grant) -> bool) -> bool {

@@ -202,6 +202,20 @@ fn only_its_own_user_can_send_as_an_endpoint() {
 }
 
 #[test]
+fn an_endpoint_may_open_one_port_to_several_remotes() {
+    isolated(|| {
+        let net = with_config(
+            "[[endpoint]]\npath = '/run/fixed'\npeer = '/run/a'\n\
+             ports = ['udp:53:2001:db8::/32', 'udp:53:192.0.2.0/24']",
+        )
+        .start();
+        let (fixed, client) = (UnixDatagram::bind("/run/a").unwrap(), client_udp(&net, 9));
+        client.send_to(b"query", (SERVER_V4, 53)).unwrap();
+        assert!(next_frame(&fixed).ends_with(b"query"));
+    });
+}
+
+#[test]
 fn an_endpoint_gets_finished_frames_for_its_own_mac_address() {
     const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 70);
     const GUEST_MAC: [u8; 6] = [0x52, 0x54, 0, 0, 0, 1];
