@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 
-use super::{Settings, is_link_local};
+use super::{PortRule, Settings, is_link_local};
 
 /// The longest path that fits a Unix socket's address, less the dot that hides it during start-up.
 const MAX_SOCKET_PATH: usize = 106;
@@ -45,6 +45,7 @@ pub(super) fn check(settings: &Settings) -> Result<(), Conflict> {
     check_addresses(settings)?;
     check_gateways(settings)?;
     check_names(settings)?;
+    check_ports(settings)?;
     match (settings.cpus.len(), settings.workers) {
         (cpus @ 1.., workers) if cpus != workers => Err(Conflict::CpuCount { cpus, workers }),
         _ => Ok(()),
@@ -112,6 +113,23 @@ fn check_names(settings: &Settings) -> Result<(), Conflict> {
     }
     let paths = paths.into_iter();
     distinct(paths.map(|(key, path)| (key, format!("socket {}", path.display()))))
+}
+
+/// A port of the shared addresses has one owner, whatever remotes its rules name.
+fn check_ports(settings: &Settings) -> Result<(), Conflict> {
+    let endpoints = settings.endpoints.iter();
+    let sharing = endpoints.filter(|endpoint| endpoint.address.is_none());
+    let owners =
+        std::iter::once(&settings.kernel_ports).chain(sharing.map(|endpoint| &endpoint.ports));
+    let ports = owners.flat_map(|rules| {
+        let ports = rules.iter().map(|&rule| PortRule {
+            remote: None,
+            remote_port: None,
+            ..rule
+        });
+        ports.collect::<HashSet<_>>()
+    });
+    distinct(ports.map(|port| ("endpoint", format!("port {port}"))))
 }
 
 /// Takes descriptions, each with the key that gave it.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use usnet_packet::protocol::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, IGMP, ROUTING};
 
 use super::file::deserialize_from_str;
 use super::values::{BadValue, Prefix, choose, number};
@@ -41,6 +42,11 @@ impl FromStr for PortRule {
         let port = |text| number("a port", text, 1..=u16::MAX);
         let (name, rest) = split(text.trim());
         let protocol = match name.trim().strip_prefix("proto").map(str::parse) {
+            Some(Ok(HOP_BY_HOP | IGMP | ROUTING | FRAGMENT | DESTINATION_OPTIONS)) => {
+                return Err(BadValue(format!(
+                    "{name} is IGMP or an IPv6 extension header, which the switch handles; leave it out"
+                )));
+            }
             Some(Ok(number)) => number,
             _ if name.starts_with(|c: char| c.is_ascii_digit()) => {
                 return Err(BadValue(format!(

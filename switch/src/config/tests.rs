@@ -77,6 +77,11 @@ fn errors_name_the_line_and_the_fix() {
         ("kernel-port = 22", "as in tcp:22"),
         ("kernel-port = 'tcp:65536'", "from 1 to 65535"),
         ("kernel-port = 'sctp:9'", "leave out the port"),
+        ("kernel-port = 'proto2'", ":1: proto2 is IGMP or"),
+        (
+            "kernel-port = 'tcp:22:192.0.2.9'\n[[endpoint]]\npath = '/a'\nports = 'tcp:22'",
+            "port tcp:22 is given twice",
+        ),
         ("user = 4294967295", "is not in /etc/passwd"),
         ("\n[[grant]]\nports = 'tcp:80'", ":2: a grant needs either"),
         (
