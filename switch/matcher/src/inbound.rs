@@ -12,7 +12,7 @@ use crate::proto::icmp::Kind;
 use crate::proto::tcp::{self, FIN, RST};
 use crate::proto::{arp, dhcp};
 use crate::route::{Outcome, Route};
-use crate::tables::{FlowKey, HolderId, LiveFlow, Site};
+use crate::tables::{Entry, FlowKey, HolderId, LiveFlow, Site};
 use crate::verdict::Origin;
 use crate::{DropReason, Matcher, Place, StackId, Ticket};
 
@@ -172,12 +172,13 @@ impl Matcher {
     /// Decides between `flow`, which is the live one for `tuple` if there is one, and the rules.
     pub(crate) fn owner(&self, site: Site, tuple: &Tuple, flow: Option<LiveFlow>) -> Owner {
         if let Some(flow) = flow
-            && !gives_way(flow, tuple)
+            && !may_be_left_over(flow, tuple.protocol)
         {
             return Owner::Flow(flow.stack);
         }
+        let key = FlowKey::new(site, tuple);
         match (flow, self.rules.receiver(site.space, tuple)) {
-            (Some(flow), rule) if rule.is_none_or(|rule| rule.stack == StackId::KERNEL) => {
+            (Some(flow), rule) if rule.is_none_or(|rule| !self.gives_way(flow, key, rule)) => {
                 Owner::Flow(flow.stack)
             }
             (_, Some(rule)) if rule.place == Place::Elsewhere => Owner::Elsewhere(rule.stack),
@@ -186,6 +187,16 @@ impl Matcher {
             (_, None) if self.kernel_decides_elsewhere(site) => Owner::Elsewhere(StackId::KERNEL),
             (_, None) => Owner::Nobody,
         }
+    }
+
+    /// Whether `flow` is the kernel's, and left over from before a service claimed `rule`.
+    ///
+    /// A service gets a shared port only if the kernel has no socket there. If the kernel sends from
+    /// it later, the service has closed its proof and Linux has given the port to another program.
+    pub(crate) fn gives_way(&self, flow: LiveFlow, key: FlowKey, rule: &Entry) -> bool {
+        may_be_left_over(flow, key.protocol)
+            && rule.stack != StackId::KERNEL
+            && !self.flows.outranks(key, rule.serial)
     }
 
     fn kernel_decides_elsewhere(&self, site: Site) -> bool {
@@ -213,11 +224,9 @@ impl Matcher {
     }
 }
 
-/// Whether a flow of the kernel's counts only as long as no service has its port.
-///
-/// A service gets a shared port only if the kernel has no socket there, so such a flow is left over.
-pub(crate) fn gives_way(flow: LiveFlow, tuple: &Tuple) -> bool {
-    flow.stack == StackId::KERNEL && has_ports(tuple.protocol) && flow.state.may_be_stale()
+/// Whether this is a flow of the kernel's that may have outlived its socket.
+fn may_be_left_over(flow: LiveFlow, protocol: u8) -> bool {
+    flow.stack == StackId::KERNEL && has_ports(protocol) && flow.state.may_be_stale()
 }
 
 /// The checks on every whole IP packet for the kernel. Returns the offload that it goes with.

@@ -4,7 +4,7 @@ use usnet_packet::protocol::{TCP, UDP};
 use usnet_packet::{Checksum, Datagram, ETHERNET_LEN, Layout, MAX_FRAME_LEN, Offload};
 
 use crate::address::Tuple;
-use crate::inbound::{gives_way, reassemble};
+use crate::inbound::reassemble;
 use crate::matcher::seconds;
 use crate::packet::{Direction, Packet, has_ports};
 use crate::proto::arp;
@@ -150,9 +150,14 @@ impl Matcher {
             Kind::Error => {
                 // An error about another stack's packet would end that stack's connection.
                 let quoted = Quote::parse(packet)?.tuple(Direction::In);
+                let key = FlowKey::new(site, &quoted);
+                let flow = self.flows.find(key, seconds(self.now));
+                let rival = flow.filter(|flow| flow.stack == StackId::KERNEL);
+                let rule = self.rules.sender(from, site.space, &quoted);
+                let has_port = rule
+                    .is_some_and(|rule| rival.is_none_or(|flow| self.gives_way(flow, key, rule)));
                 let is_its_own = quoted.local == packet.source
-                    && (self.addresses.holders(site) == [from]
-                        || self.rules.sender(from, site.space, &quoted).is_some());
+                    && (self.addresses.holders(site) == [from] || has_port);
                 return DropReason::ForeignSource.unless(is_its_own).map(|()| None);
             }
             Kind::Redirect => return Err(DropReason::KernelOnly),
@@ -168,7 +173,7 @@ impl Matcher {
             // A flow stays with the rule that opened it, whatever the service has claimed since.
             Some(flow) if flow.stack == from => holder = Some(flow.holder),
             Some(flow) => {
-                DropReason::ForeignSource.unless(gives_way(flow, &tuple))?;
+                DropReason::ForeignSource.unless(self.gives_way(flow, key, rule))?;
                 self.flows.remove(key);
             }
             None => {}
@@ -218,7 +223,14 @@ impl Matcher {
                 .sender(StackId::KERNEL, site.space, &tuple)
                 .is_none()
         {
-            return self.track(site, packet, holder);
+            self.track(site, packet, holder)?;
+            // Any other segment may be the last word of a connection from before the claim.
+            if (packet.is(UDP) || packet.flags().is_request())
+                && let Some(serial) = self.rules.latest_claim(site.space, &tuple)
+            {
+                self.flows.outrank(FlowKey::new(site, &tuple), serial);
+            }
+            return Ok(());
         }
         // An exposed port needs no flows, and a flood must add none. Finished handshakes get one if
         // there is room, so that they outlive the rule.

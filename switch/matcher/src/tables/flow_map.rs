@@ -11,7 +11,7 @@ pub const FLOW_PARTS: usize = 64;
 const MIN_SLOTS: usize = 8;
 
 /// A [`Tuple`] with the local address as its number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FlowKey {
     pub(crate) remote: Address,
     pub(crate) site: u16,

@@ -81,6 +81,9 @@ struct Ledger {
     /// By local port, so that a listener's packets need not look in the map.
     by_port: Box<[u32; 1 << 16]>,
     of_services: usize,
+    /// The kernel's flows on ports that services held already, each with the latest such rule's
+    /// serial. A flow has no room for it, and honest services cause none.
+    outranking: HashMap<FlowKey, u64>,
     /// When the kernel's last two listings of its sockets began, older first. A listing can miss a
     /// socket while others come and go, so a flow ends only when two have missed it.
     listings: [u32; 2],
@@ -96,6 +99,7 @@ impl Flows {
                 by_user: HashMap::new(),
                 by_port,
                 of_services: 0,
+                outranking: HashMap::new(),
                 listings: [0; 2],
             },
         };
@@ -256,6 +260,18 @@ impl Flows {
         Ok(())
     }
 
+    /// Puts a flow of the kernel's before the rules up to `serial`, for as long as it lasts.
+    pub(crate) fn outrank(&mut self, key: FlowKey, serial: u64) {
+        if self.map.get_mut(key).is_some() {
+            self.ledger.outranking.insert(key, serial);
+        }
+    }
+
+    pub(crate) fn outranks(&self, key: FlowKey, serial: u64) -> bool {
+        let latest = self.ledger.outranking.get(&key);
+        latest.is_some_and(|&latest| serial <= latest)
+    }
+
     pub(crate) fn remove(&mut self, key: FlowKey) {
         if let Some(flow) = self.map.remove(key) {
             self.ledger.refund(&flow);
@@ -331,6 +347,7 @@ impl Ledger {
         let holder = &mut self.holders[flow.holder.key()];
         holder.flows -= 1;
         if holder.stack == Some(StackId::KERNEL) {
+            self.outranking.remove(&flow.key());
             return;
         }
         self.of_services -= 1;

@@ -21,6 +21,8 @@ pub(crate) struct Entry {
     pub(crate) place: Place,
     /// Counts its packets, and holds its flows.
     pub(crate) holder: HolderId,
+    /// How many rules came into force before it.
+    pub(crate) serial: u64,
     /// The one address that it covers, if it names one.
     pub(crate) address: Option<Address>,
     is_group: bool,
@@ -53,6 +55,7 @@ impl Entry {
             stack,
             place,
             holder: HolderId::UNSET,
+            serial: 0,
             address,
             is_group,
             user,
@@ -104,6 +107,7 @@ pub(crate) struct Rules {
     /// The last rules that services have given up on each shared TCP port.
     abandoned: HashMap<u16, Vec<Entry>, Keyed>,
     recent: Recent,
+    next_serial: u64,
 }
 
 fn key(space: Space, protocol: u8, port: u16) -> u64 {
@@ -120,6 +124,7 @@ impl Rules {
             ports: HashMap::with_hasher(keyed),
             abandoned: HashMap::with_hasher(keyed),
             recent: Recent::new(),
+            next_serial: 0,
         }
     }
 
@@ -192,6 +197,14 @@ impl Rules {
             .find(|entry| entry.stack == stack && entry.rule.allows_remote(tuple))
     }
 
+    /// The serial of the latest rule by which a service has the local end of `tuple`.
+    pub(crate) fn latest_claim(&self, space: Space, tuple: &Tuple) -> Option<u64> {
+        self.candidates(space, tuple)
+            .filter(|entry| entry.stack != StackId::KERNEL)
+            .map(|entry| entry.serial)
+            .max()
+    }
+
     /// Checks that `new` may be added. `rivals` are the other ports that it covers.
     pub(crate) fn check(
         &self,
@@ -220,7 +233,16 @@ impl Rules {
         let entries = self.ports.entry(key_of(space, &entry.rule)).or_default();
         let at = entries.partition_point(Entry::is_listener);
         entries.reserve_exact(1);
-        entries.insert(at, Entry { holder, ..entry });
+        let serial = self.next_serial;
+        entries.insert(
+            at,
+            Entry {
+                holder,
+                serial,
+                ..entry
+            },
+        );
+        self.next_serial += 1;
     }
 
     /// Removes a rule, and returns its holder.

@@ -215,6 +215,38 @@ fn a_service_inherits_a_port_from_a_closed_socket_but_not_a_live_connection() {
 }
 
 #[test]
+fn a_flow_that_the_kernel_opens_after_a_claim_is_the_kernels() {
+    for v6 in [false, true] {
+        let net = &mut Net::new(v6, 1);
+        let (here, there) = (net.here(5000), net.there(53));
+        let (query, reply) = (udp(here, there, b"?"), udp(there, here, b"!"));
+        net.claim(A, replies(UDP, 5000)).unwrap();
+        net.claim(A, listener(UDP, 5000)).unwrap();
+        // The fast path now remembers the service.
+        net.arrive(&reply).only_to(A);
+
+        net.send(KERNEL, &query).only_wire();
+        net.arrive(&reply).only_to(KERNEL);
+        net.send(A, &query).silently(ForeignSource);
+        let error = icmp(net.shared, net.peer, PORT_UNREACHABLE, 0, &reply[14..]);
+        net.send(A, &error).silently(ForeignSource);
+        net.arrive(&udp(net.there(54), here, b"")).only_to(A);
+        assert!(net.all(|m| m.release(A, &listener(UDP, 5000))));
+        net.arrive(&reply).only_to(KERNEL);
+
+        // A new claim has a new proof, so the kernel's socket is gone.
+        net.all(|m| m.remove_stack(A));
+        net.claim(B, listener(UDP, 5000)).unwrap();
+        net.arrive(&reply).only_to(B);
+
+        net.claim(B, listener(TCP, 5000)).unwrap();
+        net.connect(KERNEL, here, there);
+        net.arrive(&tcp(there, here, RST)).only_to(KERNEL);
+        net.send(B, &tcp(here, there, ACK)).silently(ForeignSource);
+    }
+}
+
+#[test]
 fn the_kernels_port_unreachable_ends_the_flow() {
     each(|net| {
         let reply = udp(net.there(53), net.here(5000), b"!");
