@@ -9,17 +9,18 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixAddr, recvmsg};
-use rustix::net::SocketAddrUnix;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
-use usnet_channel::control::{Code, Refusal, Rule, transport};
+use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::StackId;
 use usnet_tapdev::Credentials;
 
 use super::Daemon;
+use super::legacy_limits::BoundPort;
 use super::services::{Line, process_name};
 use crate::worker::{DatagramPort, Peer, Port, SourcePort};
 
@@ -129,11 +130,11 @@ impl Daemon {
                 log::info!("refused the legacy client {path:?}: {refusal}");
                 (b"ER".into(), None)
             });
-        if let (Some(socket), Ok(address)) = (&self.legacy, SocketAddrUnix::new(&path))
+        if let Some(socket) = &self.legacy
             && !reply.is_empty()
-            && let Err(error) = transport::send_bytes(
+            && let Err(error) = self.legacy_limits.answer(
                 socket,
-                Some(&address),
+                &path,
                 &reply,
                 frames.as_ref().map(AsFd::as_fd).as_slice(),
             )
@@ -265,7 +266,7 @@ impl Daemon {
     }
 
     /// The ports that services and the kernel use on IPv4, as many as fit in one answer.
-    fn used_ports(&self) -> Vec<u8> {
+    fn used_ports(&mut self) -> Vec<u8> {
         let shared: Vec<IpAddr> = self
             .kernel
             .network()
@@ -280,29 +281,22 @@ impl Daemon {
             .flat_map(|(_, service)| service.rules.keys());
         let claims = claims
             .filter_map(|rule| Some((!rule.replies_only, rule.protocol, rule.address, rule.port?)));
-        let sockets = usnet_tapdev::kernel_sockets()
-            .unwrap_or_default()
-            .into_iter();
-        let sockets = sockets.map(|socket| {
-            (
-                socket.remote.is_none(),
-                socket.protocol,
-                Some(socket.local.ip()),
-                socket.local.port(),
-            )
-        });
+        let sockets = self
+            .legacy_limits
+            .kernel_ports(Instant::now(), list_kernel_ports);
         let (mut listening, mut connected, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-        let used = claims
-            .chain(sockets)
-            .flat_map(|(listens, protocol, bound, port)| {
-                let covered = move |address: &&IpAddr| {
-                    bound.is_none_or(|bound| bound.is_unspecified() || bound == **address)
-                };
-                shared
-                    .iter()
-                    .filter(covered)
-                    .map(move |&address| (listens, (protocol, address, port)))
-            });
+        let used =
+            claims
+                .chain(sockets.iter().copied())
+                .flat_map(|(listens, protocol, bound, port)| {
+                    let covered = move |address: &&IpAddr| {
+                        bound.is_none_or(|bound| bound.is_unspecified() || bound == **address)
+                    };
+                    shared
+                        .iter()
+                        .filter(covered)
+                        .map(move |&address| (listens, (protocol, address, port)))
+                });
         let longest_entry = r#"[255,{"Ipv4":"255.255.255.255"},65535],"#.len();
         for (listens, (protocol, address, port)) in used
             .filter(|(_, port)| seen.insert(*port))
@@ -321,6 +315,20 @@ impl Daemon {
         })
         .unwrap_or_default()
     }
+}
+
+fn list_kernel_ports() -> Vec<BoundPort> {
+    let sockets = usnet_tapdev::kernel_sockets().unwrap_or_default();
+    let ports = sockets.into_iter().map(|socket| {
+        let (address, port) = (socket.local.ip(), socket.local.port());
+        (
+            socket.remote.is_none(),
+            socket.protocol,
+            Some(address),
+            port,
+        )
+    });
+    ports.collect()
 }
 
 /// The next datagram, or none for one whose sender cannot be told or answered.

@@ -5,6 +5,7 @@ mod endpoint;
 mod error;
 mod fabric;
 mod legacy;
+mod legacy_limits;
 mod native;
 mod queries;
 mod recorder;
@@ -118,6 +119,7 @@ struct Daemon {
     signals: Signals,
     listener: Socket,
     legacy: Option<Socket>,
+    legacy_limits: legacy_limits::Limits,
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
     /// Each thread that writes an answer holds a clone.

@@ -14,7 +14,7 @@ use usnet_tapdev::{Credentials, Tap, TapOptions};
 use super::fabric::Fabric;
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
-use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, endpoint, rules};
+use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, endpoint, legacy_limits, rules};
 use crate::config::{self, Settings};
 use crate::kernel::{Kernel, Plan, Takeover};
 use crate::nic::{Nic, card, tap};
@@ -126,6 +126,7 @@ impl Daemon {
             signals,
             listener,
             legacy,
+            legacy_limits: legacy_limits::Limits::new(now),
             noticed,
             supervisor,
             answering: Arc::default(),

@@ -145,6 +145,19 @@ fn a_legacy_client_is_under_the_same_checks() {
 }
 
 #[test]
+fn a_legacy_client_that_reads_no_answers_starves_no_other() {
+    isolated(|| {
+        let _net = legacy_network();
+        let (deaf, other) = (Legacy::at("/run/a"), Legacy::at("/run/b"));
+        for _ in 0..2000 {
+            deaf.tell(r#""QueryUsedPorts""#);
+        }
+        let _frames = other.attach();
+        assert_eq!(other.ask(&matching("AddMatch", 53)), "OK");
+    });
+}
+
+#[test]
 fn a_legacy_clients_ports_go_with_its_process() {
     isolated(|| {
         let net = legacy_network();
