@@ -10,6 +10,8 @@ use usnet_matcher::ClaimError;
 pub(crate) enum Error {
     #[error("a running usnetd answers at {}; stop it, or choose another --socket", .0.display())]
     AlreadyRunning(PathBuf),
+    #[error("no permission for the socket {}; run as its owner, remove it if no usnetd runs, or choose another path", .0.display())]
+    ForeignSocket(PathBuf),
     #[error("cannot create the socket {}: {cause}; run as root, or choose another path", path.display())]
     Socket { path: PathBuf, cause: io::Error },
     #[error("cannot pin a worker to CPU {cpu}: {cause}; list only CPUs that usnetd may use")]

@@ -36,8 +36,10 @@ impl SocketFile {
                 return Err(failed(io::ErrorKind::AlreadyExists.into()));
             }
             let answer = new_socket()?.connect(&SockAddr::unix(path).map_err(failed)?);
-            if !answer.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-                return Err(Error::AlreadyRunning(path.into()));
+            match answer.map_err(|error| error.raw_os_error()) {
+                Err(Some(libc::ECONNREFUSED)) => {}
+                Err(Some(libc::EACCES)) => return Err(Error::ForeignSocket(path.into())),
+                _ => return Err(Error::AlreadyRunning(path.into())),
             }
         }
         let file = Self {
@@ -82,4 +84,34 @@ impl Drop for SocketFile {
 fn hidden(path: &Path) -> PathBuf {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     path.with_file_name(format!(".{name}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+    use super::*;
+
+    #[test]
+    fn a_socket_out_of_reach_is_not_taken_for_a_running_daemon() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("control");
+        drop(UnixDatagram::bind(&path).unwrap());
+        fs::set_permissions(&path, Permissions::from_mode(0o000)).unwrap();
+        // Capabilities are a thread's own, and with them root would get through.
+        let attempt = std::thread::spawn(move || {
+            let mut sets = capabilities(None).unwrap();
+            sets.effective = CapabilitySet::empty();
+            set_capabilities(None, sets).unwrap();
+            let access = Access {
+                user: None,
+                group: None,
+            };
+            let bound = SocketFile::bind(&path, Type::DGRAM, access);
+            matches!(bound, Err(Error::ForeignSocket(_)))
+        });
+        assert!(attempt.join().unwrap());
+    }
 }

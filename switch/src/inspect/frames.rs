@@ -17,9 +17,10 @@ use crate::config::protocol_name;
 const TCP_FLAGS: [&str; 5] = ["FIN", "SYN", "RST", "PSH", "ACK"];
 
 /// Prints each frame of a pcapng stream as it comes, with the seconds since the first.
-pub(super) fn print(capture: impl Read, out: &mut impl Write) -> Result<(), Error> {
+/// Returns how many there were.
+pub(super) fn print(capture: impl Read, out: &mut impl Write) -> Result<u64, Error> {
     let mut reader = PcapNgReader::new(capture)?;
-    let mut start = None;
+    let (mut start, mut frames) = (None, 0);
     while let Some(block) = reader.next_block() {
         let (Block::EnhancedPacket(packet), state) = block? else {
             continue;
@@ -39,8 +40,9 @@ pub(super) fn print(capture: impl Read, out: &mut impl Write) -> Result<(), Erro
         let (origin, summary) = (origin(&packet, state), summarize(&packet.data));
         writeln!(out, "{seconds:7.3}  from {origin}  {summary}  {fate}")?;
         out.flush()?;
+        frames += 1;
     }
-    Ok(())
+    Ok(frames)
 }
 
 fn origin<'a>(packet: &EnhancedPacketBlock<'_>, state: &'a PcapNgState) -> &'a str {

@@ -2,6 +2,7 @@
 
 mod frames;
 mod metrics;
+mod recording;
 pub(crate) mod report;
 mod tables;
 mod top;
@@ -14,6 +15,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,6 +35,8 @@ pub(crate) enum Error {
     Answer(#[from] serde_json::Error),
     #[error("the capture broke off ({0}); see usnetd's log")]
     Capture(#[from] pcap_file::pcapng::PcapNgReadError),
+    #[error("usnetd stopped during the capture; see its log")]
+    CaptureCutShort,
     #[error("cannot create {}: {cause}", path.display())]
     Create { path: PathBuf, cause: io::Error },
     #[error("cannot write the output: {0}")]
@@ -129,10 +134,13 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
             let (filter, count) = (Filter { port, host }, count.map(NonZeroU64::get));
             let capture = daemon.open(&Query::Capture { filter, count })?;
             let file = write.as_deref().map(create).transpose()?;
-            finish_on_signal(&capture)?;
-            match file {
-                Some(mut file) => drop(io::copy(&mut &capture, &mut file)?),
+            let interrupted = finish_on_signal(&capture)?;
+            let captured = match file {
+                Some(file) => recording::save(capture, file)?,
                 None => frames::print(capture, out)?,
+            };
+            if count != Some(captured) && !interrupted.load(Ordering::SeqCst) {
+                return Err(Error::CaptureCutShort);
             }
         }
     }
@@ -167,12 +175,16 @@ fn create(path: &Path) -> Result<File, Error> {
 }
 
 /// On a signal the daemon is asked to finish the capture, so that it ends whole.
-fn finish_on_signal(capture: &UnixStream) -> io::Result<()> {
+/// The flag tells whether that has happened.
+fn finish_on_signal(capture: &UnixStream) -> io::Result<Arc<AtomicBool>> {
     let (mut signals, stopper) = (Signals::new([SIGINT, SIGTERM])?, capture.try_clone()?);
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&interrupted);
     std::thread::spawn(move || {
         signals.forever().next();
+        flag.store(true, Ordering::SeqCst);
         stopper.shutdown(Shutdown::Write)
     });
     let _ = writeln!(io::stderr(), "Capturing; press Ctrl-C to stop.");
-    Ok(())
+    Ok(interrupted)
 }

@@ -166,6 +166,23 @@ fn without_a_file_a_capture_prints_a_line_for_each_frame() {
 }
 
 #[test]
+fn a_capture_fails_if_the_daemon_dies_under_it() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let captures = ["-w /run/cut --port 81 -c 9", "--port 81"]
+            .map(|arguments| start_capture(&net, arguments));
+        let syn = packet::syn((CLIENT_V4, 9), (SERVER_V4, 81));
+        net.cable().send(&net.frame(&syn));
+        captures[1].wait_for_log("RST ACK");
+        net.daemon().kill();
+        for capture in captures {
+            assert!(!capture.wait().success());
+            assert!(capture.log().contains("log"), "{}", capture.log());
+        }
+    });
+}
+
+#[test]
 fn a_stalled_capture_holds_up_nothing() {
     isolated(|| {
         let net = Network::tap().start();
