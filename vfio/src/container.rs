@@ -11,7 +11,7 @@ use vfio_bindings::bindings::vfio::{VFIO_API_VERSION, VFIO_IOMMU_TYPE1_INFO_CAP_
 
 use crate::{Access, DmaSpace, Error, Iommu, Memory, PciDevice, VFIO_DRIVER, ioctl};
 
-const NODE: &str = "/dev/vfio/vfio";
+pub(crate) const NODE: &str = "/dev/vfio/vfio";
 
 /// One set of IOMMU translations, shared by its groups.
 pub(crate) struct Container {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::container::NODE;
 use crate::{Blocker, PciAddress};
 
 /// A failure of sysfs or VFIO. Each message is one line that gives the cause and the remedy.
@@ -52,6 +53,11 @@ pub enum Error {
     /// A device node or sysfs file is out of this user's reach.
     #[error("no permission for {}; run as root, or give this user access to it", .0.display())]
     Denied(PathBuf),
+    /// The node through which VFIO is opened does not exist.
+    #[error(
+        "/dev/vfio/vfio is missing; run `modprobe vfio` or, if that is loaded, `mknod -m 666 /dev/vfio/vfio c 10 196`"
+    )]
+    NoNode,
     /// The kernel's VFIO lacks the interface used here.
     #[error("the kernel offers no VFIO type 1 IOMMU; run `modprobe vfio_iommu_type1`")]
     NoType1,
@@ -105,6 +111,7 @@ impl Error {
         match cause.kind() {
             io::ErrorKind::PermissionDenied => Self::Denied(path),
             io::ErrorKind::ResourceBusy => Self::Busy(path),
+            io::ErrorKind::NotFound if path == Path::new(NODE) => Self::NoNode,
             _ => Self::File { path, cause },
         }
     }
@@ -115,5 +122,16 @@ impl Error {
             action,
             cause: cause.into(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_node_comes_with_its_remedy() {
+        let error = Error::file(Path::new(NODE), io::ErrorKind::NotFound.into());
+        assert!(error.to_string().contains("modprobe vfio"), "{error}");
     }
 }

@@ -12,7 +12,7 @@ pub(super) enum Level {
     Ok,
     /// Works, but not as well as it could.
     Note,
-    /// Stops `usnetd run`, but depends on who runs it, so it does not stop `bind`.
+    /// Stops `usnetd run`, but depends on who runs it and where, so it does not stop `bind`.
     FailsRun,
     Fails,
 }
@@ -106,6 +106,8 @@ impl Machine {
             fails(usnet_vfio::Error::NoType1)
         } else if !self.path("/dev/net/tun").exists() {
             fails("/dev/net/tun is missing; run `modprobe tun`")
+        } else if !self.path("/dev/vfio/vfio").exists() {
+            (Level::FailsRun, usnet_vfio::Error::NoNode.to_string())
         } else {
             ok("vfio-pci, vfio_iommu_type1 and tun are there")
         }

@@ -32,6 +32,7 @@ impl Fake {
         for file in [
             "/dev/net/tun",
             "/dev/vfio/7",
+            "/dev/vfio/vfio",
             "/sys/bus/pci/drivers/vfio-pci/bind",
             "/sys/module/vfio_iommu_type1/refcnt",
         ] {
@@ -184,6 +185,17 @@ fn each_obstacle_is_named_and_nothing_is_unbound() {
         assert!(fake.bind("").unwrap_err().contains(expected), "{expected}");
         assert_eq!((&*fake.driver(), fake.records()), ("ixgbe", 0));
     }
+}
+
+#[test]
+fn a_missing_vfio_node_fails_the_doctor_but_not_the_checks_of_bind() {
+    let fake = Fake::new();
+    assert!(!fake.doctor().contains("mknod"));
+    fs::remove_file(fake.machine.path("/dev/vfio/vfio")).unwrap();
+    let report = fake.doctor();
+    let is_it = |line: &str| line.contains("FAIL") && line.contains("mknod");
+    assert!(report.lines().any(is_it), "{report}");
+    fake.bind("").unwrap();
 }
 
 #[test]
