@@ -186,6 +186,7 @@ fn holds_alone(socket: &Socket, bound: SocketAddr, rule: &Rule) -> io::Result<bo
     // set, only another socket can be in the way of binding the port once more.
     let mut whole = *rule;
     whole.shard = None;
+    whole.address = rule.address.map(|address| address.to_canonical());
     let was_reusable = socket.reuse_address()?;
     socket.set_reuse_address(true)?;
     let is_shared = bind(&whole).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);

@@ -65,6 +65,8 @@ fn a_proof_must_hold_all_that_is_claimed() {
         let mut share = rule;
         share.shard = Some(Shard { index: 0, count: 1 });
         assert_eq!(stack.prove(share, &lurker), denied, "as a shard");
+        let mapped = Rule::port(TCP, Some(SERVER_V4.to_ipv6_mapped().into()), 80);
+        assert_eq!(stack.prove(mapped, &lurker), denied, "as a mapped address");
         lurker.set_reuse_address(false).unwrap();
         assert_eq!(stack.prove(rule, &lurker), denied, "no longer reusable");
 
