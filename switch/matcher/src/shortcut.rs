@@ -49,18 +49,28 @@ impl Matcher {
         }
     }
 
-    /// What [`Self::handle_wire`] would say, if the frame takes the fast path.
+    /// The common case of [`Self::handle_wire`]: the service of this worker that gets the frame,
+    /// and its length without padding. Any other frame is left untouched.
     ///
-    /// Apart from the full path the verdict stays in registers. Through memory, reading it would
-    /// wait for all earlier stores, such as those to another core's cache lines.
+    /// Unlike a [`Verdict`], this stays in registers. Read back from memory, it would wait for all
+    /// earlier stores, such as those to another core's cache lines.
     #[inline(always)]
     pub fn try_wire(
         &mut self,
         frame: &[u8],
         offload: Offload,
         now: Duration,
-    ) -> Option<Verdict<'static>> {
-        self.shortcut_in(frame, offload, Ticket::new(Origin::Wire), now)
+    ) -> Option<(StackId, usize)> {
+        let ticket = Ticket::new(Origin::Wire);
+        Layout::with_plain(
+            frame,
+            frame.len(),
+            #[inline(always)]
+            |layout| match self.pass_in(&Packet::new(frame, layout, offload).ok()?, ticket, now)? {
+                Verdict::Stack { to, .. } => Some((to, layout.frame_len())),
+                _ => None,
+            },
+        )
     }
 
     #[inline(always)]

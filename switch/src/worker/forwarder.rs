@@ -112,12 +112,14 @@ impl Forwarder {
         let mut traffic = Traffic::default();
         (self.matcher).look_ahead(batch.iter().map(|&(frame, _)| frame));
         for &(frame, offload) in batch {
-            match self.matcher.try_wire(frame, offload, self.exits.now) {
-                Some(verdict) => {
-                    traffic.count_taken(frame.len(), self.exits.admit(verdict, frame, offload))
-                }
-                None => traffic.count_taken(frame.len(), self.forward_unusual(frame, offload)),
-            }
+            let Some((to, len)) = self.matcher.try_wire(frame, offload, self.exits.now) else {
+                traffic.count_taken(frame.len(), self.forward_unusual(frame, offload));
+                continue;
+            };
+            let fate =
+                (self.exits).send(Target::Stack(to), &Frame::private(&frame[..len], offload));
+            (self.exits).account(Origin::Wire, &Frame::private(frame, offload), fate);
+            traffic.count(frame.len());
         }
         traffic
     }
@@ -125,7 +127,9 @@ impl Forwarder {
     #[inline(never)]
     fn forward_unusual(&mut self, frame: &[u8], offload: Offload) -> Fate {
         let verdict = self.matcher.handle_wire(frame, offload, self.exits.now);
-        self.exits.admit(verdict, frame, offload)
+        let step = self.exits.obey(verdict, frame.as_ptr());
+        let fate = self.exits.finish(step, frame, offload);
+        (self.exits).account(Origin::Wire, &Frame::private(frame, offload), fate)
     }
 
     pub(super) fn forward_from_worker(&mut self, label: Label, frame: &[u8]) {
@@ -220,17 +224,9 @@ impl Forwarder {
 }
 
 impl Exits {
-    /// Does all of a verdict on a frame from the wire.
-    #[inline(always)]
-    fn admit(&mut self, verdict: Verdict<'_>, frame: &[u8], offload: Offload) -> Fate {
-        let step = self.obey(verdict, frame.as_ptr());
-        let fate = self.finish(step, frame, offload);
-        self.account(Origin::Wire, &Frame::private(frame, offload), fate)
-    }
-
     /// Does all of a verdict that needs only the verdict, which ends its borrow of the frame.
     /// `given` is where that frame lies, to tell it from one that the switch made.
-    #[inline(always)]
+    #[inline]
     fn obey(&mut self, verdict: Verdict<'_>, given: *const u8) -> Step {
         match verdict {
             Verdict::Stack {
@@ -259,7 +255,7 @@ impl Exits {
     }
 
     /// Takes the step with a frame that is all in private memory.
-    #[inline(always)]
+    #[inline]
     fn finish(&mut self, step: Step, frame: &[u8], offload: Offload) -> Fate {
         match step {
             Step::Send(target, len, new_offload) => {
