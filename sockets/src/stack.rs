@@ -145,7 +145,8 @@ impl Stack {
     /// Receives, sends and runs timers until a socket may have become ready, or the time is up.
     ///
     /// A stack with no background thread works only within calls such as this, so a program with
-    /// non-blocking sockets calls it whenever it has nothing to do.
+    /// non-blocking sockets calls it whenever it has nothing to do. It returns at once if a socket
+    /// may have become ready since it was last called.
     pub fn drive(&self, timeout: Option<Duration>) {
         self.runtime().drive(timeout);
     }

@@ -1,6 +1,7 @@
 //! The socket library against the real Linux stack.
 
 mod changes;
+mod drive;
 mod examples;
 mod extras;
 mod oracle;

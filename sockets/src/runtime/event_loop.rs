@@ -8,6 +8,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -146,10 +147,13 @@ impl Driver {
 
 impl Runtime {
     /// Drives the engine until a frame has come, a kernel socket is ready or the time is up.
+    ///
+    /// What came since the last call counts too: a call on any socket may have received it.
     pub(crate) fn drive(&self, timeout: Option<Duration>) {
-        let mut seen = None;
+        let seen = self.driven.load(Relaxed);
         let _ = self.run(Mode::Block(timeout), Interest::Anything, |engine| {
-            match *seen.get_or_insert(engine.activity()) == engine.activity() {
+            self.driven.store(engine.activity(), Relaxed);
+            match engine.activity() == seen {
                 true => Err(Errno::AGAIN.into()),
                 false => Ok(()),
             }

@@ -71,6 +71,8 @@ pub(crate) struct Runtime {
     generation: Generation,
     /// When a caller last drove the engine, in nanoseconds.
     last_turn: AtomicU64,
+    /// The engine's activity when `drive` last looked.
+    driven: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -145,6 +147,7 @@ impl Runtime {
             origin: Instant::now(),
             generation: Generation::current(),
             last_turn: AtomicU64::new(0),
+            driven: AtomicU64::new(0),
         });
         exit::drain_at_exit(&runtime);
         Ok(runtime)
