@@ -22,7 +22,7 @@ const CLOSURE_BUFFER: usize = 16 << 10;
 pub(super) struct KernelStream {
     pub(super) socket: TcpStream,
     pub(super) stack: Stack,
-    /// Made when a task first waits. Threads wait in the kernel.
+    /// Made when a task, or a caller of `Stack::drive`, first waits. Threads wait in the kernel.
     watch: OnceLock<Result<Watch, Errno>>,
 }
 
@@ -44,7 +44,13 @@ impl KernelStream {
     ) -> io::Result<T> {
         closure::check_outside()?;
         let result = attempt(matches!(mode, Mode::Block(_)));
-        if !matches!(mode, Mode::Task(_)) || !would_block(&result) {
+        let needs_watch = match mode {
+            Mode::Task(_) => true,
+            // The socket may be non-blocking, and its owner about to wait in `Stack::drive`.
+            Mode::Block(_) => !self.stack.runtime().settings.background_thread,
+            Mode::Now | Mode::Observed => false,
+        };
+        if !needs_watch || !would_block(&result) {
             return result;
         }
         let watch = self.watch.get_or_init(|| {
@@ -54,6 +60,9 @@ impl KernelStream {
             Ok(watch)
         });
         let interest = watch.as_ref().map_err(|errno| *errno)?.interest(direction);
+        if matches!(mode, Mode::Block(_)) {
+            return result;
+        }
         self.stack.runtime().run(mode, interest, |_| attempt(false))
     }
 
