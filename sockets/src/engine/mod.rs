@@ -201,6 +201,7 @@ impl Engine {
     pub(crate) fn transmit(&mut self) {
         if self.ip.resume() {
             self.waiting_for_room.wake(&mut self.woken);
+            self.stir();
         }
         if self.ip.take_news() {
             self.tcp.retry_unresolved();
