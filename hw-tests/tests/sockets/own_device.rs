@@ -6,7 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use usnet_hw_tests::*;
-use usnet_sockets::{Stack, StackBuilder};
+use usnet_sockets::{Datagram, Stack, StackBuilder};
+
+use crate::{kernel_udp, next_datagram};
 
 fn with_addresses(builder: StackBuilder) -> Stack {
     let builder = builder.address("192.0.2.1/24".parse().unwrap());
@@ -97,6 +99,27 @@ fn the_longest_datagrams_cross_in_fragments_and_closed_ports_refuse() {
             assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
         }
         assert!(stack.counters().contains(&("closed_port", 2)));
+    });
+}
+
+#[test]
+fn a_reply_in_place_leaves_out_ethernets_padding() {
+    isolated(|| {
+        let stack = on_tap(Stack::builder());
+        let ours = stack.udp_bind("0.0.0.0:7").unwrap();
+        let theirs = kernel_udp(&Host::here(), "192.0.2.2:7000");
+        // Only a reply to a known neighbour leaves in place.
+        ours.send_to(b"first", (CLIENT_V4, 7000)).unwrap();
+        next_datagram!(theirs);
+
+        let mut frame = vec![0xff; 6];
+        frame.extend([2, 0, 0, 0, 0, 9, 0x08, 0x00]);
+        frame.extend(packet::udp((CLIENT_V4, 7000), (SERVER_V4, 7), b"hi"));
+        frame.resize(60, 0);
+        Host::here().wire("own").send(&frame);
+        let served = ours.recv_batch(|batch| batch.for_each(Datagram::reply));
+        served.unwrap();
+        assert_eq!(next_datagram!(theirs).0, b"hi");
     });
 }
 

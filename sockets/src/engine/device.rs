@@ -174,7 +174,9 @@ impl Device {
                     None => Ok(()),
                 }
             }
-            _ => self.end.outlet.deliver(frame, offload),
+            // A reply in place would take Ethernet's padding for data.
+            Ok(layout) => (self.end.outlet).deliver(&frame[..layout.frame_len()], offload),
+            Err(_) => self.end.outlet.deliver(frame, offload),
         };
         delivered.map_err(|_| Dropped::ReceiveQueueFull)
     }
