@@ -98,6 +98,8 @@ struct Region {
 /// Lends buffers of one size.
 pub(crate) struct Pool {
     size: usize,
+    /// The size of all buffers that are in use.
+    lent: usize,
     /// With the time of their return, oldest first.
     warm: VecDeque<(Buffer, Micros)>,
     /// The mappings that have a cold part, by address.
@@ -109,6 +111,7 @@ impl Pool {
     pub(crate) fn new(size: usize) -> Self {
         Self {
             size: size.next_multiple_of(MAX_PAGE_SIZE),
+            lent: 0,
             warm: VecDeque::new(),
             regions: BTreeMap::new(),
             now: 0,
@@ -116,10 +119,16 @@ impl Pool {
     }
 
     pub(crate) fn take(&mut self) -> Result<Buffer, Error> {
-        match self.warm.pop_back() {
-            Some((buffer, _)) => Ok(buffer),
-            None => self.take_cold().ok_or(Error::OutOfMemory),
-        }
+        let buffer = match self.warm.pop_back() {
+            Some((buffer, _)) => buffer,
+            None => self.take_cold().ok_or(Error::OutOfMemory)?,
+        };
+        self.lent += self.size;
+        Ok(buffer)
+    }
+
+    pub(crate) fn lent(&self) -> usize {
+        self.lent
     }
 
     fn take_cold(&mut self) -> Option<Buffer> {
@@ -140,6 +149,7 @@ impl Pool {
     }
 
     pub(crate) fn give(&mut self, buffer: Buffer) {
+        self.lent -= self.size;
         self.warm.push_back((buffer, self.now));
     }
 

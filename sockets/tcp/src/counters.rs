@@ -14,6 +14,10 @@ pub struct Counters {
     pub backlog_full: u64,
     /// Segments dropped for want of a buffer, or at the limit on connections.
     pub out_of_memory: u64,
+    /// Segments that arrived while buffers were kept small by the memory limit.
+    pub memory_pressure: u64,
+    /// Closed connections reset at the memory limit, with data undelivered.
+    pub orphans_reset: u64,
     /// Resets and other replies dropped because the link could not take them.
     pub replies_dropped: u64,
     /// ICMP errors dropped because they quoted nothing that is in flight.

@@ -302,6 +302,12 @@ impl Receiver {
         }
     }
 
+    /// Returns to the first window, and forgets the case for more. What was announced still holds.
+    pub(crate) fn squeeze(&mut self, now: Micros) {
+        self.space = self.space.min(INITIAL_WINDOW);
+        (self.tuned_at, self.read_since_tuning) = (now, 0);
+    }
+
     /// There must be something to read.
     pub(crate) fn read_with<R>(
         &mut self,

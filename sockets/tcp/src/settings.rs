@@ -15,6 +15,9 @@ pub struct Config {
     pub receive_buffer: usize,
     /// The most written data that a connection may grow to hold, from 4 KiB to 64 MiB.
     pub send_buffer: usize,
+    /// Once all queues together take this much, windows and send buffers return to their first
+    /// size, and closed connections that are slow to deliver their data are reset.
+    pub memory_limit: usize,
     /// The most connections at once, half-open and closing ones included.
     pub max_connections: usize,
 }
@@ -28,6 +31,7 @@ impl Config {
             max_packet_len: 65_000,
             receive_buffer: 4 << 20,
             send_buffer: 4 << 20,
+            memory_limit: 1 << 30,
             max_connections: 1 << 20,
         }
     }

@@ -141,6 +141,7 @@ impl Connection {
             self.resets = self.shutdown(shared, Shutdown::Both).is_err();
         }
         (self.is_orphan, self.read_shut, self.waiting_since) = (true, true, NEVER);
+        self.orphaned_at = shared.now;
         self.news = News::default();
     }
 }

@@ -171,6 +171,12 @@ impl Connection {
         {
             (self.waiting_since, self.soft_error) = (NEVER, None);
         }
+        let is_squeezed = shared.is_short_of_memory();
+        self.sender.is_squeezed = is_squeezed;
+        if is_squeezed {
+            shared.counters.memory_pressure += 1;
+            self.receiver.squeeze(now);
+        }
         if self.writer_waits && self.sender.has_ample_room() {
             (self.writer_waits, self.news.writable) = (false, true);
         }

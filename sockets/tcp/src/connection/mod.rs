@@ -44,6 +44,10 @@ impl Shared {
         }
     }
 
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        self.host.chunks.lent() >= self.config.memory_limit
+    }
+
     pub(crate) fn reply(&mut self, flow: &Flow, header: impl Into<Option<Header>>) {
         if self.replies.len() < MAX_REPLIES + self.connections {
             (self.replies).extend(header.into().map(|header| (*flow, header)));
@@ -91,6 +95,7 @@ pub(crate) struct Connection {
     read_shut: bool,
     /// The owner has closed it.
     pub(crate) is_orphan: bool,
+    pub(crate) orphaned_at: Micros,
     /// A reset is to follow whatever data can go at once.
     resets: bool,
     writer_waits: bool,
@@ -127,6 +132,7 @@ impl Connection {
             soft_error: None,
             read_shut: false,
             is_orphan: false,
+            orphaned_at: NEVER,
             resets: false,
             writer_waits: false,
             heard_at: shared.now,
@@ -178,6 +184,11 @@ impl Connection {
     /// Our next sequence number, and the peer's.
     pub(crate) fn positions(&self) -> (Seq, Seq) {
         (self.sender.next, self.receiver.next)
+    }
+
+    /// How much of what was written is not acknowledged.
+    pub(crate) fn undelivered(&self) -> usize {
+        self.sender.queued() as usize
     }
 
     pub(crate) fn set_link_mss(&mut self, config: &Config) {

@@ -36,6 +36,8 @@ pub(crate) struct Plan {
 pub(crate) struct Sender {
     queue: Queue,
     max_queue: u32,
+    /// Whether the stack was short of memory when the peer was last heard.
+    pub(crate) is_squeezed: bool,
     /// The first sequence number that is not acknowledged, where the queue starts.
     pub(crate) unacked: Seq,
     /// The first that was never sent.
@@ -71,6 +73,7 @@ impl Sender {
         Self {
             queue: Queue::default(),
             max_queue: count(max_queue),
+            is_squeezed: false,
             unacked: initial + 1,
             next: initial + 1,
             fin: None,
@@ -103,8 +106,15 @@ impl Sender {
     }
 
     fn capacity(&self) -> u32 {
-        let in_use = self.congestion.window().min(self.max_window);
+        let in_use = match self.is_squeezed {
+            true => 0,
+            false => self.congestion.window().min(self.max_window),
+        };
         in_use.saturating_mul(2).max(MIN_QUEUE).min(self.max_queue)
+    }
+
+    pub(crate) fn queued(&self) -> u32 {
+        self.queue.len()
     }
 
     pub(crate) fn room(&self) -> u32 {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{ConnectionId, Holder, State, Tcp};
 use crate::connection::{Connection, Shared};
+use crate::time::NEVER;
 use crate::{Error, Flow, Options};
 
 impl<T: Default> Tcp<T> {
@@ -162,8 +163,10 @@ impl<T: Default> Tcp<T> {
             && (self.entries.iter()).all(|(_, entry)| entry.connection.is_flushed())
     }
 
-    /// Closes every listener and connection, as the exit of a process does.
+    /// Closes every listener and connection, as the exit of a process does. From then on the
+    /// memory limit resets none, so the caller must bound its wait for them.
     pub fn close_all(&mut self) {
+        self.shed_at = NEVER;
         for id in self.listeners.ids() {
             self.close_listener(id);
         }

@@ -68,6 +68,9 @@ impl<T: Default> Tcp<T> {
         self.shared.host.buffers.trim(now);
         self.shared.host.chunks.trim(now);
         self.time_wait.expire(now);
+        if self.shared.is_short_of_memory() && now >= self.shed_at {
+            self.shed_orphans();
+        }
         while let Some(index) = self.timers.pop(now) {
             if self.entries[index].connection.deadline() <= now {
                 self.visit(index, |connection, shared| connection.on_timer(shared));

@@ -4,6 +4,7 @@ mod calls;
 mod egress;
 mod ingress;
 mod listeners;
+mod orphans;
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,7 +16,7 @@ use self::listeners::Listeners;
 use crate::connection::{Connection, Shared};
 use crate::engine::Phase;
 use crate::handshake::Secret;
-use crate::time::micros;
+use crate::time::{Micros, micros};
 use crate::time_wait::{Record, TimeWait};
 use crate::wheel::Wheel;
 use crate::{Config, Counters, Error, Flow};
@@ -124,6 +125,8 @@ pub struct Tcp<T> {
     listeners: Listeners,
     time_wait: TimeWait,
     timers: Wheel,
+    /// The earliest time for the next [`Self::shed_orphans`].
+    shed_at: Micros,
     /// Connections that may have something to send, in the order of their turns.
     dirty: VecDeque<ConnectionId>,
     unresolved: Vec<ConnectionId>,
@@ -145,6 +148,7 @@ impl<T: Default> Tcp<T> {
             listeners: Listeners::default(),
             time_wait: TimeWait::default(),
             timers: Wheel::new(),
+            shed_at: 0,
             dirty: VecDeque::new(),
             unresolved: Vec::new(),
             ready: VecDeque::new(),

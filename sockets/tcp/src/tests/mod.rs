@@ -2,6 +2,7 @@
 
 mod closing;
 mod guards;
+mod memory_limit;
 mod network;
 mod opening;
 mod peer;
