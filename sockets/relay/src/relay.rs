@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 use usnet_sockets::tokio::{TcpListener, TcpStream};
 
@@ -21,6 +21,8 @@ use crate::proxy_header::Version;
 const BUFFER: usize = 16 << 10;
 /// How long to wait when the process is out of descriptors or memory.
 const PAUSE: Duration = Duration::from_secs(1);
+/// How long a client has to take what the server sent before it failed. A reset would discard that.
+const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Relay {
     pub(crate) backend: Backend,
@@ -97,10 +99,44 @@ impl Relay {
             (server.write_all(&version.header(peer, client.local_addr()?))).await?;
         }
         let last_active = Mutex::new(Instant::now());
-        let (from_client, to_client) = client.split();
-        let (from_server, to_server) = tokio::io::split(server);
-        let upload = copy(from_client, to_server, &last_active);
-        let download = copy(from_server, to_client, &last_active);
+        let (mut from_client, mut to_client) = client.split();
+        let (from_server, mut to_server) = tokio::io::split(server);
+        let (was_reset, downloaded) = (AtomicBool::new(false), Notify::new());
+        let upload = async {
+            let error = match copy(&mut from_client, &mut to_server, &last_active).await {
+                Ok(()) => match to_server.shutdown().await {
+                    Ok(()) => return Ok(()),
+                    Err(error) => error,
+                },
+                Err(Failure::Read(error)) => return Err(error),
+                Err(Failure::Write(error)) => error,
+            };
+            // A reset is reported once, so the download will take it for an orderly end.
+            was_reset.store(error.kind() == io::ErrorKind::ConnectionReset, Relaxed);
+            // The server may have answered early, to a client that reads only once it has sent all.
+            let mut nowhere = tokio::io::sink();
+            let delivered = async {
+                downloaded.notified().await;
+                sleep(GRACE).await;
+            };
+            tokio::select! {
+                Err(error) = tokio::io::copy(&mut from_client, &mut nowhere) => Err(error),
+                () = delivered => Err(error),
+            }
+        };
+        let download = async {
+            let copied = copy(from_server, &mut to_client, &last_active).await;
+            downloaded.notify_one();
+            match copied {
+                Ok(()) if was_reset.load(Relaxed) => Ok(()),
+                Ok(()) => to_client.shutdown().await,
+                Err(Failure::Write(error)) => Err(error),
+                Err(Failure::Read(error)) => {
+                    sleep(GRACE).await;
+                    Err(error)
+                }
+            }
+        };
         tokio::select! {
             both = async { tokio::try_join!(upload, download) } => both.map(drop),
             () = self.idleness(&last_active) => Err(io::ErrorKind::TimedOut.into()),
@@ -119,17 +155,22 @@ impl Relay {
     }
 }
 
-/// Carries one direction, and passes its end on.
+enum Failure {
+    Read(io::Error),
+    Write(io::Error),
+}
+
+/// Carries one direction to its end.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     last_active: &Mutex<Instant>,
-) -> io::Result<()> {
+) -> Result<(), Failure> {
     let mut buffer = Vec::with_capacity(BUFFER);
-    while from.read_buf(&mut buffer).await? > 0 {
+    while from.read_buf(&mut buffer).await.map_err(Failure::Read)? > 0 {
         *last_active.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
-        to.write_all(&buffer).await?;
+        to.write_all(&buffer).await.map_err(Failure::Write)?;
         buffer.clear();
     }
-    to.shutdown().await
+    Ok(())
 }

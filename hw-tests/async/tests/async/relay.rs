@@ -88,6 +88,25 @@ fn failures_arrive_as_resets() {
 }
 
 #[test]
+fn an_answer_in_the_middle_of_an_upload_arrives() {
+    on_network(|network| {
+        let backend = UnixListener::bind("/run/backend").unwrap();
+        let relay = relay(network, "8080 unix:/run/backend");
+        let client = network.client.connect(SERVER);
+        let (mut server, _) = backend.accept().unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| (&client).write_all(&vec![0; 16 << 20]));
+            server.read_exact(&mut [0]).unwrap();
+            // The relay finds the answer and the end of the server together.
+            relay.pause();
+            send_pattern(server, 1, 60_000);
+            relay.resume();
+            expect_pattern(&client, 1, 60_000);
+        });
+    });
+}
+
+#[test]
 fn clients_past_the_limit_wait_for_a_place() {
     on_network(|network| {
         network.server.kernel_echo(([127, 0, 0, 1], 9000));
