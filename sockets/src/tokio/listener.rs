@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::TcpStream;
 use super::lookup::{ToSocketAddrs, first_success};
-use super::reactor::{Registration, poll};
+use super::reactor::Registration;
 use crate::forward::{debug_as_inner, listener_options};
 use crate::runtime::Mode;
 use crate::userspace;
@@ -47,7 +47,9 @@ impl TcpListener {
         &self,
         context: &mut Context<'_>,
     ) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
-        poll(context, |mode| self.accept_in(mode))
+        self.registration
+            .readers
+            .poll(context, |mode| self.accept_in(mode))
     }
 
     fn accept_in(&self, mode: Mode<'_>) -> io::Result<(TcpStream, SocketAddr)> {

@@ -23,6 +23,7 @@ mod axum;
 mod connector;
 mod listener;
 mod lookup;
+mod pollers;
 mod reactor;
 mod stream;
 pub mod tcp;

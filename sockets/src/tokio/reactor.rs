@@ -3,13 +3,14 @@
 use std::future::poll_fn;
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Poll, Wake, Waker};
 
 use ::tokio::io::{Interest, Ready};
 use ::tokio::runtime::{self, Handle};
 use ::tokio::sync::Notify;
 use ::tokio::task::{self, AbortHandle, coop};
 
+use super::pollers::Pollers;
 use crate::engine::{Direction, observers};
 use crate::error::{Error, would_block};
 use crate::runtime::Mode;
@@ -85,6 +86,8 @@ async fn rest(driver: &Driver) {
 pub(super) struct Registration {
     _reactor: Arc<Reactor>,
     waiters: OnceLock<(Arc<Waiters>, Waker)>,
+    pub(super) readers: Pollers,
+    pub(super) writers: Pollers,
 }
 
 /// The futures that wait on one socket. The engine knows them as one waker, so that a future which
@@ -103,6 +106,8 @@ impl Registration {
         Ok(Self {
             _reactor: Reactor::current(stack)?,
             waiters: OnceLock::new(),
+            readers: Pollers::default(),
+            writers: Pollers::default(),
         })
     }
 
@@ -154,18 +159,4 @@ impl Registration {
             .filter(|&(wanted, ours, _)| wanted && ready.intersects(ours))
             .fold(Ready::EMPTY, |all, (.., theirs)| all | theirs))
     }
-}
-
-/// Makes `call` once, and has the task woken if it fails with `WouldBlock`.
-pub(super) fn poll<T>(
-    context: &mut Context<'_>,
-    call: impl FnOnce(Mode<'_>) -> io::Result<T>,
-) -> Poll<io::Result<T>> {
-    let budget = ready!(coop::poll_proceed(context));
-    let result = call(Mode::Task(context.waker()));
-    if would_block(&result) {
-        return Poll::Pending;
-    }
-    budget.made_progress();
-    Poll::Ready(result)
 }

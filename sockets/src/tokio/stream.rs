@@ -7,7 +7,8 @@ use std::task::{Context, Poll};
 use ::tokio::io::{Interest, ReadBuf, Ready};
 
 use super::lookup::{ToSocketAddrs, first_success};
-use super::reactor::{Registration, poll};
+use super::pollers::Pollers;
+use super::reactor::Registration;
 use super::tcp::{self, OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 use crate::engine::Direction;
 use crate::forward::{debug_as_inner, stream_options};
@@ -32,7 +33,8 @@ impl TcpStream {
         first_success(address, |address| async move {
             let stream = Self::from_std(userspace::TcpStream::start(stack, address)?)?;
             let finish = |mode: Mode<'_>| stream.inner.finish_connect(mode);
-            std::future::poll_fn(|context| poll(context, finish)).await?;
+            let pollers = Pollers::default();
+            std::future::poll_fn(|context| pollers.poll(context, finish)).await?;
             Ok(stream)
         })
         .await
@@ -79,12 +81,18 @@ impl TcpStream {
 
     /// Polls for [`readable`](Self::readable).
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        poll(context, |mode| self.inner.ready_in(mode, Direction::Read)).map_ok(drop)
+        self.registration
+            .readers
+            .poll(context, |mode| self.inner.ready_in(mode, Direction::Read))
+            .map_ok(drop)
     }
 
     /// Polls for [`writable`](Self::writable).
     pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        poll(context, |mode| self.inner.ready_in(mode, Direction::Write)).map_ok(drop)
+        self.registration
+            .writers
+            .poll(context, |mode| self.inner.ready_in(mode, Direction::Write))
+            .map_ok(drop)
     }
 
     /// Reads, or fails with `WouldBlock`.
@@ -121,7 +129,7 @@ impl TcpStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<usize>> {
-        poll(context, |mode| {
+        self.registration.readers.poll(context, |mode| {
             let len = self.inner.peek_in(mode, buffer.initialize_unfilled())?;
             buffer.advance(len);
             Ok(len)
@@ -135,7 +143,9 @@ impl TcpStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        poll(context, |mode| self.inner.read_into(mode, buffer))
+        self.registration
+            .readers
+            .poll(context, |mode| self.inner.read_into(mode, buffer))
     }
 
     pub(super) fn poll_output(
@@ -143,7 +153,9 @@ impl TcpStream {
         context: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        poll(context, |mode| self.inner.write_in(mode, data))
+        self.registration
+            .writers
+            .poll(context, |mode| self.inner.write_in(mode, data))
     }
 
     /// As in Tokio, a connection that is over already counts as shut down.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use ::tokio::io::{Interest, ReadBuf, Ready};
 
 use super::lookup::{ToSocketAddrs, first_success, lookup_host};
-use super::reactor::{Registration, poll};
+use super::reactor::Registration;
 use crate::address::invalid;
 use crate::engine::observers::{self, Subject};
 use crate::engine::{self, Direction};
@@ -67,12 +67,18 @@ impl UdpSocket {
 
     /// Polls for [`readable`](Self::readable).
     pub fn poll_recv_ready(&self, context: &mut Context<'_>) -> Polled<()> {
-        poll(context, |mode| self.ready_in(mode, Direction::Read)).map_ok(drop)
+        self.registration
+            .readers
+            .poll(context, |mode| self.ready_in(mode, Direction::Read))
+            .map_ok(drop)
     }
 
     /// Polls for [`writable`](Self::writable).
     pub fn poll_send_ready(&self, context: &mut Context<'_>) -> Polled<()> {
-        poll(context, |mode| self.ready_in(mode, Direction::Write)).map_ok(drop)
+        self.registration
+            .writers
+            .poll(context, |mode| self.ready_in(mode, Direction::Write))
+            .map_ok(drop)
     }
 
     fn ready_in(&self, mode: Mode<'_>, direction: Direction) -> io::Result<observers::Ready> {
@@ -108,7 +114,9 @@ impl UdpSocket {
 
     /// Polls for [`send`](Self::send).
     pub fn poll_send(&self, context: &mut Context<'_>, data: &[u8]) -> Polled<usize> {
-        poll(context, |mode| self.inner.send_in(mode, data, None))
+        self.registration
+            .writers
+            .poll(context, |mode| self.inner.send_in(mode, data, None))
     }
 
     /// Polls for [`send_to`](Self::send_to).
@@ -118,7 +126,9 @@ impl UdpSocket {
         data: &[u8],
         target: SocketAddr,
     ) -> Polled<usize> {
-        poll(context, |mode| self.inner.send_in(mode, data, Some(target)))
+        self.registration
+            .writers
+            .poll(context, |mode| self.inner.send_in(mode, data, Some(target)))
     }
 
     /// Sends to the peer, or fails with `WouldBlock`.
@@ -201,7 +211,7 @@ impl UdpSocket {
         buffer: &mut ReadBuf<'_>,
         peek: bool,
     ) -> Polled<SocketAddr> {
-        poll(context, |mode| {
+        self.registration.readers.poll(context, |mode| {
             let (len, from) = (self.inner).recv_in(mode, buffer.initialize_unfilled(), peek)?;
             buffer.advance(len);
             Ok(from)

@@ -188,6 +188,28 @@ fn a_cancelled_wait_lets_go_of_its_task() {
 }
 
 #[test]
+fn polling_keeps_only_the_first_waker_and_the_last() {
+    struct Task(AtomicBool);
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    on_both_runtimes(async |network| {
+        let (ours, mut theirs) = pair(&network.client).await;
+        let tasks = [(); 20].map(|()| Arc::new(Task(AtomicBool::new(false))));
+        for task in &tasks {
+            let waker = Waker::from(task.clone());
+            let polled = ours.poll_read_ready(&mut Context::from_waker(&waker));
+            assert!(polled.is_pending());
+        }
+        assert!(tasks[1..19].iter().all(|task| Arc::strong_count(task) == 1));
+        theirs.write_all(b"x").unwrap();
+        eventually("the last waker", || tasks[19].0.load(Relaxed));
+    });
+}
+
+#[test]
 fn a_socket_that_is_always_ready_lets_other_tasks_run() {
     on_network(|network| {
         let runtime = Builder::new_current_thread().build().unwrap();
