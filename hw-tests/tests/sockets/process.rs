@@ -1,9 +1,10 @@
 //! Children, signals and the end of a process.
 
-#![expect(unsafe_code, reason = "std has no fork and no signal masks")]
+#![expect(unsafe_code, reason = "std has no fork, exit handlers or signal masks")]
 
 use std::io::{ErrorKind, Read, Write};
-use std::{fs, panic, process, thread};
+use std::sync::OnceLock;
+use std::{fs, io, panic, process, thread};
 
 use rustix::process::{Pid, WaitOptions, waitpid};
 use usnet_hw_tests::*;
@@ -109,6 +110,30 @@ fn exit_delivers_what_was_written_while_other_threads_still_wait() {
         expect_pattern(&busy, 1, 3 << 20);
         assert_eq!(busy.read(&mut [0]).unwrap(), 0);
         assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+        service.finish();
+    });
+}
+
+#[test]
+fn an_exit_handler_can_still_use_a_socket() {
+    static STREAM: OnceLock<TcpStream> = OnceLock::new();
+    extern "C" fn say_goodbye() {
+        if let Some(mut stream) = STREAM.get() {
+            stream.write_all(b"goodbye").unwrap();
+        }
+    }
+    isolated(|| {
+        let net = Network::tap().start();
+        let service = net.server.spawn(|| {
+            // Handlers run in reverse, so this one follows any that the first socket could add.
+            // SAFETY: the function takes no arguments, lives as long as the program and does not unwind.
+            unsafe { libc::atexit(say_goodbye) };
+            let listener = TcpListener::bind("0.0.0.0:7000").unwrap();
+            ready();
+            STREAM.set(listener.accept().unwrap().0).unwrap();
+        });
+        let stream = net.client.connect((SERVER_V4, 7000));
+        assert_eq!(io::read_to_string(stream).unwrap(), "goodbye");
         service.finish();
     });
 }

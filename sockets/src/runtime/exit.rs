@@ -17,13 +17,13 @@ const PAUSE: Duration = Duration::from_micros(500);
 static RUNTIMES: Mutex<Vec<Weak<Runtime>>> = Mutex::new(Vec::new());
 
 pub(super) fn drain_at_exit(runtime: &Arc<Runtime>) {
-    process::hook(at_exit);
+    process::count_forks();
     let mut runtimes = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
     runtimes.retain(|runtime| runtime.strong_count() > 0);
     runtimes.push(Arc::downgrade(runtime));
 }
 
-extern "C" fn at_exit() {
+pub(super) extern "C" fn at_exit() {
     let all = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
     let runtimes: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
     drop(all);

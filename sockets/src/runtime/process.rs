@@ -19,16 +19,22 @@ impl Generation {
     }
 }
 
-/// Has `at_exit` run when the process exits, and starts to count forks. Only the first call counts.
-pub(super) fn hook(at_exit: extern "C" fn()) {
+/// A destructor, which unlike an `atexit` handler runs after all of those, so that they can use
+/// sockets. The low number puts it after the program's other destructors too.
+#[used]
+// SAFETY: the section holds pointers to functions that take no arguments and do not unwind.
+#[unsafe(link_section = ".fini_array.00101")]
+static AT_EXIT: extern "C" fn() = super::exit::at_exit;
+
+/// Starts to count forks. Only the first call counts.
+pub(super) fn count_forks() {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
     }
-    static HOOKS: Once = Once::new();
-    // SAFETY: both functions take no arguments, live as long as the program and do not unwind.
-    // `in_child` neither locks nor allocates.
-    HOOKS.call_once(|| unsafe {
-        libc::atexit(at_exit);
+    static HOOK: Once = Once::new();
+    // SAFETY: `in_child` takes no arguments, lives as long as the program and does not unwind.
+    // It neither locks nor allocates.
+    HOOK.call_once(|| unsafe {
         libc::pthread_atfork(None, None, Some(in_child));
     });
 }
