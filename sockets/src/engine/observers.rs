@@ -36,12 +36,16 @@ impl Ready {
         self.within(other) != Self::NONE
     }
 
-    /// Fails with `WouldBlock` unless a call in `direction` would not.
-    pub(crate) fn including(self, direction: Direction) -> io::Result<Self> {
-        let wanted = match direction {
-            Direction::Read => Self::READABLE,
-            Direction::Write => Self::WRITABLE,
-        };
+    /// Whose wake-up tells of these conditions. An error wakes readers.
+    pub(crate) fn direction(self) -> Direction {
+        match self.intersects(Self::WRITABLE) {
+            true => Direction::Write,
+            false => Direction::Read,
+        }
+    }
+
+    /// Fails with `WouldBlock` unless one of the `wanted` conditions holds.
+    pub(crate) fn including(self, wanted: Self) -> io::Result<Self> {
         (self.intersects(wanted).then_some(self)).ok_or_else(|| Errno::AGAIN.into())
     }
 
@@ -96,9 +100,11 @@ impl Engine {
             ),
             Subject::Datagrams(slot, key) => {
                 let binding = key.map(|key| &self.udp.bindings[key]);
-                let has_input = binding.is_some_and(|it| it.peek().is_some() || it.error.is_some());
+                let has_error = binding.is_some_and(|it| it.error.is_some());
+                let has_input = has_error || binding.is_some_and(|it| it.peek().is_some());
                 Ready::READABLE.when(has_input || self.slots[slot].kernel_ready)
                     | Ready::WRITABLE.when(key.is_none() || self.ip.wait() == Wait::Frames)
+                    | Ready::ERROR.when(has_error)
             }
         }
     }

@@ -3,7 +3,7 @@
 mod kernel;
 mod listener;
 #[cfg(any(feature = "mio", feature = "tokio"))]
-mod nonblocking;
+pub(crate) mod nonblocking;
 mod own;
 mod stream;
 

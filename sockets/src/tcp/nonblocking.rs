@@ -88,23 +88,24 @@ impl TcpStream {
         })
     }
 
-    /// What the stream is ready for, once that includes `direction`.
-    pub(crate) fn ready_in(&self, mode: Mode<'_>, direction: Direction) -> io::Result<Ready> {
+    /// What the stream is ready for, once that includes something `wanted`.
+    pub(crate) fn ready_in(&self, mode: Mode<'_>, wanted: Ready) -> io::Result<Ready> {
+        let direction = wanted.direction();
         match &*self.0 {
             Own(own) => {
                 let interest = Interest::Connection(own.id, direction);
                 own.stack.runtime().run(mode, interest, |engine| {
-                    (engine.readiness(Subject::Connection(own.id))).including(direction)
+                    (engine.readiness(Subject::Connection(own.id))).including(wanted)
                 })
             }
             Kernel(kernel) => kernel.run(mode, direction, |_| {
-                kernel_readiness(kernel.socket.as_fd())?.including(direction)
+                kernel_readiness(kernel.socket.as_fd())?.including(wanted)
             }),
         }
     }
 }
 
-fn kernel_readiness(socket: BorrowedFd<'_>) -> io::Result<Ready> {
+pub(crate) fn kernel_readiness(socket: BorrowedFd<'_>) -> io::Result<Ready> {
     let wanted = PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP;
     let mut sockets = [PollFd::new(&socket, wanted)];
     rustix::io::retry_on_intr(|| poll(&mut sockets, Some(&Timespec::default())))?;

@@ -11,7 +11,7 @@ use ::tokio::sync::Notify;
 use ::tokio::task::{self, AbortHandle, coop};
 
 use super::pollers::Pollers;
-use crate::engine::{Direction, observers};
+use crate::engine::observers;
 use crate::error::{Error, would_block};
 use crate::runtime::Mode;
 use crate::runtime::event_loop::{Driver, Turn};
@@ -131,21 +131,23 @@ impl Registration {
         }
     }
 
-    /// Waits until `ready_in` succeeds for a direction in `interest`.
+    /// Waits until `ready_in` succeeds for a condition in `interest`.
     pub(super) async fn ready(
         &self,
         interest: Interest,
-        ready_in: impl Fn(Mode<'_>, Direction) -> io::Result<observers::Ready>,
+        ready_in: impl Fn(Mode<'_>, observers::Ready) -> io::Result<observers::Ready>,
     ) -> io::Result<Ready> {
         let (reads, writes) = (interest.is_readable(), interest.is_writable());
-        let ready = self.wait(|mode| match (reads, writes) {
-            (true, true) => match ready_in(mode, Direction::Read) {
-                unread if would_block(&unread) => ready_in(mode, Direction::Write),
+        let input = observers::Ready::READABLE.when(reads)
+            | observers::Ready::ERROR.when(interest.is_error());
+        let output = observers::Ready::WRITABLE;
+        let ready = self.wait(|mode| match (reads || interest.is_error(), writes) {
+            (true, true) => match ready_in(mode, input) {
+                unread if would_block(&unread) => ready_in(mode, output),
                 ready => ready,
             },
-            (false, true) => ready_in(mode, Direction::Write),
-            // An error makes a socket readable.
-            (_, false) => ready_in(mode, Direction::Read),
+            (false, true) => ready_in(mode, output),
+            (_, false) => ready_in(mode, input),
         });
         let ready = ready.await?;
         let conditions = [

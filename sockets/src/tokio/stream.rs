@@ -10,7 +10,7 @@ use super::lookup::{ToSocketAddrs, first_success};
 use super::pollers::Pollers;
 use super::reactor::Registration;
 use super::tcp::{self, OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
-use crate::engine::Direction;
+use crate::engine::observers;
 use crate::forward::{debug_as_inner, stream_options};
 use crate::runtime::Mode;
 use crate::stack::Stack;
@@ -65,7 +65,7 @@ impl TcpStream {
 
     /// Waits until the stream is ready for something in `interest`.
     pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let ready_in = |mode: Mode<'_>, direction| self.inner.ready_in(mode, direction);
+        let ready_in = |mode: Mode<'_>, wanted| self.inner.ready_in(mode, wanted);
         self.registration.ready(interest, ready_in).await
     }
 
@@ -83,7 +83,9 @@ impl TcpStream {
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.registration
             .readers
-            .poll(context, |mode| self.inner.ready_in(mode, Direction::Read))
+            .poll(context, |mode| {
+                self.inner.ready_in(mode, observers::Ready::READABLE)
+            })
             .map_ok(drop)
     }
 
@@ -91,7 +93,9 @@ impl TcpStream {
     pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.registration
             .writers
-            .poll(context, |mode| self.inner.ready_in(mode, Direction::Write))
+            .poll(context, |mode| {
+                self.inner.ready_in(mode, observers::Ready::WRITABLE)
+            })
             .map_ok(drop)
     }
 

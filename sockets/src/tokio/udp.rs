@@ -51,7 +51,7 @@ impl UdpSocket {
 
     /// Waits until the socket is ready for something in `interest`.
     pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let ready_in = |mode: Mode<'_>, direction| self.ready_in(mode, direction);
+        let ready_in = |mode: Mode<'_>, wanted| self.ready_in(mode, wanted);
         self.registration.ready(interest, ready_in).await
     }
 
@@ -69,7 +69,9 @@ impl UdpSocket {
     pub fn poll_recv_ready(&self, context: &mut Context<'_>) -> Polled<()> {
         self.registration
             .readers
-            .poll(context, |mode| self.ready_in(mode, Direction::Read))
+            .poll(context, |mode| {
+                self.ready_in(mode, observers::Ready::READABLE)
+            })
             .map_ok(drop)
     }
 
@@ -77,11 +79,14 @@ impl UdpSocket {
     pub fn poll_send_ready(&self, context: &mut Context<'_>) -> Polled<()> {
         self.registration
             .writers
-            .poll(context, |mode| self.ready_in(mode, Direction::Write))
+            .poll(context, |mode| {
+                self.ready_in(mode, observers::Ready::WRITABLE)
+            })
             .map_ok(drop)
     }
 
-    fn ready_in(&self, mode: Mode<'_>, direction: Direction) -> io::Result<observers::Ready> {
+    fn ready_in(&self, mode: Mode<'_>, wanted: observers::Ready) -> io::Result<observers::Ready> {
+        let (direction, error) = (wanted.direction(), observers::Ready::ERROR);
         let (stack, subject) = self.inner.subject();
         let interest = match (subject, direction) {
             (Subject::Datagrams(slot, _), Direction::Read) => {
@@ -90,7 +95,8 @@ impl UdpSocket {
             _ => engine::Interest::Room,
         };
         (stack.runtime()).run(mode, interest, |engine| {
-            engine.readiness(subject).including(direction)
+            let has_failed = wanted.intersects(error) && self.inner.has_local_error()?;
+            (engine.readiness(subject) | error.when(has_failed)).including(wanted)
         })
     }
 

@@ -121,6 +121,14 @@ impl UdpSocket {
         (&watch.stack, subject)
     }
 
+    /// Whether the kernel's socket has an error to report, which this leaves in place.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn has_local_error(&self) -> io::Result<bool> {
+        let socket = std::os::fd::AsFd::as_fd(&self.0.bound.kernel);
+        let ready = crate::tcp::nonblocking::kernel_readiness(socket)?;
+        Ok(ready.intersects(crate::engine::observers::Ready::ERROR))
+    }
+
     /// Sends one datagram, of up to 65,507 bytes over IPv4, to the first of the addresses.
     pub fn send_to<A: ToSocketAddrs>(&self, data: &[u8], address: A) -> io::Result<usize> {
         let to = address.to_socket_addrs()?.next();

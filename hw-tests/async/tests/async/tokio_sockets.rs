@@ -110,6 +110,30 @@ fn failures_have_linuxs_kinds() {
 }
 
 #[test]
+fn a_wait_for_an_error_ends_with_an_error_and_not_with_data() {
+    on_both_runtimes(async |network| {
+        for (peer, address) in [(&network.client, CLIENT_V4), (&network.server, SERVER_V4)] {
+            let (ours, mut theirs) = pair(peer).await;
+            theirs.write_all(b"x").unwrap();
+            ours.readable().await.unwrap();
+            assert!(timeout(MOMENT, ours.ready(Interest::ERROR)).await.is_err());
+            reset(theirs);
+            let ready = timeout(PATIENCE, ours.ready(Interest::ERROR)).await;
+            assert!(ready.unwrap().unwrap().is_error());
+
+            let ours = UdpSocket::bind((SERVER_V4, 0)).await.unwrap();
+            ours.connect((address, 9)).await.unwrap();
+            assert!(timeout(MOMENT, ours.ready(Interest::ERROR)).await.is_err());
+            ours.send(b"lost").await.unwrap();
+            let ready = timeout(PATIENCE, ours.ready(Interest::ERROR)).await;
+            assert!(ready.unwrap().unwrap().is_error());
+            let error = ours.take_error().unwrap().unwrap();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+        }
+    });
+}
+
+#[test]
 fn readiness_and_the_try_calls_go_together() {
     on_both_runtimes(async |network| {
         for peer in [&network.client, &network.server] {
