@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::{io, iter, option, slice, vec};
 
-use crate::resolve::resolve;
+use crate::resolve::{resolve, short_ipv4, zone_index};
 
 /// [`std::net::ToSocketAddrs`], for the same types, except that no name or answer reaches C code.
 pub trait ToSocketAddrs {
@@ -34,9 +34,16 @@ impl ToSocketAddrs for (&str, u16) {
 
     fn to_socket_addrs(&self) -> io::Result<Self::Iter> {
         let (host, port) = *self;
-        let hosts = match host.parse() {
-            Ok(literal) => vec![literal],
-            Err(_) => resolve(host)?,
+        if let Some((ip, zone)) = host.split_once('%')
+            && let Ok(ip) = ip.parse::<Ipv6Addr>()
+            && let Some(index) = zone_index(zone)
+        {
+            return Ok(vec![SocketAddr::V6(SocketAddrV6::new(ip, port, 0, index))].into_iter());
+        }
+        let literal = host.parse::<IpAddr>().ok();
+        let hosts = match literal.or_else(|| short_ipv4(host).map(IpAddr::V4)) {
+            Some(literal) => vec![literal],
+            None => resolve(host)?,
         };
         let addresses: Vec<_> = hosts.into_iter().map(|ip| (ip, port).into()).collect();
         Ok(addresses.into_iter())
@@ -134,11 +141,34 @@ mod tests {
     use super::*;
 
     #[test]
+    fn numbers_that_do_not_fit_are_no_address() {
+        for text in [
+            "",
+            "1.",
+            "+1",
+            "08",
+            "256.1",
+            "1.2.3.256",
+            "1.2.3.4.0",
+            "4294967296",
+        ] {
+            assert_eq!(short_ipv4(text), None, "{text}");
+        }
+    }
+
+    #[test]
     fn text_converts_as_in_std() {
         let texts = [
             "192.0.2.1:80",
             "[2001:db8::1]:80",
             "[fe80::1%2]:80",
+            "fe80::1%lo:80",
+            "fe80::1%2:80",
+            "0:8080",
+            "127.1:80",
+            "127.1.258:80",
+            "0x7f.010.0.1:80",
+            "2130706433:80",
             "192.0.2.1",
             "192.0.2.1:65536",
             "192.0.2.1:",

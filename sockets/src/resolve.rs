@@ -24,6 +24,37 @@ pub(crate) fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     Ok(addresses)
 }
 
+/// An IPv4 address in the older forms of inet_aton(3), such as `0`, `127.1` and `0x7f000001`.
+pub(crate) fn short_ipv4(text: &str) -> Option<Ipv4Addr> {
+    let number = |part: &str| {
+        let (digits, radix) = match part.as_bytes() {
+            [b'0', b'x' | b'X', ..] => (&part[2..], 16),
+            [b'0', ..] => (part, 8),
+            _ => (part, 10),
+        };
+        u32::from_str_radix(digits, radix)
+            .ok()
+            .filter(|_| !digits.starts_with('+'))
+    };
+    let numbers: Vec<u32> = text.split('.').map(number).collect::<Option<_>>()?;
+    let (last, leading) = numbers.split_last()?;
+    // The last number fills the bytes that the others leave.
+    let mut octets = last.to_be_bytes();
+    for (index, &part) in leading.iter().enumerate() {
+        let octet = octets[..3].get_mut(index).filter(|octet| **octet == 0)?;
+        *octet = u8::try_from(part).ok()?;
+    }
+    Some(octets.into())
+}
+
+/// The index of the interface that follows the `%` of an IPv6 address, as a number or a name.
+pub(crate) fn zone_index(zone: &str) -> Option<u32> {
+    zone.parse().ok().or_else(|| {
+        let link = usnet_tapdev::Netlink::open().ok()?.link(zone).ok()?;
+        Some(link.index)
+    })
+}
+
 /// Such a name is this host, whatever a server might say (RFC 6761, 6.3).
 fn is_localhost(name: &str) -> bool {
     let last_label = name.trim_end_matches('.').rsplit('.').next();

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::sync::Barrier;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use usnet_hw_tests::*;
@@ -151,5 +151,28 @@ fn readers_of_one_stream_share_its_bytes_and_all_see_its_end() {
             let counts = readers.map(|reader| reader.join().unwrap());
             assert_eq!(counts.iter().sum::<u64>(), 2 << 20);
         });
+    });
+}
+
+#[test]
+fn a_blocking_call_leaves_the_threads_unpark_token_alone() {
+    on_both_kinds(|net, stack| {
+        let [leading, following] =
+            [7000, 7001].map(|port| stack.udp_bind((SERVER_V4, port)).unwrap());
+        following
+            .set_read_timeout(Some(Duration::from_millis(20)))
+            .unwrap();
+        let sender = kernel_udp(&net.client, "0.0.0.0:0");
+        let parked = thread::scope(|scope| {
+            scope.spawn(|| leading.recv(&mut [0]).unwrap());
+            thread::sleep(Duration::from_millis(50));
+            thread::current().unpark();
+            following.recv(&mut [0]).unwrap_err();
+            let start = Instant::now();
+            thread::park_timeout(PATIENCE);
+            sender.send_to(b"x", (SERVER_V4, 7000)).unwrap();
+            start.elapsed()
+        });
+        assert!(parked < PATIENCE);
     });
 }

@@ -101,10 +101,7 @@ fn address_of(server: &ScopedIp) -> SocketAddr {
     let ScopedIp::V6(address, Some(zone)) = server else {
         return (IpAddr::from(server), PORT).into();
     };
-    let index = zone.parse().ok().or_else(|| {
-        let link = usnet_tapdev::Netlink::open().ok()?.link(zone).ok()?;
-        Some(link.index)
-    });
+    let index = crate::resolve::zone_index(zone);
     SocketAddrV6::new(*address, PORT, 0, index.unwrap_or(0)).into()
 }
 

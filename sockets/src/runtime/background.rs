@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -12,16 +12,22 @@ use super::{Leader, Runtime, State, TICK, process};
 impl Runtime {
     pub(crate) fn spawn_background(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
         let (runtime, (report, pinning)) = (self.clone(), mpsc::channel());
+        // A blocking `recv` would use up the calling thread's `unpark` token.
+        let reported = Arc::new(Barrier::new(2));
+        let reporting = reported.clone();
         let run = move || {
             let pinned = runtime.settings.pin_thread();
             let goes_on = pinned.is_ok();
-            if report.send(pinned).is_ok() && goes_on {
+            let is_heard = report.send(pinned).is_ok();
+            reporting.wait();
+            if is_heard && goes_on {
                 runtime.run_background();
             }
         };
         let builder = thread::Builder::new().name("usnet".into());
         let thread = process::without_signals(|| builder.spawn(run))?;
-        pinning.recv().map_err(io::Error::other)??;
+        reported.wait();
+        pinning.try_recv().map_err(io::Error::other)??;
         Ok(thread)
     }
 

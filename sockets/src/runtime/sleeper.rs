@@ -1,9 +1,8 @@
 //! The [`Waker`] of a thread in a blocking call.
 
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::poller::Poller;
@@ -20,8 +19,9 @@ thread_local! {
 /// Waking a thread that is not asleep costs no system call.
 pub(super) struct Sleeper {
     state: AtomicU8,
-    thread: Thread,
-    /// Where the thread sleeps while `POLLING`.
+    /// Where the thread sleeps while `PARKED`. `thread::park` would use up the program's own token.
+    signal: Condvar,
+    /// Where the thread sleeps while `POLLING`. Its lock also serves `signal`.
     poller: Mutex<Weak<Poller>>,
 }
 
@@ -29,7 +29,7 @@ impl Sleeper {
     fn new() -> Arc<Self> {
         Arc::new(Self {
             state: AtomicU8::new(RUNNING),
-            thread: thread::current(),
+            signal: Condvar::new(),
             poller: Mutex::default(),
         })
     }
@@ -48,16 +48,25 @@ impl Sleeper {
 
     /// Sleeps until woken, while another thread drives the stack. It may return early.
     pub(super) fn park(&self, timeout: Option<Duration>) {
-        self.sleep(PARKED, || match timeout {
-            Some(timeout) => thread::park_timeout(timeout),
-            None => thread::park(),
+        self.sleep(PARKED, || {
+            let guard = self.lock();
+            if self.state.load(Ordering::Acquire) == PARKED {
+                match timeout {
+                    Some(timeout) => drop(self.signal.wait_timeout(guard, timeout)),
+                    None => drop(self.signal.wait(guard)),
+                }
+            }
         });
     }
 
     /// Runs `wait`, which sleeps in `poller`, unless already woken.
     pub(super) fn poll(&self, poller: &Arc<Poller>, wait: impl FnOnce()) {
-        *self.poller.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(poller);
+        *self.lock() = Arc::downgrade(poller);
         self.sleep(POLLING, wait);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Weak<Poller>> {
+        self.poller.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn sleep(&self, how: u8, wait: impl FnOnce()) {
@@ -77,9 +86,13 @@ impl Sleeper {
 impl Wake for Sleeper {
     fn wake(self: Arc<Self>) {
         match self.state.swap(WOKEN, Ordering::AcqRel) {
-            PARKED => self.thread.unpark(),
+            PARKED => {
+                // Past the lock, the thread either waits already or will see the new state.
+                drop(self.lock());
+                self.signal.notify_one();
+            }
             POLLING => {
-                let poller = self.poller.lock().unwrap_or_else(PoisonError::into_inner);
+                let poller = self.lock();
                 if let Some(poller) = poller.upgrade() {
                     poller.interrupt();
                 }
