@@ -70,20 +70,17 @@ impl Connection {
     }
 }
 
-/// Restarts the daemon twice, so that each side speaks first, and returns the longest recovery.
-fn restart_under_connections(end_daemon: fn(&mut Network)) -> Duration {
+/// Restarts the daemon twice, so that each side speaks first.
+fn restart_under_connections(end_daemon: fn(&mut Network)) {
     let mut net = Network::model().args("--kernel-port tcp:22").start();
     let mut connections = Connection::of_every_kind(&net);
-    let recoveries = [0, 1].map(|first| {
+    for first in [0, 1] {
         end_daemon(&mut net);
         net.start_daemon();
-        let link = Instant::now();
         connections
             .iter_mut()
             .for_each(|connection| connection.converse(first));
-        link.elapsed()
-    });
-    recoveries[0].max(recoveries[1])
+    }
 }
 
 #[test]
@@ -97,16 +94,6 @@ fn connections_survive_sigterm_whichever_side_speaks_first() {
 fn connections_survive_sigkill_whichever_side_speaks_first() {
     isolated(|| {
         restart_under_connections(Network::kill_daemon);
-    });
-}
-
-#[test]
-#[ignore = "needs an idle machine"]
-fn connections_carry_on_within_two_seconds_of_link() {
-    isolated(|| {
-        let recovery = restart_under_connections(Network::kill_daemon);
-        eprintln!("all connections had carried on after {recovery:?}");
-        assert!(recovery < Duration::from_secs(2));
     });
 }
 

@@ -10,6 +10,7 @@ mod memif;
 mod meter;
 mod method;
 mod report;
+mod restart;
 mod ring;
 mod rows;
 mod site;

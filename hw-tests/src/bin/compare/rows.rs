@@ -6,7 +6,7 @@ use crate::memif::TESTPMD;
 use crate::meter::{Sample, Unit};
 use crate::method::Row;
 use crate::site::Site;
-use crate::{driver, idle, memif, ring, switch, tcp, web, wrk};
+use crate::{driver, idle, memif, restart, ring, switch, tcp, web, wrk};
 
 pub(crate) const ROWS: &[Row] = &[
     Row {
@@ -158,6 +158,26 @@ pub(crate) const ROWS: &[Row] = &[
         needs: &[],
         ours: |effort| bulk::<Linux>(&Site::tap_outgoing(), effort),
         peer: |effort| bulk::<Linux>(&Site::veth(), effort),
+    },
+    Row {
+        name: "two-workers",
+        work: "`requests`, with every frame handed from one worker to another",
+        peer_name: "Our own, with one worker",
+        unit: Unit::REQUESTS,
+        target: 0.5,
+        needs: &[],
+        ours: |effort| requests::<Usnet>(&Site::switch_with_workers(2), 100, effort),
+        peer: |effort| requests::<Usnet>(&Site::switch(), 100, effort),
+    },
+    Row {
+        name: "restart",
+        work: "From a new daemon's link until open connections carry on",
+        peer_name: "A limit of 2 s",
+        unit: Unit::cost("ms"),
+        target: 1.0,
+        needs: &[],
+        ours: restart::recovery,
+        peer: |_| Sample::of(2000.0),
     },
     Row {
         name: "idle-connections",

@@ -54,7 +54,12 @@ impl Site {
 
     /// Two services with addresses of their own, on one daemon.
     pub(crate) fn switch() -> Self {
-        let network = Network::tap().start();
+        Self::switch_with_workers(1)
+    }
+
+    /// The same, with the services spread over `count` workers.
+    pub(crate) fn switch_with_workers(count: usize) -> Self {
+        let network = Network::tap().args(&format!("--workers {count}")).start();
         let own = |address| {
             network
                 .server
