@@ -127,7 +127,7 @@ impl Tap {
     }
 
     /// Like [`recv`](Self::recv), filling up to 32 buffers in turn.
-    pub fn recv_vectored(&self, buffers: &mut [&mut [u8]]) -> io::Result<(usize, Offload)> {
+    fn recv_vectored(&self, buffers: &mut [&mut [u8]]) -> io::Result<(usize, Offload)> {
         let count = checked_count(buffers.len())?;
         let room: usize = buffers.iter().map(|buffer| buffer.len()).sum();
         let mut header = virtio::Header::default();

@@ -21,7 +21,7 @@ pub struct Pool {
 
 impl Pool {
     /// The memory that each packet takes.
-    pub const PAGE_LEN: usize = buffer::PAGE_LEN;
+    pub(crate) const PAGE_LEN: usize = buffer::PAGE_LEN;
 
     /// Maps `pages` pages as one region, on huge pages if there are any.
     pub fn new(space: &DmaSpace, pages: usize) -> Result<Self, Error> {

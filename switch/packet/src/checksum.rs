@@ -37,11 +37,8 @@ impl Layout {
     }
 
     /// The sum of the pseudo-header and of the transport header without its checksum field.
-    ///
-    /// For a frame in pieces: add the payload, then call [`Self::store_checksum`] or
-    /// [`Self::checksum_matches`].
     #[inline]
-    pub fn header_sum(self, head: &[u8]) -> Sum {
+    fn header_sum(self, head: &[u8]) -> Sum {
         let Some(field) = self.checksum_field() else {
             return Sum::default();
         };
@@ -53,7 +50,7 @@ impl Layout {
 
     /// Writes the checksum that `sum`, begun by [`Self::header_sum`], calls for.
     #[inline]
-    pub fn store_checksum(self, head: &mut [u8], sum: Sum) {
+    fn store_checksum(self, head: &mut [u8], sum: Sum) {
         let checksum = match sum.finish() {
             // To UDP zero means none, and an ICMP message may be zeros throughout.
             0 if self.protocol() != TCP => 0xffff,
@@ -64,7 +61,7 @@ impl Layout {
 
     /// [`Self::verify`] for a `sum` begun by [`Self::header_sum`].
     #[inline]
-    pub fn checksum_matches(self, head: &[u8], mut sum: Sum) -> bool {
+    fn checksum_matches(self, head: &[u8], mut sum: Sum) -> bool {
         let transport_is_right =
             self.checksum_field()
                 .is_none_or(|field| match BE::read_u16(&head[field..]) {
