@@ -85,11 +85,6 @@ impl Tap {
         &self.name
     }
 
-    /// Whether frames may cross unfinished.
-    pub fn has_offloads(&self) -> bool {
-        self.offloads
-    }
-
     /// Another handle to the same queue of frames.
     pub fn try_clone(&self) -> Result<Self> {
         Ok(Self {

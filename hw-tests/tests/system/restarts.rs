@@ -3,7 +3,6 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{self, IpAddr, SocketAddr};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use usnet_hw_tests::*;
 use usnet_sockets::{TcpListener, TcpStream};

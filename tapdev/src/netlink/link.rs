@@ -152,12 +152,6 @@ impl Netlink {
         self.set(index, attribute, format_args!("the MAC address"))
     }
 
-    /// Makes an interface a port of a bridge, or of none.
-    pub fn set_master(&mut self, index: u32, master: Option<u32>) -> Result<()> {
-        let attribute = LinkAttribute::Controller(master.unwrap_or(0));
-        self.set(index, attribute, format_args!("the bridge"))
-    }
-
     /// Sets how many frames may wait to leave an interface: for a TAP, to be received from it.
     pub fn set_queue_len(&mut self, index: u32, frames: u32) -> Result<()> {
         let attribute = LinkAttribute::TxQueueLen(frames);
@@ -188,11 +182,6 @@ impl Netlink {
         let data = InfoData::Veth(InfoVeth::Peer(by_name(peer)?));
         let link = self.add(name, InfoKind::Veth, Some(data), None)?;
         Ok((link, self.link(peer)?))
-    }
-
-    /// Creates a bridge.
-    pub fn add_bridge(&mut self, name: &str) -> Result<Link> {
-        self.add(name, InfoKind::Bridge, None, None)
     }
 
     /// Creates a macvtap in passthru mode, which gets every frame that arrives on `lower`.
