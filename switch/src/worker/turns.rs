@@ -1,0 +1,188 @@
+//! Whose turn it is, and when to sleep.
+//!
+//! A worker gives each port that has had frames lately a turn, round and round. A port that has
+//! been quiet for a moment is armed and left alone until it signals, so a thousand idle services
+//! cost nothing, and when every port is quiet the worker sleeps.
+
+use std::time::Duration;
+
+use mio::Events;
+use usnet_matcher::StackId;
+
+use super::inlet::Stop;
+use super::mail::Mail;
+use super::{Attention, Forwarder, Notice, Stack, WIRE, Worker};
+
+/// The most calls and batches that one turn takes from the mailbox.
+const MAIL_PER_TURN: usize = 8;
+/// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
+const SPIN: Duration = Duration::from_micros(50);
+/// How often a busy worker asks the kernel whether an armed port has signalled.
+const SIGNAL_INTERVAL: Duration = Duration::from_micros(50);
+/// When ports have only waited for room for this long, the worker naps between turns.
+const NAP: Duration = Duration::from_millis(1);
+
+/// What came of giving every active port its turn.
+pub(super) enum Turn {
+    Worked,
+    /// Nothing moved, but something may without a signal.
+    Watching,
+    /// Every port is armed.
+    Idle,
+}
+
+impl Worker {
+    /// Forwards until [`stop`](Self::stop).
+    pub(crate) fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        let (mut last_work, mut last_signals) = (Duration::ZERO, Duration::ZERO);
+        while self.running {
+            let now = self.now();
+            let turn = self.turn(now);
+            let next_expiry = self.forwarder.matcher.expire(now);
+            let wait = match turn {
+                Turn::Worked => {
+                    last_work = now;
+                    if now < last_signals + SIGNAL_INTERVAL {
+                        continue;
+                    }
+                    Some(Duration::ZERO)
+                }
+                _ if self.busy_poll => Some(Duration::ZERO),
+                Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
+                Turn::Watching if now > last_work + NAP => Some(NAP),
+                Turn::Watching => {
+                    std::thread::yield_now();
+                    Some(Duration::ZERO)
+                }
+            };
+            last_signals = now;
+            self.take_signals(&mut events, wait);
+        }
+    }
+
+    pub(super) fn turn(&mut self, now: Duration) -> Turn {
+        self.forwarder.exits.now = now;
+        let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
+        let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
+        if worked {
+            Turn::Worked
+        } else if unfinished || !self.queue.is_empty() || self.wire_attention != Attention::Armed {
+            Turn::Watching
+        } else {
+            Turn::Idle
+        }
+    }
+
+    /// Makes active the ports that have signalled, waiting up to `wait` for the first.
+    fn take_signals(&mut self, events: &mut Events, mut wait: Option<Duration>) {
+        let sleeps = wait != Some(Duration::ZERO);
+        if sleeps && !self.mailbox.arm() {
+            wait = Some(Duration::ZERO);
+        }
+        // It fails only when a signal handler has run.
+        let _ = self.poll.poll(events, wait);
+        if sleeps {
+            self.mailbox.disarm();
+        }
+        for event in events.iter() {
+            let now = self.now();
+            match (event.token(), u16::try_from(event.token().0)) {
+                (WIRE, _) if self.wire_attention == Attention::Armed => self.open_wire(),
+                (_, Ok(id)) => self.activate(StackId(id), now),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn activate(&mut self, id: StackId, now: Duration) {
+        if let Some(stack) = self.stacks.get_mut(id)
+            && stack.attention == Attention::Armed
+        {
+            stack.attention = Attention::Active(now);
+            self.queue.push(id);
+        }
+    }
+
+    /// Returns to their services the pages that the card has read, and tells whether it has more.
+    fn repay_loans(&mut self) -> bool {
+        let Forwarder { loans, exits, .. } = &mut self.forwarder;
+        if !loans.is_empty() {
+            exits.outlets.released(|tag| {
+                if let Some(Some((id, loan))) = loans.try_remove(tag)
+                    && let Some(Err(cause)) =
+                        self.stacks.get_mut(id).map(|stack| stack.inlet.repay(loan))
+                {
+                    self.notifier.tell(Notice::Failed(id, cause.to_string()));
+                }
+            });
+        }
+        !loans.is_empty()
+    }
+
+    fn read_mail(&mut self) -> bool {
+        for count in 0..MAIL_PER_TURN {
+            match self.mailbox.take() {
+                Some(Mail::Call(call)) => call(self),
+                Some(Mail::Frames(batch)) => {
+                    batch.unpack(|label, frame| self.forwarder.forward_from_worker(label, frame));
+                }
+                None => return count > 0,
+            }
+        }
+        true
+    }
+
+    fn serve_wire(&mut self, now: Duration) -> bool {
+        let Attention::Active(since) = self.wire_attention else {
+            return false;
+        };
+        let (forwarder, traffic) = (&mut self.forwarder, &mut self.wire_traffic);
+        let count =
+            (self.wire).receive(&mut |batch| *traffic += forwarder.forward_from_wire(batch));
+        if count > 0 {
+            self.wire_attention = Attention::Active(now);
+        } else if !self.busy_poll && now > since + SPIN && self.wire.arm() {
+            self.wire_attention = Attention::Armed;
+        }
+        count > 0
+    }
+
+    /// Gives each active stack a turn. Those that moved frames go to the back of the queue, so when
+    /// the wire is full, whatever room opens goes to the stack that has waited longest.
+    fn serve_stacks(&mut self, now: Duration) -> bool {
+        self.queue.retain(|&id| {
+            let Some(Stack { inlet, attention }) = self.stacks.get_mut(id) else {
+                return false;
+            };
+            let before = inlet.traffic.packets;
+            let stop = inlet.take_turn(&mut self.forwarder);
+            if let Stop::WantsPool = stop {
+                self.notifier.tell(Notice::WantsPool(id));
+            }
+            let moved = inlet.traffic.packets != before;
+            let quiet = !self.busy_poll
+                && matches!(*attention, Attention::Active(since) if now > since + SPIN);
+            let notice = match stop {
+                Stop::Unclaimed(port) => Notice::Unclaimed(id, port),
+                Stop::Failed(cause) => Notice::Failed(id, cause),
+                _ if moved => {
+                    *attention = Attention::Active(now);
+                    self.served.push(id);
+                    return false;
+                }
+                Stop::Empty if quiet && inlet.arm() => {
+                    *attention = Attention::Armed;
+                    return false;
+                }
+                Stop::Empty | Stop::Later | Stop::WantsPool => return true,
+            };
+            *attention = Attention::Paused;
+            self.notifier.tell(notice);
+            false
+        });
+        let worked = !self.served.is_empty();
+        self.queue.append(&mut self.served);
+        worked
+    }
+}
