@@ -87,9 +87,6 @@ fn a_million_flows_fit_and_leave_with_their_service() {
         cable.send(&net.frame(&packet::udp(remote(FLOWS), (SERVER_V4, 53), b"reply")));
         assert!(stack.receive().ends_with(b"reply"));
         drop(stack);
-        // They are swept out over ten seconds or more.
-        eventually("the flows to begin to go", || {
-            net.status()["flows"].as_u64() < Some((FLOWS * 9 / 10).into())
-        });
+        eventually("the flows to go", || net.status()["flows"] == 0);
     });
 }

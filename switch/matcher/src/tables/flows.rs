@@ -17,6 +17,8 @@ const SWEEP_SLOTS: u32 = 2048;
 /// About how long a sweep over the whole table takes. Look-ups check the time themselves, so this decides
 /// only how soon memory and quota come back.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
+/// The pause after a call that found much to remove, as when a service with many flows has left.
+const SWEEP_HURRIED: Duration = Duration::from_millis(1);
 
 /// Names what holds flows and counts packets: a rule, or the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -295,6 +297,7 @@ impl Flows {
     /// Removes some expired flows, and returns how long to wait before the next call, or `None`
     /// if there is nothing left to remove or to shrink.
     pub(crate) fn sweep(&mut self, now: u32) -> Option<Duration> {
+        let before = self.len();
         self.map.sweep(SWEEP_SLOTS as usize, |flow| {
             let is_live = self.ledger.live(flow, now).is_some();
             if !is_live {
@@ -302,6 +305,9 @@ impl Flows {
             }
             is_live
         });
+        if before - self.len() >= SWEEP_SLOTS as usize / 16 {
+            return Some(SWEEP_HURRIED);
+        }
         let calls = u32::try_from(self.map.slots()).unwrap_or(u32::MAX) / SWEEP_SLOTS;
         (self.len() > 0 || calls > 0).then(|| SWEEP_PERIOD / calls.max(10))
     }
