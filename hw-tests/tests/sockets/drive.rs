@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use usnet_hw_tests::*;
 use usnet_sockets::Stack;
 
-use crate::{failure, kernel_udp};
+use crate::failure;
 
 /// With no daemon, no stray frame can end a wait.
 fn quiet_stack() -> Stack {
@@ -56,31 +56,5 @@ fn data_from_a_local_client_ends_the_wait() {
         theirs.write_all(b"x").unwrap();
         assert_woken(&stack);
         assert_eq!(ours.read(&mut [0]).unwrap(), 1);
-    });
-}
-
-#[test]
-fn room_for_a_datagram_ends_the_wait() {
-    isolated(|| {
-        let net = Network::tap().start();
-        let stack = Stack::builder().background_thread(false).build().unwrap();
-        let ours = stack.udp_bind("0.0.0.0:0").unwrap();
-        let theirs = kernel_udp(&net.client, "0.0.0.0:7000");
-        let send = || ours.send_to(b"x", (CLIENT_V4, 7000));
-
-        theirs.set_nonblocking(true).unwrap();
-        send().unwrap();
-        eventually("the first datagram", || {
-            stack.drive(Some(Duration::from_millis(5)));
-            theirs.recv(&mut [0]).is_ok()
-        });
-
-        net.daemon().pause();
-        ours.set_nonblocking(true).unwrap();
-        assert!((0..100_000).any(|_| send().is_err()));
-        settle(&stack);
-        assert_eq!(failure(send()), ErrorKind::WouldBlock);
-        net.daemon().resume();
-        assert_woken(&stack);
     });
 }

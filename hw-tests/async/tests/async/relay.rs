@@ -93,16 +93,14 @@ fn an_answer_in_the_middle_of_an_upload_arrives() {
         let backend = UnixListener::bind("/run/backend").unwrap();
         let relay = relay(network, "8080 unix:/run/backend");
         let client = network.client.connect(SERVER);
-        let (mut server, _) = backend.accept().unwrap();
-        thread::scope(|scope| {
-            scope.spawn(|| (&client).write_all(&vec![0; 16 << 20]));
-            server.read_exact(&mut [0]).unwrap();
-            // The relay finds the answer and the end of the server together.
-            relay.pause();
-            send_pattern(server, 1, 60_000);
-            relay.resume();
-            expect_pattern(&client, 1, 60_000);
-        });
+        let (server, _) = backend.accept().unwrap();
+        // Once the upload has backed up, the relay finds the answer and its failed write together.
+        (client.set_write_timeout(Some(Duration::from_millis(200)))).unwrap();
+        while (&client).write(&[0; 60_000]).is_ok() {}
+        relay.pause();
+        send_pattern(server, 1, 100_000);
+        relay.resume();
+        expect_pattern(&client, 1, 100_000);
     });
 }
 
