@@ -12,7 +12,7 @@ use usnet_tapdev::Tap;
 
 use super::datagram::DatagramPort;
 use super::forwarder::{Delay, Fate, Forwarder, IN_PLACE_LEN, Sender, SourcePort};
-use super::{FRAMES_PER_TURN, Loss, Origin, Target, Traffic};
+use super::{Drops, FRAMES_PER_TURN, Loss, Origin, Target, Traffic};
 use crate::nic::Frame;
 
 /// Large frames end a turn early, so that their sender gets no more than its share.
@@ -174,6 +174,19 @@ impl Inlet {
             }
         }
         Ok(())
+    }
+
+    /// Counts as lost what a departed service still has in its ring.
+    pub(super) fn abandon(&mut self, drops: &mut Drops) {
+        let Source::Channel(channel) = &mut self.source else {
+            return;
+        };
+        for _ in 0..usnet_channel::MAX_PAGES {
+            if !matches!(channel.peek(), Ok(Some(_))) || channel.finish().is_err() {
+                break;
+            }
+            drops.lose(Loss::ServiceGone);
+        }
     }
 
     /// Gives the service back pages that the card has read.

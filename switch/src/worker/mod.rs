@@ -209,6 +209,7 @@ impl Worker {
                     break;
                 }
             }
+            inlet.abandon(&mut self.forwarder.exits.drops);
             // Closing would not do: the service may still hold the same open file.
             let _ = self
                 .poll

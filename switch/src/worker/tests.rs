@@ -199,3 +199,13 @@ fn a_full_service_holds_up_only_its_own_user_and_only_briefly() {
         );
     }
 }
+
+#[test]
+fn what_a_departed_service_could_not_send_is_counted() {
+    let mut bench = Bench::new();
+    let mut service = bench.service(1, 1);
+    service.send(REMOTE, 10);
+    bench.turn(3, Duration::ZERO);
+    bench.worker.detach(StackId(1));
+    assert_eq!((bench.sent_by(&service), bench.lost()), (3, 7));
+}
