@@ -6,11 +6,11 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SocketAddrUnix;
 use socket2::Socket;
 use usnet_channel::control::transport;
 
+use super::has_room;
 use crate::allowance::Allowance;
 
 const LISTING_INTERVAL: Duration = Duration::from_millis(500);
@@ -70,12 +70,6 @@ impl Limits {
         }
         &self.listed
     }
-}
-
-/// A Unix socket counts as writable while at most a quarter of its send buffer is in use.
-fn has_room(socket: &Socket) -> bool {
-    let mut watched = [PollFd::new(socket, PollFlags::OUT)];
-    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::SIGHUP;
 use signal_hook_mio::v1_0::Signals;
 use socket2::Socket;
@@ -316,4 +317,10 @@ impl Daemon {
             Err(error) => log::error!("the old settings stay in force: {}", Error::from(error)),
         }
     }
+}
+
+/// A Unix socket counts as writable while at most a quarter of its send buffer is in use.
+fn has_room(socket: &impl AsFd) -> bool {
+    let mut watched = [PollFd::new(socket, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }

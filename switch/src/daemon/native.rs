@@ -11,9 +11,9 @@ use usnet_channel::control::{Code, MAX_RULES, Refusal, Reply, Request, VERSION};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
-use super::Daemon;
 use super::reservation::Proof;
 use super::services::{Line, process_name};
+use super::{Daemon, has_room};
 use crate::allowance::Allowance;
 use crate::worker::Port;
 
@@ -238,12 +238,8 @@ impl Daemon {
                 && (changed || connection.behind)
             {
                 // News for a stopped client must not take the room that its next reply needs.
-                let mut room = [rustix::event::PollFd::new(
-                    connection,
-                    rustix::event::PollFlags::OUT,
-                )];
-                let has_room = rustix::event::poll(&mut room, Some(&Default::default())) == Ok(1);
-                connection.behind = !has_room || transport::send(&*connection, &news, &[]).is_err();
+                connection.behind =
+                    !has_room(connection) || transport::send(&*connection, &news, &[]).is_err();
             }
         }
     }
