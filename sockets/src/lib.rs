@@ -60,7 +60,7 @@ pub use builder::StackBuilder;
 pub use error::Error as StackError;
 pub use ipnet::IpNet;
 pub use stack::Stack;
-pub use udp::{Batch, Datagram};
+pub use udp::{Batch, Datagram, Ecn, RecvInfo, Transmit};
 #[cfg(not(feature = "host"))]
 #[doc(inline)]
 pub use userspace::*;

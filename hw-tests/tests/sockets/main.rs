@@ -14,6 +14,7 @@ mod scripts;
 mod shards;
 mod threads;
 mod udp;
+mod udp_messages;
 mod wire;
 
 use std::fmt::Debug;

@@ -27,21 +27,26 @@ pub(crate) enum Storage {
     Heap(Vec<u8>),
 }
 
+/// What a datagram's headers said.
+#[derive(Clone, Copy)]
+pub(crate) struct Envelope {
+    pub(crate) from: SocketAddr,
+    pub(crate) to: IpAddr,
+    pub(crate) traffic_class: u8,
+}
+
 pub(crate) struct Received {
     pub(crate) storage: Storage,
     pub(crate) payload: Range<usize>,
-    pub(crate) from: SocketAddr,
-    /// Unspecified if it came through the kernel.
-    pub(crate) to: IpAddr,
+    pub(crate) envelope: Envelope,
 }
 
 impl Received {
-    pub(crate) fn copied(payload: &[u8], from: SocketAddr, to: IpAddr) -> Self {
+    pub(crate) fn copied(payload: &[u8], envelope: Envelope) -> Self {
         Self {
             storage: Storage::Heap(payload.to_vec()),
             payload: 0..payload.len(),
-            from,
-            to,
+            envelope,
         }
     }
 
@@ -180,11 +185,12 @@ impl Datagrams {
     ) -> Option<Buffer> {
         let frame = pool.bytes(&page);
         let ports = wire::ports(&frame[layout.transport_offset()..]).unwrap_or_default();
-        let (from, to) = (
-            (layout.source(frame), ports.0).into(),
-            layout.destination(frame),
-        );
-        let Some(key) = self.key_for((to, ports.1).into(), from) else {
+        let envelope = Envelope {
+            from: (layout.source(frame), ports.0).into(),
+            to: layout.destination(frame),
+            traffic_class: wire::traffic_class(layout, frame),
+        };
+        let Some(key) = self.key_for((envelope.to, ports.1).into(), envelope.from) else {
             ip.refuse(layout, frame);
             return Some(page);
         };
@@ -199,15 +205,14 @@ impl Datagrams {
             || binding.queued_pages >= PAGES_PER_SOCKET
             || self.queued_pages >= PAGES_IN_ALL
         {
-            self.push(key, Received::copied(&frame[payload], from, to));
+            self.push(key, Received::copied(&frame[payload], envelope));
             return Some(page);
         }
         let storage = Storage::Page(page);
         let datagram = Received {
             storage,
             payload,
-            from,
-            to,
+            envelope,
         };
         self.push(key, datagram);
         None
@@ -216,13 +221,15 @@ impl Datagrams {
     /// Gives the stack's own socket its copy of a broadcast or multicast. Returns that socket's slot.
     pub(crate) fn loop_back(
         &mut self,
-        from: SocketAddr,
-        to: SocketAddr,
+        envelope: Envelope,
+        port: u16,
         payload: &[u8],
     ) -> Option<usize> {
         let has_room = |&key: &usize| self.bindings[key].queued_bytes < QUEUE_LIMIT;
-        let key = self.key_for(to, from).filter(has_room)?;
-        self.push(key, Received::copied(payload, from, to.ip()));
+        let key = self
+            .key_for((envelope.to, port).into(), envelope.from)
+            .filter(has_room)?;
+        self.push(key, Received::copied(payload, envelope));
         Some(self.bindings[key].slot)
     }
 
@@ -250,7 +257,7 @@ impl Datagrams {
         for (_, binding) in &mut self.bindings {
             binding.queued_pages = 0;
             for old in &mut binding.queue {
-                *old = Received::copied(old.payload(Some(pool)), old.from, old.to);
+                *old = Received::copied(old.payload(Some(pool)), old.envelope);
             }
         }
     }

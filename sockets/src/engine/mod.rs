@@ -355,6 +355,8 @@ mod tests {
             from: "192.0.2.1:7".parse().unwrap(),
             to: "224.0.0.1:7".parse().unwrap(),
             ttl: 1,
+            traffic_class: 0,
+            dont_fragment: false,
         };
         let mut send = || engine.ip.send_udp(datagram, &mut Path::default(), b"x");
         assert!((0..1000).any(|_| send().is_err()));

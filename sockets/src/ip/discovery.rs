@@ -131,6 +131,8 @@ fn icmpv6(
         destination: to.1.into(),
         protocol: protocol::ICMPV6,
         ttl: HOP_LIMIT,
+        traffic_class: 0,
+        dont_fragment: false,
     };
     let option = match kind {
         SOLICITATION => SOURCE_MAC_OPTION,

@@ -103,5 +103,7 @@ fn reply_header(layout: Layout, frame: &[u8]) -> Header {
         destination: layout.source(frame),
         protocol: layout.version().icmp(),
         ttl: DEFAULT_TTL,
+        traffic_class: 0,
+        dont_fragment: false,
     }
 }

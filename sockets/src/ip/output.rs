@@ -27,12 +27,15 @@ pub(crate) struct Path {
     until: Duration,
 }
 
-/// A UDP datagram's addresses, as they are on the wire.
+/// What a UDP datagram's headers say.
 #[derive(Clone, Copy)]
 pub(crate) struct Outgoing {
     pub(crate) from: SocketAddr,
     pub(crate) to: SocketAddr,
     pub(crate) ttl: u8,
+    pub(crate) traffic_class: u8,
+    /// Also makes the link's MTU its limit, whatever is known of the path.
+    pub(crate) dont_fragment: bool,
 }
 
 impl Outgoing {
@@ -42,6 +45,8 @@ impl Outgoing {
             destination: self.to.ip(),
             protocol: protocol::UDP,
             ttl: self.ttl,
+            traffic_class: self.traffic_class,
+            dont_fragment: self.dont_fragment,
         }
     }
 
@@ -142,15 +147,16 @@ impl Ip {
             self.counters.count(Dropped::LinkDown);
             return Ok(());
         }
+        if datagram.dont_fragment {
+            self.check_fit(datagram, payload.len())?;
+        }
         if !self.backlog.queue.is_empty() {
             return Err(Errno::AGAIN.into());
         }
         let offset = datagram.payload_offset();
         let (len, id) = (offset + payload.len(), self.next_id());
-        let Some(macs) = self.direct(datagram.to.ip(), path, len) else {
-            let udp = wire::udp_header(datagram.from, datagram.to, payload.len());
-            let frame = datagram.header().frame(id, &[&udp, payload]);
-            self.send_finished(datagram.to.ip(), frame);
+        let Some(macs) = self.direct(datagram, path, len) else {
+            self.queue_udp(datagram, payload);
             return Ok(());
         };
         let sent = self.send_with(len, Offload::unsegmented(Checksum::Pending), |frame| {
@@ -164,6 +170,47 @@ impl Ip {
         }
     }
 
+    /// Sends `payload` as datagrams of `size` bytes. Only the first can fail for lack of room: the
+    /// others then wait in the backlog, so that a caller never has to send half of them again.
+    pub(crate) fn send_udp_segments(
+        &mut self,
+        datagram: Outgoing,
+        path: &mut Path,
+        payload: &[u8],
+        size: usize,
+    ) -> io::Result<()> {
+        self.check_fit(datagram, size)?;
+        for (index, segment) in payload.chunks(size).enumerate() {
+            match self.send_udp(datagram, path, segment) {
+                Err(_) if index > 0 => self.queue_udp(datagram, segment),
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The longest IP packet that leaves in one piece.
+    fn udp_mtu(&self, datagram: Outgoing) -> usize {
+        match datagram.dont_fragment {
+            true => self.routes.mtu.into(),
+            false => self.path_mtu(datagram.to.ip()).into(),
+        }
+    }
+
+    fn check_fit(&self, datagram: Outgoing, payload_len: usize) -> Result<(), Errno> {
+        let len = datagram.payload_offset() - ETHERNET_LEN + payload_len;
+        (len <= self.udp_mtu(datagram))
+            .then_some(())
+            .ok_or(Errno::MSGSIZE)
+    }
+
+    /// Sends a datagram that may need cutting, its neighbour's address or room on the channel.
+    fn queue_udp(&mut self, datagram: Outgoing, payload: &[u8]) {
+        let udp = wire::udp_header(datagram.from, datagram.to, payload.len());
+        let frame = datagram.header().frame(self.next_id(), &[&udp, payload]);
+        self.send_frames(datagram.to.ip(), cut(frame, self.udp_mtu(datagram)));
+    }
+
     /// Sends the datagram whose payload lies in `page` from `offset` on, or gives the page back if
     /// it cannot go as it lies.
     pub(crate) fn send_udp_in_place(
@@ -174,7 +221,7 @@ impl Ip {
     ) -> Result<(), Buffer> {
         let id = self.next_id();
         if offset == datagram.payload_offset()
-            && let Some(macs) = self.direct(datagram.to.ip(), path, page.len())
+            && let Some(macs) = self.direct(datagram, path, page.len())
             && let Some(channel) = &mut self.channel
             && channel.pool().owns(&page)
         {
@@ -187,9 +234,9 @@ impl Ip {
     }
 
     /// The MAC addresses for a frame of `len` bytes, if it needs neither cutting nor waiting.
-    fn direct(&mut self, destination: IpAddr, path: &mut Path, len: usize) -> Option<(Mac, Mac)> {
-        let fits = len <= ETHERNET_LEN + usize::from(self.path_mtu(destination));
-        let to = self.resolve(destination, path).ok().filter(|_| fits)?;
+    fn direct(&mut self, datagram: Outgoing, path: &mut Path, len: usize) -> Option<(Mac, Mac)> {
+        let fits = len <= ETHERNET_LEN + self.udp_mtu(datagram);
+        let to = self.resolve(datagram.to.ip(), path).ok().filter(|_| fits)?;
         Some((self.routes.mac, to))
     }
 
@@ -200,10 +247,13 @@ impl Ip {
 
     /// The slow way out: in fragments if need be, and after the neighbour has answered.
     pub(super) fn send_finished(&mut self, destination: IpAddr, frame: Vec<u8>) {
+        self.send_frames(destination, cut(frame, self.path_mtu(destination).into()));
+    }
+
+    fn send_frames(&mut self, destination: IpAddr, frames: Vec<Vec<u8>>) {
         let Some(hop) = self.routes.reply_hop(destination) else {
             return self.counters.count(Dropped::NoRoute);
         };
-        let frames = cut(frame, self.path_mtu(destination).into());
         match self.look_up(hop) {
             Lookup::Found(mac, _) => {
                 for mut frame in frames {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet};
-use usnet_packet::{ETHERNET_LEN, Layout};
+use usnet_packet::{ETHERNET_LEN, IpVersion, Layout};
 
 pub(crate) type Mac = [u8; 6];
 
@@ -19,6 +19,8 @@ pub(crate) struct Header {
     pub(crate) destination: IpAddr,
     pub(crate) protocol: u8,
     pub(crate) ttl: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) dont_fragment: bool,
 }
 
 impl Header {
@@ -27,7 +29,7 @@ impl Header {
         ETHERNET_LEN + if self.source.is_ipv4() { 20 } else { 40 }
     }
 
-    /// Writes the IP header of `frame`, all of which the packet fills. Routers may fragment it.
+    /// Writes the IP header of `frame`, all of which the packet fills.
     pub(crate) fn write(&self, id: u16, frame: &mut [u8]) {
         let length = |from: usize| u16::try_from(frame.len() - from).unwrap_or(u16::MAX);
         let (total_len, payload_len) = (length(ETHERNET_LEN), length(self.end()));
@@ -38,7 +40,10 @@ impl Header {
             packet.set_version(4);
             packet.set_header_len(20);
             packet.set_total_len(total_len);
+            packet.set_dscp(self.traffic_class >> 2);
+            packet.set_ecn(self.traffic_class & 0b11);
             packet.set_ident(id);
+            packet.set_dont_frag(self.dont_fragment);
             packet.set_hop_limit(self.ttl);
             packet.set_next_header(self.protocol.into());
             packet.set_src_addr(source);
@@ -47,6 +52,7 @@ impl Header {
         } else {
             let mut packet = Ipv6Packet::new_unchecked(bytes);
             packet.set_version(6);
+            packet.set_traffic_class(self.traffic_class);
             packet.set_payload_len(payload_len);
             packet.set_hop_limit(self.ttl);
             packet.set_next_header(self.protocol.into());
@@ -99,6 +105,15 @@ pub(crate) fn udp_header(from: SocketAddr, to: SocketAddr, payload_len: usize) -
 pub(crate) fn ports(transport: &[u8]) -> Option<(u16, u16)> {
     let &[a, b, c, d] = transport.first_chunk()?;
     Some((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
+}
+
+/// The DSCP and ECN bits of the packet in `frame`.
+pub(crate) fn traffic_class(layout: Layout, frame: &[u8]) -> u8 {
+    let packet = &frame[ETHERNET_LEN..];
+    match layout.version() {
+        IpVersion::V4 => packet[1],
+        IpVersion::V6 => Ipv6Packet::new_unchecked(packet).traffic_class(),
+    }
 }
 
 pub(crate) fn finish_checksum(frame: &mut [u8]) {

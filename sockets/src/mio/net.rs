@@ -13,7 +13,7 @@ use super::{Interest, Registry, Token};
 use crate::forward::{debug_as_inner, forward, listener_options, stream_options, udp_options};
 use crate::runtime::Mode;
 use crate::stack::Stack;
-use crate::userspace;
+use crate::{Transmit, userspace};
 
 /// A TCP server socket.
 pub struct TcpListener {
@@ -187,7 +187,7 @@ impl UdpSocket {
     /// Room is the channel's and not the socket's, so it is watched only once it has run out.
     fn send_or_ask_for_room(&self, data: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
         let mode = self.registration.room_waker().map_or(Mode::Now, Mode::Task);
-        self.inner.send_in(mode, data, to)
+        self.inner.send_in(mode, &Transmit::new(data, to))
     }
 
     forward! { UdpSocket:

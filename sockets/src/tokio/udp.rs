@@ -14,7 +14,7 @@ use crate::engine::observers::{self, Subject};
 use crate::engine::{self, Direction};
 use crate::forward::{debug_as_inner, udp_options};
 use crate::runtime::Mode;
-use crate::userspace;
+use crate::{Transmit, userspace};
 
 type Polled<T> = Poll<io::Result<T>>;
 
@@ -104,7 +104,7 @@ impl UdpSocket {
     pub async fn send(&self, data: &[u8]) -> io::Result<usize> {
         (self
             .registration
-            .wait(|mode| self.inner.send_in(mode, data, None)))
+            .wait(|mode| self.inner.send_in(mode, &Transmit::new(data, None))))
         .await
     }
 
@@ -114,15 +114,15 @@ impl UdpSocket {
         let to = Some(to.ok_or_else(|| invalid("no addresses to send data to"))?);
         (self
             .registration
-            .wait(|mode| self.inner.send_in(mode, data, to)))
+            .wait(|mode| self.inner.send_in(mode, &Transmit::new(data, to))))
         .await
     }
 
     /// Polls for [`send`](Self::send).
     pub fn poll_send(&self, context: &mut Context<'_>, data: &[u8]) -> Polled<usize> {
-        self.registration
-            .writers
-            .poll(context, |mode| self.inner.send_in(mode, data, None))
+        self.registration.writers.poll(context, |mode| {
+            self.inner.send_in(mode, &Transmit::new(data, None))
+        })
     }
 
     /// Polls for [`send_to`](Self::send_to).
@@ -132,19 +132,20 @@ impl UdpSocket {
         data: &[u8],
         target: SocketAddr,
     ) -> Polled<usize> {
-        self.registration
-            .writers
-            .poll(context, |mode| self.inner.send_in(mode, data, Some(target)))
+        self.registration.writers.poll(context, |mode| {
+            self.inner.send_in(mode, &Transmit::new(data, Some(target)))
+        })
     }
 
     /// Sends to the peer, or fails with `WouldBlock`.
     pub fn try_send(&self, data: &[u8]) -> io::Result<usize> {
-        self.inner.send_in(Mode::Now, data, None)
+        self.inner.send_in(Mode::Now, &Transmit::new(data, None))
     }
 
     /// Sends to `target`, or fails with `WouldBlock`.
     pub fn try_send_to(&self, data: &[u8], target: SocketAddr) -> io::Result<usize> {
-        self.inner.send_in(Mode::Now, data, Some(target))
+        self.inner
+            .send_in(Mode::Now, &Transmit::new(data, Some(target)))
     }
 
     /// Waits for a datagram, and returns its length and sender. What does not fit is discarded.

@@ -1,6 +1,6 @@
 //! Datagrams lent in their pages, to be read, edited and sent back without a copy.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::PoisonError;
 use std::{fmt, io, mem, slice};
 
@@ -8,12 +8,10 @@ use rustix::io::Errno;
 use usnet_channel::Pool;
 
 use super::send::max_payload;
-use super::{Socket, UdpSocket};
-use crate::address::unspecified;
+use super::{Ecn, RecvInfo, Socket, Transmit, UdpSocket};
 use crate::counters::Dropped;
-use crate::engine::datagrams::{Received, Storage};
+use crate::engine::datagrams::{Envelope, Received, Storage};
 use crate::engine::{Direction, Engine};
-use crate::ip::Outgoing;
 use crate::ip::routes::Way;
 use crate::kernel::Source;
 use crate::runtime::Mode;
@@ -24,8 +22,8 @@ pub(super) struct Entry {
     received: Received,
     /// Its page, if the data has moved out.
     outgrown: Option<Storage>,
-    /// The sender as the user sees it.
-    peer: SocketAddr,
+    info: RecvInfo,
+    source: Source,
     reply: bool,
 }
 
@@ -103,7 +101,17 @@ impl ExactSizeIterator for Batch<'_> {}
 impl Datagram<'_> {
     /// The sender.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.entry.peer
+        self.entry.info.peer
+    }
+
+    /// The address that it was sent to.
+    pub fn local_ip(&self) -> IpAddr {
+        self.entry.info.local_ip
+    }
+
+    /// Its congestion mark.
+    pub fn ecn(&self) -> Ecn {
+        self.entry.info.ecn
     }
 
     /// The data.
@@ -126,7 +134,7 @@ impl Datagram<'_> {
     /// Cuts the data short, or extends it with zeros. Data that outgrows its page is copied, and
     /// more than UDP can carry is refused.
     pub fn set_len(&mut self, len: usize) -> io::Result<()> {
-        if len > max_payload(self.entry.peer.ip()) {
+        if len > max_payload(self.entry.info.peer.ip()) {
             return Err(Errno::MSGSIZE.into());
         }
         let received = &mut self.entry.received;
@@ -169,10 +177,16 @@ impl Loan<'_> {
         match source {
             Source::Kernel => {
                 let mut buffer = vec![0; 1 << 16];
-                let (len, from) = self.socket.recv_local(engine, &mut buffer, false)?;
+                let info = self.socket.recv_local(engine, &mut buffer, false)?;
+                let envelope = Envelope {
+                    from: info.peer,
+                    to: info.local_ip,
+                    traffic_class: info.ecn as u8,
+                };
                 self.push(
-                    Received::copied(&buffer[..len], from, unspecified(from.ip())),
-                    from,
+                    Received::copied(&buffer[..info.len], envelope),
+                    info,
+                    source,
                 );
             }
             Source::Link => {
@@ -181,8 +195,8 @@ impl Loan<'_> {
                 while self.entries.len() < BATCH_LEN
                     && let Some(received) = engine.udp.pop(key)
                 {
-                    let peer = self.socket.shown(engine, received.from);
-                    self.push(received, peer);
+                    let info = self.socket.describe(engine, &received);
+                    self.push(received, info, source);
                 }
             }
         }
@@ -193,11 +207,12 @@ impl Loan<'_> {
         }
     }
 
-    fn push(&mut self, received: Received, peer: SocketAddr) {
+    fn push(&mut self, received: Received, info: RecvInfo, source: Source) {
         self.entries.push(Entry {
             received,
             outgrown: None,
-            peer,
+            info,
+            source,
             reply: false,
         });
     }
@@ -221,9 +236,16 @@ impl Drop for Loan<'_> {
 }
 
 fn settle(socket: &Socket, engine: &mut Engine, pool: Option<&Pool>, entry: Entry) {
-    let left = match entry.reply {
-        true => reply(socket, engine, pool, entry.received),
-        false => Some(entry.received.storage),
+    let left = match (entry.reply, entry.source, socket.bound.on_link) {
+        (false, ..) => Some(entry.received.storage),
+        (true, Source::Link, Some(key)) => reply(socket, key, engine, pool, entry.received),
+        (true, ..) => {
+            let reply = Transmit::new(entry.received.payload(None), Some(entry.info.peer));
+            if socket.send_by_kernel(Mode::Now, &reply).is_err() {
+                engine.ip.counters.count(Dropped::SendQueueFull);
+            }
+            None
+        }
     };
     for storage in [left, entry.outgrown] {
         if let Some(Storage::Page(page)) = storage {
@@ -235,26 +257,15 @@ fn settle(socket: &Socket, engine: &mut Engine, pool: Option<&Pool>, entry: Entr
 /// Returns the storage, unless it has left with the reply.
 fn reply(
     socket: &Socket,
+    key: usize,
     engine: &mut Engine,
     pool: Option<&Pool>,
     mut received: Received,
 ) -> Option<Storage> {
-    let (routes, to) = (engine.ip.routes(), received.from);
-    let Some(key) = socket
-        .bound
-        .on_link
-        .filter(|_| !received.to.is_unspecified())
-    else {
-        if socket
-            .send_by_kernel(Mode::Now, received.payload(None), Some(to))
-            .is_err()
-        {
-            engine.ip.counters.count(Dropped::SendQueueFull);
-        }
-        return None;
-    };
-    let source = match routes.has_address(received.to) {
-        true => Way::Link(received.to),
+    let routes = engine.ip.routes();
+    let (to, asked) = (received.envelope.from, received.envelope.to);
+    let source = match routes.has_address(asked) {
+        true => Way::Link(asked),
         false => routes.way(to),
     };
     let Way::Link(source) = source else {
@@ -262,8 +273,8 @@ fn reply(
         return Some(received.storage);
     };
     let binding = &mut engine.udp.bindings[key];
-    let (from, ttl) = ((source, binding.local.port()).into(), binding.ttl);
-    let (datagram, path) = (Outgoing { from, to, ttl }, binding.path_to(to.ip()));
+    let datagram = socket.outgoing((source, binding.local.port()).into(), to, binding.ttl);
+    let path = binding.path_to(to.ip());
     if let Storage::Page(page) = received.storage {
         let page = (page, received.payload.start);
         received.storage = Storage::Page(engine.ip.send_udp_in_place(datagram, path, page).err()?);

@@ -1,30 +1,33 @@
 //! UDP sockets: the engine's for the link, and the kernel's for local peers.
 
 mod batch;
+mod kernel;
+mod message;
 mod multicast;
+mod options;
+mod receive;
 mod send;
 
-use std::fmt;
-use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{fmt, io};
 
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvFlags};
 use usnet_packet::protocol;
 
 pub use batch::{Batch, Datagram};
+pub use message::{Ecn, RecvInfo, Transmit};
 
 use crate::address::{ToSocketAddrs, first_success, in_family, on_wire};
 use crate::blocking::Blocking;
 use crate::control::Lease;
-use crate::engine::datagrams::{Binding, Storage};
+use crate::engine::datagrams::Binding;
 use crate::engine::{Direction, Engine};
 use crate::ip::routes::Way;
-use crate::kernel::{Bound, Source, Watch, local_address};
-use crate::runtime::{Mode, Runtime};
+use crate::kernel::{Bound, Watch, local_address};
+use crate::runtime::Runtime;
 use crate::stack::Stack;
 
 /// A UDP socket, with the methods of [`std::net::UdpSocket`].
@@ -36,6 +39,7 @@ struct Socket {
     /// Whether the peer is one that the kernel's socket is connected to.
     kernel_connected: AtomicBool,
     session: Mutex<Session>,
+    marking: options::Marking,
     /// Empty, and kept for its capacity.
     spare_batch: Mutex<Vec<batch::Entry>>,
     blocking: Blocking,
@@ -64,54 +68,14 @@ impl UdpSocket {
             bound,
             kernel_connected: false.into(),
             session: Mutex::default(),
+            marking: options::Marking::default(),
             spare_batch: Mutex::default(),
             blocking: Blocking::default(),
             watch,
         };
+        kernel::ask_for_details(&socket.bound.kernel, address.is_ipv6())?;
         socket.watch.add(&socket.bound.kernel, false)?;
         Ok(Self(Arc::new(socket)))
-    }
-
-    /// Waits for a datagram, and returns its length and sender. What does not fit is discarded.
-    pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_in(self.0.blocking.mode(Direction::Read), buffer, false)
-    }
-
-    /// Like [`recv_from`](Self::recv_from), but the datagram stays in the queue.
-    pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_in(self.0.blocking.mode(Direction::Read), buffer, true)
-    }
-
-    /// Waits for a datagram, and returns its length.
-    pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.recv_from(buffer).map(|(len, _)| len)
-    }
-
-    /// Like [`recv`](Self::recv), but the datagram stays in the queue.
-    pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.peek_from(buffer).map(|(len, _)| len)
-    }
-
-    pub(crate) fn recv_in(
-        &self,
-        mode: Mode<'_>,
-        buffer: &mut [u8],
-        peek: bool,
-    ) -> io::Result<(usize, SocketAddr)> {
-        self.0.receive(mode, |engine, source| match source {
-            Source::Kernel => self.0.recv_local(engine, buffer, peek),
-            Source::Link => {
-                let key = self.0.ready_key(engine)?;
-                let datagram = engine.udp.bindings[key].peek().ok_or(Errno::AGAIN)?;
-                let (payload, from) = (datagram.payload(engine.pool()), datagram.from);
-                let len = payload.len().min(buffer.len());
-                buffer[..len].copy_from_slice(&payload[..len]);
-                if !peek && let Some(Storage::Page(page)) = engine.udp.pop(key).map(|d| d.storage) {
-                    engine.ip.recycle(page);
-                }
-                Ok((len, self.0.shown(engine, from)))
-            }
-        })
     }
 
     #[cfg(any(feature = "mio", feature = "tokio"))]
@@ -129,18 +93,6 @@ impl UdpSocket {
         Ok(ready.intersects(crate::engine::observers::Ready::ERROR))
     }
 
-    /// Sends one datagram, of up to 65,507 bytes over IPv4, to the first of the addresses.
-    pub fn send_to<A: ToSocketAddrs>(&self, data: &[u8], address: A) -> io::Result<usize> {
-        let to = address.to_socket_addrs()?.next();
-        let to = to.ok_or_else(|| crate::address::invalid("no addresses to send data to"))?;
-        self.send_in(self.0.blocking.mode(Direction::Write), data, Some(to))
-    }
-
-    /// Sends one datagram to the peer.
-    pub fn send(&self, data: &[u8]) -> io::Result<usize> {
-        self.send_in(self.0.blocking.mode(Direction::Write), data, None)
-    }
-
     /// Sets the peer: the only sender that is heard, and where [`send`](Self::send) sends. Errors
     /// that its network reports then fail a later call.
     pub fn connect<A: ToSocketAddrs>(&self, address: A) -> io::Result<()> {
@@ -149,10 +101,7 @@ impl UdpSocket {
 
     /// The peer's address.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        match self.0.session().connected {
-            Some((_, peer)) => Ok(peer),
-            None => Ok((self.0.bound.kernel.peer_addr()?.as_socket()).ok_or(Errno::NOTCONN)?),
-        }
+        self.0.peer_addr()
     }
 
     /// This end's address.
@@ -197,31 +146,6 @@ impl UdpSocket {
         Ok(())
     }
 
-    /// Allows sending to broadcast addresses.
-    pub fn set_broadcast(&self, broadcast: bool) -> io::Result<()> {
-        self.0.bound.kernel.set_broadcast(broadcast)?;
-        self.0.with_binding(|binding| binding.broadcast = broadcast);
-        Ok(())
-    }
-
-    /// Whether it may send to broadcast addresses.
-    pub fn broadcast(&self) -> io::Result<bool> {
-        self.0.bound.kernel.broadcast()
-    }
-
-    /// Sets the time to live, or hop limit, of datagrams for one host.
-    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.0.bound.kernel.set_ttl_v4(ttl)?;
-        let ttl = u8::try_from(self.ttl()?).unwrap_or(u8::MAX);
-        self.0.with_binding(|binding| binding.ttl = ttl);
-        Ok(())
-    }
-
-    /// The time to live.
-    pub fn ttl(&self) -> io::Result<u32> {
-        self.0.bound.kernel.ttl_v4()
-    }
-
     /// Takes the error that the next call would report, if any.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         match self
@@ -244,6 +168,13 @@ impl Socket {
         self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn peer_addr(&self) -> io::Result<SocketAddr> {
+        match self.session().connected {
+            Some((_, peer)) => Ok(peer),
+            None => Ok((self.bound.kernel.peer_addr()?.as_socket()).ok_or(Errno::NOTCONN)?),
+        }
+    }
+
     /// Does nothing if the socket is the kernel's alone.
     fn with_binding<T>(&self, change: impl FnOnce(&mut Binding) -> T) -> Option<T> {
         let key = self.bound.on_link?;
@@ -257,47 +188,10 @@ impl Socket {
         )
     }
 
-    fn receive<T>(
-        &self,
-        mode: Mode<'_>,
-        attempt: impl FnMut(&mut Engine, Source) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let key = self.bound.on_link;
-        let has_more = |engine: &Engine| key.is_some_and(|key| engine.udp.bindings[key].is_ready());
-        self.watch.take(mode, has_more, attempt)
-    }
-
     /// The key of a binding that has no error to report first.
     fn ready_key(&self, engine: &mut Engine) -> io::Result<usize> {
         let key = self.bound.on_link.ok_or(Errno::AGAIN)?;
         (engine.udp.bindings[key].error.take()).map_or(Ok(key), |error| Err(error.into()))
-    }
-
-    fn recv_local(
-        &self,
-        engine: &Engine,
-        buffer: &mut [u8],
-        peek: bool,
-    ) -> io::Result<(usize, SocketAddr)> {
-        let has_peer =
-            (self.bound.on_link).is_some_and(|key| engine.udp.bindings[key].peer.is_some());
-        let is_deaf = has_peer && !self.kernel_connected.load(Relaxed);
-        let mut flags = RecvFlags::DONTWAIT;
-        flags.set(RecvFlags::PEEK, peek && !is_deaf);
-        let (buffers, control) = (
-            &mut [IoSliceMut::new(buffer)],
-            &mut RecvAncillaryBuffer::default(),
-        );
-        // The kernel's socket is never connected to a peer on the link, or the switch would give
-        // the kernel that flow. So it still takes local datagrams, which are thrown away here.
-        for _ in 0..1024 {
-            let message = rustix::net::recvmsg(&self.bound.kernel, buffers, control, flags)?;
-            if !is_deaf {
-                let from = message.address.ok_or(Errno::AFNOSUPPORT)?.try_into()?;
-                return Ok((message.bytes, from));
-            }
-        }
-        Err(Errno::AGAIN.into())
     }
 
     fn connect(&self, peer: SocketAddr) -> io::Result<()> {

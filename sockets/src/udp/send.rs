@@ -5,14 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use rustix::net::SendFlags;
 
-use super::{Socket, UdpSocket};
-use crate::address::on_wire;
-use crate::engine::{Engine, Interest};
+use super::kernel::{self, Class};
+use super::{Socket, Transmit, UdpSocket};
+use crate::address::{ToSocketAddrs, invalid, on_wire};
+use crate::engine::datagrams::Envelope;
+use crate::engine::{Direction, Engine, Interest};
 use crate::error::would_block;
 use crate::ip::Outgoing;
-use crate::ip::routes::Way;
+use crate::ip::routes::{Routes, Way};
 use crate::runtime::Mode;
 
 /// The longest payload that the length field of each version of IP allows.
@@ -25,19 +26,46 @@ pub(super) fn max_payload(to: IpAddr) -> usize {
 }
 
 impl UdpSocket {
-    /// Sends to `to`, or else to the peer.
-    pub(crate) fn send_in(
-        &self,
-        mode: Mode<'_>,
-        data: &[u8],
-        to: Option<SocketAddr>,
-    ) -> io::Result<usize> {
-        let socket = &*self.0;
+    /// Sends one datagram, of up to 65,507 bytes over IPv4, to the first of the addresses.
+    pub fn send_to<A: ToSocketAddrs>(&self, data: &[u8], address: A) -> io::Result<usize> {
+        let to = address.to_socket_addrs()?.next();
+        let to = to.ok_or_else(|| invalid("no addresses to send data to"))?;
+        self.send_msg(&Transmit::new(data, Some(to)))
+    }
+
+    /// Sends one datagram to the peer.
+    pub fn send(&self, data: &[u8]) -> io::Result<usize> {
+        self.send_msg(&Transmit::new(data, None))
+    }
+
+    /// Sends all of a transmit's datagrams or none, and returns their length together.
+    ///
+    /// ```no_run
+    /// # use std::io::IoSliceMut;
+    /// # use usnet_sockets::{Ecn, RecvInfo, Transmit};
+    /// # let socket = usnet_sockets::userspace::UdpSocket::bind("[::]:443")?;
+    /// let mut request = [RecvInfo::default()];
+    /// socket.recv_msgs(&mut [IoSliceMut::new(&mut [0; 1500])], &mut request)?;
+    ///
+    /// let mut ten_replies = Transmit::new(&[0; 12_000], Some(request[0].peer));
+    /// ten_replies.source = Some(request[0].local_ip);
+    /// ten_replies.ecn = Some(Ecn::Ect0);
+    /// ten_replies.segment_size = Some(1200);
+    /// socket.send_msg(&ten_replies)?;
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn send_msg(&self, transmit: &Transmit<'_>) -> io::Result<usize> {
+        self.send_in(self.0.blocking.mode(Direction::Write), transmit)
+    }
+
+    pub(crate) fn send_in(&self, mode: Mode<'_>, transmit: &Transmit<'_>) -> io::Result<usize> {
+        let (socket, to) = (&*self.0, transmit.destination);
+        socket.check(transmit)?;
         let by_kernel = to.is_none() && socket.kernel_connected.load(Relaxed);
         if let Some(key) = socket.bound.on_link.filter(|_| !by_kernel) {
-            let send = |engine: &mut Engine| socket.send_on_link(engine, key, data, to);
+            let send = |engine: &mut Engine| socket.send_on_link(engine, key, transmit);
             match (socket.runtime().run(mode, Interest::Room, send)?, to) {
-                (Way::Link(_), _) => return Ok(data.len()),
+                (Way::Link(_), _) => return Ok(transmit.data.len()),
                 (Way::OtherInterface, Some(to)) => {
                     socket.watch.stack.allow_other_destination(to)?
                 }
@@ -46,7 +74,7 @@ impl UdpSocket {
                 _ => return Err(Errno::NETUNREACH.into()),
             }
         }
-        socket.send_by_kernel(mode, data, to)
+        socket.send_by_kernel(mode, transmit)
     }
 }
 
@@ -72,26 +100,69 @@ impl Socket {
         }
     }
 
-    /// Sends the datagram if its way is the link.
+    /// Refuses what Linux would take, or partly ignore, but the link cannot carry. A transmit then
+    /// fares the same on either way.
+    fn check(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        let segments = (transmit.cut_size()).map_or(1, |size| transmit.data.len().div_ceil(size));
+        if segments > Transmit::MAX_SEGMENTS {
+            return Err(invalid("too many segments: send at most 64 at once"));
+        }
+        let Some(source) = transmit.chosen_source() else {
+            return Ok(());
+        };
+        let bound = self.bound.local.ip().to_canonical();
+        if !bound.is_unspecified() && bound != source {
+            return Err(Errno::ADDRNOTAVAIL.into());
+        }
+        match self.destination(transmit)?.is_ipv4() == source.is_ipv4() {
+            true => Ok(()),
+            false => Err(invalid(
+                "the source and the destination differ in their version of IP",
+            )),
+        }
+    }
+
+    /// The address for which `transmit` is meant, as it is on the wire.
+    fn destination(&self, transmit: &Transmit<'_>) -> io::Result<IpAddr> {
+        let to = transmit.destination.or_else(|| self.peer_addr().ok());
+        Ok(to.ok_or(Errno::DESTADDRREQ)?.ip().to_canonical())
+    }
+
+    /// The headers of a datagram that has nothing but the socket's options to go by.
+    pub(super) fn outgoing(&self, from: SocketAddr, to: SocketAddr, ttl: u8) -> Outgoing {
+        Outgoing {
+            from,
+            to,
+            ttl,
+            traffic_class: self.marking.traffic_class(to.ip()),
+            dont_fragment: self.marking.dont_fragment(),
+        }
+    }
+
+    /// Sends the datagrams if their way is the link.
     fn send_on_link(
         &self,
         engine: &mut Engine,
         key: usize,
-        data: &[u8],
-        to: Option<SocketAddr>,
+        transmit: &Transmit<'_>,
     ) -> io::Result<Way> {
-        let to = (to.or(engine.udp.bindings[key].peer)).ok_or(Errno::DESTADDRREQ)?;
+        let peer = engine.udp.bindings[key].peer;
+        let to = transmit.destination.or(peer).ok_or(Errno::DESTADDRREQ)?;
         let way = self.way(engine, key, to)?;
-        let Way::Link(source) = way else {
+        let Way::Link(usual_source) = way else {
             return Ok(way);
         };
-        let to = on_wire(to);
+        let (to, data) = (on_wire(to), transmit.data);
         if to.port() == 0 {
             return Err(Errno::INVAL.into());
         }
         if data.len() > max_payload(to.ip()) {
             return Err(Errno::MSGSIZE.into());
         }
+        let source = match transmit.chosen_source() {
+            Some(chosen) => check_source(engine.ip.routes(), chosen)?,
+            None => usual_source,
+        };
         self.ready_key(engine)?;
         let is_broadcast = engine.ip.routes().is_broadcast(to.ip());
         let binding = &mut engine.udp.bindings[key];
@@ -100,12 +171,18 @@ impl Socket {
             IpAddr::V4(_) => (binding.multicast_ttl_v4, binding.multicast_loop_v4),
             IpAddr::V6(_) => (1, binding.multicast_loop_v6),
         };
-        let from = SocketAddr::new(source, binding.local.port());
-        if ttl > 0 {
-            (engine.ip).send_udp(Outgoing { from, to, ttl }, binding.path_to(to.ip()), data)?;
+        let mut datagram = self.outgoing((source, binding.local.port()).into(), to, ttl);
+        if let Some(ecn) = transmit.ecn {
+            datagram.traffic_class = ecn.mark(datagram.traffic_class);
         }
-        if loops && let Some(slot) = engine.udp.loop_back(from, to, data) {
-            engine.wake_readers(slot);
+        let path = binding.path_to(to.ip());
+        match transmit.cut_size() {
+            _ if ttl == 0 => {}
+            Some(size) => engine.ip.send_udp_segments(datagram, path, data, size)?,
+            None => engine.ip.send_udp(datagram, path, data)?,
+        }
+        if loops {
+            loop_back(engine, datagram, transmit);
         }
         Ok(way)
     }
@@ -113,20 +190,57 @@ impl Socket {
     pub(super) fn send_by_kernel(
         &self,
         mode: Mode<'_>,
-        data: &[u8],
-        to: Option<SocketAddr>,
+        transmit: &Transmit<'_>,
     ) -> io::Result<usize> {
-        let mut flags = SendFlags::NOSIGNAL;
-        flags.set(SendFlags::DONTWAIT, !matches!(mode, Mode::Block(_)));
-        let sent = match to {
-            Some(to) => rustix::net::sendto(&self.bound.kernel, data, flags, &to),
-            None => rustix::net::send(&self.bound.kernel, data, flags),
-        };
-        let sent = sent.map_err(io::Error::from);
+        let may_wait = matches!(mode, Mode::Block(_));
+        let class = self.kernel_class(transmit)?;
+        let sent = kernel::send(&self.bound.kernel, transmit, class, may_wait);
         // Watching for room would cost a wake-up per datagram, and a lack of it is rare and brief.
         if let (Mode::Task(waker), true) = (mode, would_block(&sent)) {
             waker.wake_by_ref();
         }
         sent
+    }
+
+    /// The kernel takes a mark only as part of a whole traffic class.
+    fn kernel_class(&self, transmit: &Transmit<'_>) -> io::Result<Option<Class>> {
+        let Some(ecn) = transmit.ecn else {
+            return Ok(None);
+        };
+        let to = self.destination(transmit)?;
+        let class = ecn.mark(self.marking.traffic_class(to));
+        Ok(Some(match to {
+            IpAddr::V4(_) => Class::V4(class),
+            IpAddr::V6(_) => Class::V6(class.into()),
+        }))
+    }
+}
+
+/// Fails as Linux does unless `source` is an address of the link.
+fn check_source(routes: &Routes, source: IpAddr) -> Result<IpAddr, Errno> {
+    match source {
+        _ if routes.has_address(source) => Ok(source),
+        IpAddr::V4(v4) if !(v4.is_loopback() || v4.is_multicast() || v4.is_broadcast()) => {
+            Err(Errno::NETUNREACH)
+        }
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Gives the stack's own sockets their copies of a broadcast or multicast.
+fn loop_back(engine: &mut Engine, datagram: Outgoing, transmit: &Transmit<'_>) {
+    let envelope = Envelope {
+        from: datagram.from,
+        to: datagram.to.ip(),
+        traffic_class: datagram.traffic_class,
+    };
+    let mut deliver = |payload| {
+        if let Some(slot) = engine.udp.loop_back(envelope, datagram.to.port(), payload) {
+            engine.wake_readers(slot);
+        }
+    };
+    match transmit.cut_size() {
+        Some(size) => transmit.data.chunks(size).for_each(deliver),
+        None => deliver(transmit.data),
     }
 }
