@@ -14,6 +14,7 @@
 
 mod host;
 mod isolation;
+mod mapping;
 mod network;
 pub mod packet;
 mod path;
@@ -28,6 +29,7 @@ mod wire;
 
 pub use host::{Counters, Host};
 pub use isolation::{isolated, isolated_for, isolated_main};
+pub use mapping::Mapping;
 pub use network::{
     CABLE, CLIENT_MAC, CLIENT_V4, CLIENT_V6, CONTROL_SOCKET, KERNEL_INTERFACE, Network,
     NetworkBuilder, SERVER_V4, SERVER_V6,

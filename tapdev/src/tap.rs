@@ -9,7 +9,7 @@ use rustix::io::retry_on_intr;
 use usnet_packet::Offload;
 
 use crate::error::Context;
-use crate::{Error, Result, Transport, check_name, macvtap, sys, virtio};
+use crate::{Error, Netlink, Result, Transport, check_name, macvtap, sys, virtio};
 
 /// The most pieces that one frame may come in.
 const MAX_PARTS: usize = 32;
@@ -32,29 +32,74 @@ pub struct Tap {
     fd: OwnedFd,
     name: String,
     offloads: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    /// The one queue of a TAP interface.
+    Single,
+    /// One of several. Without an owner, any user could add one more.
+    Queue {
+        owner: u32,
+    },
+    Macvtap,
 }
 
 impl Tap {
     /// Creates the TAP interface `name`, which starts down, or attaches to a persistent one.
     pub fn open(name: &str, options: TapOptions) -> Result<Self> {
-        check_name(name)?;
-        let fd = rustix::fs::open("/dev/net/tun", OPEN_FLAGS, Mode::empty())
-            .doing("open /dev/net/tun, which the tun module provides")?;
-        let tap = Self::new(fd, name, options.offloads)?;
+        let tap = Self::new(open_tun(name)?, name, options.offloads, Kind::Single)?;
         if options.persistent {
             tap.set_persistent(true)?;
         }
         Ok(tap)
     }
 
-    /// Opens an interface made by [`Netlink::add_macvtap`](crate::Netlink::add_macvtap).
-    pub fn open_macvtap(name: &str, offloads: bool) -> Result<Self> {
-        Self::new(macvtap::open(name)?, name, offloads)
+    /// Like [`open`](Self::open), for an interface with several queues: `count` of them, and at
+    /// least one. The number may differ each time that a persistent one is opened. It belongs to
+    /// the calling user.
+    ///
+    /// The kernel sends each flow on the queue by which it last received it. An interface that was
+    /// made with a single queue is [`Error::NotTap`].
+    pub fn open_queues(name: &str, options: TapOptions, count: usize) -> Result<Vec<Self>> {
+        // Linux would let us join another process's queues, and take a share of its frames.
+        let mut netlink = Netlink::open()?;
+        let mut expect_open = |expected| match netlink.find_link(name)? {
+            Some(link) if link.open_queues > expected => Err(Error::Busy(link.name)),
+            _ => Ok(()),
+        };
+        expect_open(0)?;
+        let owner = rustix::process::geteuid().as_raw();
+        let open = |_| {
+            Self::new(
+                open_tun(name)?,
+                name,
+                options.offloads,
+                Kind::Queue { owner },
+            )
+        };
+        let queues = (0..count.max(1)).map(open).collect::<Result<Vec<_>>>()?;
+        expect_open(queues.len())?;
+        if options.persistent {
+            queues[0].set_persistent(true)?;
+        }
+        Ok(queues)
     }
 
-    fn new(fd: OwnedFd, name: &str, offloads: bool) -> Result<Self> {
+    /// Opens an interface made by [`Netlink::add_macvtap`].
+    pub fn open_macvtap(name: &str, offloads: bool) -> Result<Self> {
+        Self::new(macvtap::open(name)?, name, offloads, Kind::Macvtap)
+    }
+
+    fn new(fd: OwnedFd, name: &str, offloads: bool, kind: Kind) -> Result<Self> {
         let name = name.to_owned();
-        let tap = Self { fd, name, offloads };
+        let tap = Self {
+            fd,
+            name,
+            offloads,
+            kind,
+        };
         tap.attach()?;
         Ok(tap)
     }
@@ -68,12 +113,19 @@ impl Tap {
         } else {
             (0, 0)
         };
-        if let Err(error) = sys::attach(fd, name, libc::IFF_TAP | libc::IFF_NO_PI | header) {
+        let mut flags = libc::IFF_TAP | libc::IFF_NO_PI | header;
+        if let Kind::Queue { .. } = self.kind {
+            flags |= libc::IFF_MULTI_QUEUE;
+        }
+        if let Err(error) = sys::attach(fd, name, flags) {
             return match error.raw_os_error() {
                 Some(libc::EBUSY) => Err(Error::Busy(name.clone())),
                 Some(libc::EINVAL) => Err(Error::NotTap(name.clone())),
                 _ => Err(error).doing(format_args!("create interface {name}")),
             };
+        }
+        if let Kind::Queue { owner } = self.kind {
+            self.set_owner(owner)?;
         }
         sys::set_header_len(fd, virtio::HEADER_LEN)
             .and_then(|()| sys::set_offloads(fd, features))
@@ -91,6 +143,7 @@ impl Tap {
             fd: self.fd.try_clone().doing("duplicate a TAP descriptor")?,
             name: self.name.clone(),
             offloads: self.offloads,
+            kind: self.kind,
         })
     }
 
@@ -106,6 +159,11 @@ impl Tap {
         let at_once = Timespec::default();
         retry_on_intr(|| poll(&mut watched, Some(&at_once))).is_ok()
             && watched[0].revents().contains(PollFlags::OUT)
+    }
+
+    /// Keeps users other than `owner` from opening the interface, unless they have `CAP_NET_ADMIN`.
+    pub fn set_owner(&self, owner: u32) -> Result<()> {
+        sys::set_owner(self.as_fd(), owner).doing(format_args!("set the owner of {}", self.name))
     }
 
     /// Decides whether the interface outlives its last descriptor.
@@ -172,6 +230,12 @@ impl Tap {
     fn header_len(&self) -> usize {
         usize::from(self.offloads) * usize::from(virtio::HEADER_LEN)
     }
+}
+
+fn open_tun(name: &str) -> Result<OwnedFd> {
+    check_name(name)?;
+    rustix::fs::open("/dev/net/tun", OPEN_FLAGS, Mode::empty())
+        .doing("open /dev/net/tun, which the tun module provides")
 }
 
 fn checked_count(parts: usize) -> io::Result<usize> {

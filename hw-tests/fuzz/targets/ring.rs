@@ -3,19 +3,19 @@
 //! The service's side follows `docs/protocol.md`, and shares no code with the library's.
 #![no_main]
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use arbitrary::Arbitrary;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use usnet_channel::{
-    Broken, DeliverError, HEAD_LEN, Loan, MIN_PAGES, PAGE_SIZE, ServiceEnd, SwitchEnd, pair,
+    Broken, Channel, Shape, DeliverError, HEAD_LEN, Loan, MIN_PAGES, PAGE_SIZE, ServiceEnd, SwitchEnd, pair,
 };
 use usnet_fuzz::{Pick, Size};
 use usnet_packet::{Checksum, MAX_FRAME_LEN, Offload};
 
-const PAGES: u64 = MIN_PAGES as u64;
+const PAGES: u64 = 2 * MIN_PAGES as u64;
 const PAGE: u64 = PAGE_SIZE as u64;
-const POOL: u64 = PAGE + 4 * 8 * PAGES;
+const SET_LEN: u64 = PAGE + 4 * 8 * PAGES;
 const FILL: u64 = 0;
 const RECEIVE: u64 = 1;
 const TRANSMIT: u64 = 2;
@@ -83,21 +83,50 @@ enum Fate {
 }
 
 /// A channel's memory, as a service sees it.
-struct Memory(File);
+struct Memory {
+    base: *mut u8,
+    len: usize,
+    /// Where the ring set under test begins.
+    set: u64,
+    pool: u64,
+}
 
 impl Memory {
+    fn map(file: BorrowedFd<'_>, shape: Shape) -> Self {
+        let pool = shape.ring_sets as u64 * SET_LEN;
+        let len = (pool + PAGES * PAGE) as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let base = unsafe { mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) };
+        Self {
+            base: base.unwrap().cast(),
+            len,
+            set: shape.home as u64 * SET_LEN,
+            pool,
+        }
+    }
+
+    fn locate(&self, at: u64, len: usize) -> *mut u8 {
+        assert!(at as usize + len <= self.len);
+        self.base.wrapping_add(at as usize)
+    }
+
     fn read(&self, at: u64, len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        self.0.read_exact_at(&mut bytes, at).unwrap();
-        bytes
+        // SAFETY: the range is mapped, and the switch's end runs on this thread.
+        unsafe { std::slice::from_raw_parts(self.locate(at, len), len) }.into()
+    }
+
+    fn write(&self, at: u64, bytes: &[u8]) {
+        // SAFETY: as in `read`.
+        unsafe { self.locate(at, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
     fn load(&self, at: u64) -> u64 {
-        u64::from_ne_bytes(self.read(at, 8).try_into().unwrap())
+        u64::from_ne_bytes(self.read(self.set + at, 8).try_into().unwrap())
     }
 
     fn store(&self, at: u64, word: u64) {
-        self.0.write_all_at(&word.to_ne_bytes(), at).unwrap();
+        self.write(self.set + at, &word.to_ne_bytes());
     }
 
     fn append(&self, ring: u64, words: impl Iterator<Item = u64>) {
@@ -107,6 +136,13 @@ impl Memory {
             index = index.wrapping_add(1);
         }
         self.store(produced(ring), index);
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping from `map`, and nothing borrows it.
+        unsafe { munmap(self.base.cast(), self.len) }.unwrap();
     }
 }
 
@@ -130,10 +166,13 @@ struct Bench {
     delivered: u64,
 }
 
-libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
-    let (switch, handover) = pair(MIN_PAGES).unwrap();
-    let [memory, ..] = handover.descriptors;
-    let memory = Memory(memory.into());
+libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<Step>)| {
+    let (sets, steps) = input;
+    let mut shape = Shape::new(PAGES as u32, 1, 0).unwrap();
+    (shape.ring_sets, shape.home) = sets.of(&[(1, 0), (2, 0), (2, 1)]);
+    let (mut channel, descriptors) = Channel::new(shape).unwrap();
+    let memory = Memory::map(descriptors[0].as_fd(), shape);
+    let switch = channel.start().unwrap().remove(shape.home);
     let mut bench = Bench {
         memory,
         switch,
@@ -193,11 +232,8 @@ impl Bench {
                 memory.store(PAGE + u64::from(slot) % (4 * PAGES) * 8, word)
             }
             Step::Paint { page, seed } => {
-                let at = POOL + u64::from(page) * PAGE;
-                memory
-                    .0
-                    .write_all_at(&pattern(seed.into(), PAGE_SIZE), at)
-                    .unwrap();
+                let at = memory.pool + u64::from(page) * PAGE;
+                memory.write(at, &pattern(seed.into(), PAGE_SIZE));
             }
             Step::Take { count, then, from } => {
                 for _ in 0..=count {
@@ -234,7 +270,8 @@ impl Bench {
         assert_eq!(frame, sent.head(), "the header changed after its check");
         for part in sent.rest_in_file() {
             let (start, last) = (part.start as u64, part.end as u64 - 1);
-            assert!(start >= POOL && last < POOL + PAGES * PAGE && start / PAGE == last / PAGE);
+            let pool = self.memory.pool;
+            assert!(start >= pool && last < pool + PAGES * PAGE && start / PAGE == last / PAGE);
             frame.extend(self.memory.read(start, part.len()));
         }
         assert_eq!(frame.len(), sent.len());
@@ -287,7 +324,7 @@ impl Bench {
             let is_overwritten = (index + 1..self.delivered).any(|later| offered(later) == page);
             assert!(
                 is_overwritten
-                    || self.memory.read(POOL + page * PAGE + offset, len as usize) == part
+                    || self.memory.read(self.memory.pool + page * PAGE + offset, len as usize) == part
             );
         }
         Ok(())

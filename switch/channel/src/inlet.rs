@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use crate::descriptor::Descriptor;
 use crate::layout::{
-    MAX_CHAIN, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SWITCH_ASLEEP, WAKE_FOR_FRAMES,
-    WAKE_FOR_ROOM,
+    MAX_CHAIN, PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, WAKE_FOR_ROOM,
 };
 use crate::region::{Intent, Region};
-use crate::ring::{Consumer, Producer};
+use crate::ring::{Consumer, Flag, Producer};
 use crate::sent::{Chain, Sent};
 use crate::switch::{Broken, Shared};
 
@@ -19,6 +18,7 @@ use crate::switch::{Broken, Shared};
 pub struct Loan {
     pages: [u16; MAX_CHAIN],
     count: usize,
+    channel: u64,
 }
 
 /// The half of a [`SwitchEnd`](crate::SwitchEnd) that takes the service's frames.
@@ -31,17 +31,19 @@ pub struct Inlet {
     transmit: Consumer,
     completion: Producer,
     chain: Chain,
+    asleep: Flag,
     own_doorbell: OwnedFd,
 }
 
 impl Inlet {
-    pub(crate) fn new(shared: Arc<Shared>, own_doorbell: OwnedFd) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, set: usize, own_doorbell: OwnedFd) -> Self {
         let layout = shared.region.layout();
         Self {
             shared,
-            transmit: Consumer::new(layout.ring(RingName::Transmit)),
-            completion: Producer::new(layout.ring(RingName::Completion)),
+            transmit: Consumer::new(layout.ring(set, RingName::Transmit)),
+            completion: Producer::new(layout.ring(set, RingName::Completion)),
             chain: Chain::new(),
+            asleep: layout.switch_asleep(set),
             own_doorbell,
         }
     }
@@ -52,6 +54,9 @@ impl Inlet {
     pub fn peek(&mut self) -> Result<Option<Sent<'_>>, Broken> {
         let words = self.shared.region.words();
         while !self.chain.is_whole() {
+            if !self.transmit.has_seen(1) && !self.shared.is_started()? {
+                return Ok(None);
+            }
             let Some(entry) = self.transmit.pop(words)? else {
                 return Ok(None);
             };
@@ -85,11 +90,18 @@ impl Inlet {
         }
         let count = self.chain.spans().len();
         self.chain.clear();
-        Loan { pages, count }
+        Loan {
+            pages,
+            count,
+            channel: self.shared.id,
+        }
     }
 
-    /// Gives lent pages back to the service.
+    /// Gives lent pages back to the service. A loan from another channel is discarded.
     pub fn repay(&mut self, loan: Loan) -> Result<(), Broken> {
+        if loan.channel != self.shared.id {
+            return Ok(());
+        }
         let pages = loan.pages[..loan.count].iter().map(|&page| page.into());
         complete(&mut self.completion, &self.shared.region, pages)
     }
@@ -107,17 +119,21 @@ impl Inlet {
     /// Asks for the doorbell at the service's next frame. Returns false if one waits already.
     pub fn arm(&mut self) -> bool {
         let words = self.shared.region.words();
-        SWITCH_ASLEEP.raise(words, WAKE_FOR_FRAMES);
-        let idle = !self.chain.is_whole() && self.transmit.has(words, 1) == Ok(false);
+        self.asleep.raise(words, WAKE_FOR_FRAMES);
+        let idle = match self.shared.is_started() {
+            Ok(true) => !self.chain.is_whole() && self.transmit.has(words, 1) == Ok(false),
+            Ok(false) => true,
+            Err(_) => false,
+        };
         if !idle {
-            SWITCH_ASLEEP.lower(words);
+            self.asleep.lower(words);
         }
         idle
     }
 
     /// Spares the service the doorbell, because the switch looks at the ring again by itself.
     pub fn disarm(&mut self) {
-        SWITCH_ASLEEP.lower(self.shared.region.words());
+        self.asleep.lower(self.shared.region.words());
     }
 }
 

@@ -1,8 +1,9 @@
 //! The link between usnetd and one service: frames in shared memory, requests on a socket.
 //!
-//! A channel is a sealed memory file that holds a pool of 4 KiB pages and four single-producer
-//! rings. The service offers empty pages on *fill* and gets them back, written, on *receive*; it
-//! queues frames on *transmit* and gets those pages back on *completion*.
+//! A channel is a sealed memory file that holds a pool of 4 KiB pages and one or more *ring sets*,
+//! each of four single-producer rings. The service offers empty pages on *fill* and gets them back,
+//! written, on *receive*; it queues frames on *transmit* and gets those pages back on *completion*.
+//! With a ring set for each of the switch's workers, the worker that receives a frame delivers it.
 //!
 //! The two ends are not alike. A [`ServiceEnd`] trusts the switch and lends out slices of the
 //! pages. A [`SwitchEnd`] trusts nothing: it reads each descriptor and header once, into private
@@ -13,9 +14,12 @@
 pub mod control;
 mod descriptor;
 mod doorbell;
+mod file;
 mod inlet;
 mod layout;
 mod outlet;
+mod pages;
+mod receivers;
 mod region;
 mod ring;
 mod sent;
@@ -31,9 +35,9 @@ mod sync {
 
 pub use control::{Network, Route};
 pub use inlet::{Inlet, Loan};
-pub use layout::{DEFAULT_PAGES, MAX_PAGES, MIN_PAGES, PAGE_SIZE};
+pub use layout::{DEFAULT_PAGES, MAX_PAGES, MAX_RING_SETS, MIN_PAGES, PAGE_SIZE, Shape};
 pub use outlet::{DeliverError, Outlet};
 pub use region::{Buffer, Pool};
 pub use sent::{HEAD_LEN, Sent};
 pub use service::{ServiceEnd, Wait};
-pub use switch::{Broken, Handover, SwitchEnd, pair};
+pub use switch::{Broken, Channel, Handover, SwitchEnd, pair};

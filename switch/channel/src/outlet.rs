@@ -40,12 +40,12 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, set: usize) -> Self {
         let layout = shared.region.layout();
         Self {
             shared,
-            fill: Consumer::new(layout.ring(RingName::Fill)),
-            receive: Producer::new(layout.ring(RingName::Receive)),
+            fill: Consumer::new(layout.ring(set, RingName::Fill)),
+            receive: Producer::new(layout.ring(set, RingName::Receive)),
         }
     }
 
@@ -82,7 +82,9 @@ impl Outlet {
         let region = &self.shared.region;
         let (words, pages) = (region.words(), region.layout().pages);
         let needed = len.div_ceil(PAGE_SIZE);
-        if !self.fill.has(words, needed)? || !self.receive.has_room(words, needed)? {
+        let is_offered = self.fill.has_seen(needed)
+            || (self.shared.is_started()? && self.fill.has(words, needed)?);
+        if !is_offered || !self.receive.has_room(words, needed)? {
             return Err(DeliverError::Full);
         }
         let mut done = 0;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::SealFlags;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -153,7 +153,7 @@ pub struct Buffer {
     len: usize,
     /// Where the last of its pages ends.
     limit: usize,
-    pool: u32,
+    pool: u64,
 }
 
 impl Buffer {
@@ -191,12 +191,12 @@ impl Buffer {
 #[derive(Clone, Debug)]
 pub struct Pool {
     region: Arc<Region>,
-    id: u32,
+    id: u64,
 }
 
 impl Pool {
     pub(crate) fn new(region: Region) -> Self {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             region: Arc::new(region),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -237,8 +237,9 @@ impl Pool {
     /// If `buffer` is from another pool.
     #[inline]
     pub fn bytes<'a>(&'a self, buffer: &'a Buffer) -> &'a [u8] {
-        // SAFETY: the range is mapped while `self` lives. The switch, which a service trusts, leaves
-        // the pages alone, and writing to them takes `&mut Buffer`.
+        // SAFETY: the range is mapped while `self` lives. The file is sealed, so only two mappings
+        // can write it. The switch, which a service trusts, leaves these pages alone in its own,
+        // and writing to them in ours takes `&mut Buffer`.
         unsafe { std::slice::from_raw_parts(self.locate(buffer), buffer.len) }
     }
 

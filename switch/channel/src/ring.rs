@@ -66,6 +66,12 @@ impl Producer {
         self.known_free = self.known_free.saturating_sub(1);
     }
 
+    /// How many entries have ever been pushed.
+    #[inline]
+    pub(crate) fn pushed(&self) -> u64 {
+        self.next
+    }
+
     /// Shows the entries pushed so far, and tells whether there were any new ones.
     #[inline]
     pub(crate) fn publish(&mut self, words: &[AtomicU64]) -> bool {
@@ -98,10 +104,22 @@ impl Consumer {
         }
     }
 
+    /// How many entries have ever been popped.
+    #[inline]
+    pub(crate) fn popped(&self) -> u64 {
+        self.next
+    }
+
+    /// Whether `count` entries are known to wait, without another look at the shared memory.
+    #[inline]
+    pub(crate) fn has_seen(&self, count: usize) -> bool {
+        self.known_ready >= count as u64
+    }
+
     /// Whether `count` entries wait.
     #[inline]
     pub(crate) fn has(&mut self, words: &[AtomicU64], count: usize) -> Result<bool, BadIndex> {
-        if self.known_ready < count as u64 {
+        if !self.has_seen(count) {
             let produced = words[self.ring.produced].load(Acquire);
             let ready = produced.wrapping_sub(self.next);
             if ready > self.ring.size {
@@ -109,7 +127,7 @@ impl Consumer {
             }
             self.known_ready = ready;
         }
-        Ok(self.known_ready >= count as u64)
+        Ok(self.has_seen(count))
     }
 
     #[inline]

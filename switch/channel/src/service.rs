@@ -1,20 +1,22 @@
 //! A service's end of a channel.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 
-use usnet_packet::{MAX_FRAME_LEN, Offload};
+use usnet_packet::Offload;
 
 use crate::descriptor::Descriptor;
-use crate::doorbell;
 use crate::layout::{
-    Layout, PAGE_SIZE, PREFETCH_DISTANCE, RUN_PAGES, RingName, SERVICE_ASLEEP, SWITCH_ASLEEP,
-    WAKE_FOR_FRAMES, WAKE_FOR_ROOM, staggered_start,
+    Layout, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SERVICE_ASLEEP, Shape, WAKE_FOR_FRAMES,
+    WAKE_FOR_ROOM, staggered_start,
 };
+use crate::pages::Pages;
+use crate::receivers::Receivers;
 use crate::region::{Buffer, Intent, Pool, Region};
-use crate::ring::{Consumer, Producer};
+use crate::ring::{Consumer, Flag, Producer};
 use crate::switch::Handover;
+use crate::{doorbell, file};
 
 /// What a service wants to be woken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,55 +29,81 @@ pub enum Wait {
 
 /// A service's end of a channel, on which every frame is one contiguous [`Buffer`].
 ///
-/// Half of the pool receives. A quarter sends frames of up to a page, and the rest sends longer
-/// ones from runs of adjacent pages.
+/// It receives from every ring set in turn, and sends on its home set.
 ///
 /// Its descriptor signals once for each [`arm`](Self::arm). Watch it edge-triggered; there is
 /// nothing to read.
 #[derive(Debug)]
 pub struct ServiceEnd {
     pool: Pool,
-    fill: Producer,
-    receive: Consumer,
+    pages: Pages,
+    receivers: Receivers,
     transmit: Producer,
     completion: Consumer,
-    first_single: usize,
-    first_run: usize,
-    free_singles: Vec<usize>,
-    free_runs: Vec<usize>,
-    /// For each run, how many of its pages are away.
-    run_pages_out: Vec<usize>,
     pages_in_flight: usize,
+    switch_asleep: Flag,
     own_doorbell: OwnedFd,
     switch_doorbell: OwnedFd,
 }
 
-/// Runs that sending leaves free, so that a long frame can be received while sending is stuck.
-const RUNS_KEPT_FOR_RECEIVING: usize = 1;
+/// Whose descriptors of a channel's file could write it, were it left unsealed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holders {
+    /// Safe code in this process may have one.
+    Anyone,
+    /// Only the switch, which is another process and is trusted. An old one allows no more seals.
+    Switch,
+}
 
 impl ServiceEnd {
     /// Maps a channel that the switch has made, and offers it pages to receive into.
+    ///
+    /// Buffers lend out slices of the memory, so nothing else may write it. This seals the file,
+    /// and fails if it has been opened, sealed or used before.
     pub fn open(handover: Handover) -> io::Result<Self> {
-        let layout = Layout::new(handover.pages)?;
-        let [memory, own_doorbell, switch_doorbell] = handover.descriptors;
-        let (first_single, first_run) = (layout.pages / 2, layout.pages / 4 * 3);
-        let runs = (layout.pages - first_run) / RUN_PAGES;
+        Self::open_shaped(Shape::single(handover.pages), handover.descriptors.into())
+    }
+
+    /// Like [`open`](Self::open), for the descriptors from [`Channel::new`](crate::Channel::new).
+    pub fn open_shaped(shape: Shape, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        Self::open_held_by(Holders::Anyone, shape, descriptors)
+    }
+
+    pub(crate) fn open_held_by(
+        holders: Holders,
+        shape: Shape,
+        descriptors: Vec<OwnedFd>,
+    ) -> io::Result<Self> {
+        let layout = shape.layout()?;
+        let mut descriptors = descriptors.into_iter();
+        let (Some(memory), Some(own_doorbell), Some(switch_doorbell)) = (
+            descriptors.next(),
+            descriptors.next(),
+            descriptors.nth(shape.home),
+        ) else {
+            return Err(io::Error::other(
+                "the channel lacks a descriptor; raise the limit on open files",
+            ));
+        };
+        let pool = Pool::new(Region::map(memory.as_fd(), layout)?);
+        let is_ours_alone = file::seal(memory.as_fd())? || holders == Holders::Switch;
+        if !is_ours_alone || !is_unused(&pool, layout) {
+            return Err(io::Error::other(
+                "the channel's memory has been sealed or used before; \
+                 get a new channel with `control::Client::attach`",
+            ));
+        }
         let mut end = Self {
-            pool: Pool::new(Region::map(memory.as_fd(), layout)?),
-            fill: Producer::new(layout.ring(RingName::Fill)),
-            receive: Consumer::new(layout.ring(RingName::Receive)),
-            transmit: Producer::new(layout.ring(RingName::Transmit)),
-            completion: Consumer::new(layout.ring(RingName::Completion)),
-            first_single,
-            first_run,
-            free_singles: (first_single..first_run).rev().collect(),
-            free_runs: (0..runs).rev().collect(),
-            run_pages_out: vec![0; runs],
+            pages: Pages::new(layout, pool.words()),
+            pool,
+            receivers: Receivers::new(layout.sets, |set| layout.ring(set, RingName::Receive)),
+            transmit: Producer::new(layout.ring(shape.home, RingName::Transmit)),
+            completion: Consumer::new(layout.ring(shape.home, RingName::Completion)),
             pages_in_flight: 0,
+            switch_asleep: layout.switch_asleep(shape.home),
             own_doorbell,
             switch_doorbell,
         };
-        end.free(0..first_single);
         end.flush();
         Ok(end)
     }
@@ -89,7 +117,7 @@ impl ServiceEnd {
     /// Whether [`receive`](Self::receive) would find a frame.
     #[inline]
     pub fn has_frames(&mut self) -> bool {
-        self.receive.has(self.pool.words(), 1) == Ok(true)
+        self.receivers.has_entry(self.pool.words())
     }
 
     /// The next frame from the switch.
@@ -110,8 +138,12 @@ impl ServiceEnd {
     #[inline]
     fn next_descriptor(&mut self) -> Option<Descriptor> {
         let words = self.pool.words();
-        let entry = self.receive.pop(words).ok()??;
-        self.receive.look_ahead(words, PREFETCH_DISTANCE, |later| {
+        if !self.receivers.has_entry(words) {
+            return None;
+        }
+        let ring = &mut self.receivers.current.ring;
+        let entry = ring.pop(words).ok()??;
+        ring.look_ahead(words, PREFETCH_DISTANCE, |later| {
             let later = Descriptor::decode(later);
             self.pool.prefetch(later.start(), later.len, Intent::Read);
         });
@@ -155,16 +187,7 @@ impl ServiceEnd {
     /// Whether [`allocate`](Self::allocate) would succeed.
     #[inline]
     pub fn has_room(&mut self, len: usize) -> bool {
-        self.has_free(len) || (self.collect() && self.has_free(len))
-    }
-
-    #[inline]
-    fn has_free(&self, len: usize) -> bool {
-        if len <= PAGE_SIZE {
-            !self.free_singles.is_empty()
-        } else {
-            len <= MAX_FRAME_LEN && self.free_runs.len() > RUNS_KEPT_FOR_RECEIVING
-        }
+        self.pages.can_send(len) || (self.collect() && self.pages.can_send(len))
     }
 
     /// A buffer of `len` stale bytes to send from, unless the switch has yet to return enough pages.
@@ -176,23 +199,16 @@ impl ServiceEnd {
         if len > PAGE_SIZE {
             return self.take_run(len);
         }
-        let page = self.free_singles.pop()?;
-        if let Some(&later) = self.free_singles.iter().nth_back(1) {
+        let page = self.pages.take_single()?;
+        if let Some(later) = self.pages.later_single() {
             (self.pool).prefetch(staggered_start(later, len), len, Intent::Write);
         }
         Some(self.pool.take(staggered_start(page, len), len))
     }
 
     fn take_run(&mut self, len: usize) -> Option<Buffer> {
-        if len > MAX_FRAME_LEN {
-            return None;
-        }
-        let run = self.free_runs.pop()?;
-        let buffer = self
-            .pool
-            .take((self.first_run + run * RUN_PAGES) * PAGE_SIZE, len);
-        self.run_pages_out[run] = buffer.pages().len();
-        Some(buffer)
+        let first = self.pages.take_run(len)?;
+        Some(self.pool.take(first * PAGE_SIZE, len))
     }
 
     /// Queues a frame, which may be in a buffer that was received. The switch sees it after
@@ -219,32 +235,14 @@ impl ServiceEnd {
             unused.start += 1;
             start += len;
         }
-        self.free(unused);
+        self.pages.free(self.pool.words(), unused);
     }
 
     /// Gives up a buffer. Long frames are received fastest if buffers come back in their order.
     #[inline]
     pub fn recycle(&mut self, buffer: Buffer) {
         if self.pool.owns(&buffer) {
-            self.free(buffer.pages());
-        }
-    }
-
-    /// Returns each page to the part of the pool that it came from.
-    #[inline]
-    fn free(&mut self, pages: Range<usize>) {
-        for page in pages {
-            if page < self.first_single {
-                self.fill.push(self.pool.words(), page as u64);
-            } else if page < self.first_run {
-                self.free_singles.push(page);
-            } else {
-                let run = (page - self.first_run) / RUN_PAGES;
-                self.run_pages_out[run] -= 1;
-                if self.run_pages_out[run] == 0 {
-                    self.free_runs.push(run);
-                }
-            }
+            self.pages.free(self.pool.words(), buffer.pages());
         }
     }
 
@@ -255,7 +253,7 @@ impl ServiceEnd {
             && let Ok(Some(entry)) = self.completion.pop(self.pool.words())
         {
             let page = Descriptor::decode(entry).page;
-            self.free(page..page + 1);
+            self.pages.free(self.pool.words(), page..page + 1);
             self.pages_in_flight -= 1;
         }
         self.completion.release(self.pool.words());
@@ -266,7 +264,7 @@ impl ServiceEnd {
     #[inline]
     pub fn flush(&mut self) {
         let words = self.pool.words();
-        if self.transmit.publish(words) && SWITCH_ASLEEP.claim(words, WAKE_FOR_FRAMES) {
+        if self.transmit.publish(words) && self.switch_asleep.claim(words, WAKE_FOR_FRAMES) {
             doorbell::ring(&self.switch_doorbell);
         }
         // Collecting early keeps a quiet service on a few warm pages, and refills the receive side
@@ -274,8 +272,27 @@ impl ServiceEnd {
         if self.pages_in_flight >= 16 {
             self.collect();
         }
-        self.receive.release(self.pool.words());
-        self.fill.publish(self.pool.words());
+        self.refill();
+    }
+
+    /// Shows the switch the receive entries that have been read, and the pages that it may fill.
+    #[inline]
+    fn refill(&mut self) {
+        if !self.receivers.waiting.is_empty() {
+            return self.refill_every_set();
+        }
+        self.receivers.current.ring.release(self.pool.words());
+        self.pages.offer_first(self.pool.words());
+    }
+
+    fn refill_every_set(&mut self) {
+        let words = self.pool.words();
+        let Receivers { current, waiting } = &mut self.receivers;
+        for receiver in waiting.iter_mut().chain([current]) {
+            receiver.ring.release(words);
+            self.pages
+                .offer(words, receiver.set, receiver.ring.popped());
+        }
     }
 
     /// Whether the switch has taken every frame that was sent.
@@ -293,7 +310,7 @@ impl ServiceEnd {
         };
         SERVICE_ASLEEP.raise(self.pool.words(), reasons);
         let got_room = self.collect();
-        self.fill.publish(self.pool.words());
+        self.refill();
         let ready = self.has_frames() || (got_room && wait == Wait::FramesOrRoom);
         if ready {
             self.disarm();
@@ -305,6 +322,13 @@ impl ServiceEnd {
     pub fn disarm(&mut self) {
         SERVICE_ASLEEP.lower(self.pool.words());
     }
+}
+
+/// Whether every ring is as it was made. Its slots do not matter while its counts are zero.
+fn is_unused(pool: &Pool, layout: Layout) -> bool {
+    let rings = (0..layout.sets).flat_map(|set| RingName::ALL.map(|name| layout.ring(set, name)));
+    let mut counts = rings.flat_map(|ring| [ring.produced, ring.consumed]);
+    counts.all(|count| pool.words()[count].load(Ordering::Acquire) == 0)
 }
 
 impl AsFd for ServiceEnd {

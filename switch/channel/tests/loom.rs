@@ -1,6 +1,6 @@
 //! The ring and its wake-up protocol under every interleaving, with loom's atomics swapped in.
 
-#[expect(dead_code, reason = "prefetching is not modelled")]
+#[expect(dead_code, reason = "prefetching and counting are not modelled")]
 #[path = "../src/ring.rs"]
 mod ring;
 
@@ -24,7 +24,7 @@ const RING: Ring = Ring {
 const ASLEEP: Flag = Flag::at(2);
 
 fn words() -> Arc<[AtomicU64]> {
-    (0..5).map(|_| AtomicU64::new(0)).collect()
+    (0..9).map(|_| AtomicU64::new(0)).collect()
 }
 
 /// A consumer that goes to sleep with an entry unseen is always rung for.
@@ -60,6 +60,40 @@ fn no_wake_up_is_lost() {
             seen == 2 || (rang && !still_armed),
             "asleep after {seen} entries"
         );
+    });
+}
+
+/// Two workers with a ring each and one flag: a consumer that sleeps through an entry is rung for,
+/// and only once.
+#[test]
+fn one_flag_serves_several_rings() {
+    const RINGS: [Ring; 2] = [
+        RING,
+        Ring {
+            produced: 5,
+            consumed: 6,
+            slots: 7,
+            size: 2,
+        },
+    ];
+    loom::model(|| {
+        let words = words();
+        let workers = RINGS.map(|ring| {
+            let shared = Arc::clone(&words);
+            thread::spawn(move || {
+                let mut producer = Producer::new(ring);
+                producer.push(&shared, 1);
+                producer.publish(&shared) && ASLEEP.claim(&shared, 1)
+            })
+        });
+        ASLEEP.raise(&words, 1);
+        let seen = RINGS.map(|ring| Consumer::new(ring).has(&words, 1).unwrap());
+        let rings: u8 = workers
+            .map(|worker| u8::from(worker.join().unwrap()))
+            .iter()
+            .sum();
+        assert!(rings <= 1);
+        assert!(seen == [true; 2] || rings == 1, "asleep after {seen:?}");
     });
 }
 

@@ -68,7 +68,9 @@ impl Daemon {
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
         let (takeover, plan, nic) = open_nic(&settings, given)?;
-        let (mut kernel, kernel_tap) = Kernel::set_up(plan, nic.mac)?;
+        let (mut kernel, queues) = Kernel::set_up(plan, nic.mac, 1)?;
+        let reader = queues.into_iter().find(|queue| queue.is_reader);
+        let kernel_tap = reader.expect("the first queue is read").tap;
         kernel.set_carrier(nic.control.status().link_mbps.is_some());
         kernel.poll(Instant::now());
 

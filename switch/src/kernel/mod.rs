@@ -5,6 +5,7 @@
 
 mod backoff;
 mod plan;
+mod queues;
 pub(crate) mod record;
 mod takeover;
 mod view;
@@ -16,10 +17,12 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use usnet_channel::Network;
-use usnet_tapdev::{Link, Mac, Netlink, Tap, TapOptions, Watcher};
+use usnet_tapdev::{Link, Mac, Netlink, Watcher};
 
 use self::backoff::Backoff;
 pub(crate) use self::plan::Plan;
+pub(crate) use self::queues::Queue;
+use self::queues::Queues;
 use self::record::Snapshot;
 pub(crate) use self::takeover::Takeover;
 use self::view::View;
@@ -31,11 +34,6 @@ const MIN_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// When nothing has been announced.
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
-
-const TAP_OPTIONS: TapOptions = TapOptions {
-    persistent: true,
-    offloads: true,
-};
 
 /// The host's network configuration could not be read or changed.
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +70,7 @@ enum Exit {
 pub(crate) struct Kernel {
     plan: Plan,
     mac: Mac,
-    tap: Tap,
+    queues: Queues,
     netlink: Netlink,
     watcher: Watcher,
     carrier: bool,
@@ -88,7 +86,12 @@ pub(crate) struct Kernel {
 impl Kernel {
     /// Creates the interface, or adopts an earlier daemon's, and configures it with its carrier off.
     /// Until [`commit`](Self::commit), dropping the result undoes all of that.
-    pub(crate) fn set_up(plan: Plan, mac: Mac) -> Result<(Self, Tap), Error> {
+    /// The queues are one for each of `workers`.
+    pub(crate) fn set_up(
+        plan: Plan,
+        mac: Mac,
+        workers: usize,
+    ) -> Result<(Self, Vec<Queue>), Error> {
         let (mut netlink, watcher) = (Netlink::open()?, Watcher::open()?);
         let exit = match netlink.find_link(&plan.interface)? {
             Some(link) => Exit::Restore(Snapshot::take(&mut netlink, &link)?),
@@ -96,7 +99,7 @@ impl Kernel {
         };
         let now = Instant::now();
         let mut kernel = Self {
-            tap: Tap::open(&plan.interface, TAP_OPTIONS)?,
+            queues: Queues::open(&plan.interface, workers)?,
             plan,
             mac,
             netlink,
@@ -118,13 +121,13 @@ impl Kernel {
             fix.apply(&mut kernel.netlink, view.link.index)?;
         }
         kernel.look(now)?;
-        let tap = kernel.tap.try_clone()?;
-        Ok((kernel, tap))
+        let queues = kernel.queues.for_workers(workers)?;
+        Ok((kernel, queues))
     }
 
     /// Sets what is set only once on a new interface.
     fn prepare(&mut self) -> Result<Link, Error> {
-        self.tap.set_carrier(self.carrier)?;
+        self.queues.first().set_carrier(self.carrier)?;
         let index = self.netlink.link(&self.plan.interface)?.index;
         self.netlink.set_alias(index, &alias(&self.plan.nic))?;
         self.netlink.set_mtu(index, self.plan.mtu)?;
@@ -144,7 +147,7 @@ impl Kernel {
     pub(crate) fn set_carrier(&mut self, up: bool) {
         if std::mem::replace(&mut self.carrier, up) != up {
             self.next_look = self.last_look;
-            if let Err(error) = self.tap.set_carrier(up) {
+            if let Err(error) = self.queues.first().set_carrier(up) {
                 log::warn!("{error}");
             }
         }
@@ -225,8 +228,7 @@ impl Kernel {
             Some(link) => link,
             None => {
                 log::warn!("{} is gone; creating it again", self.plan.interface);
-                self.tap.attach()?;
-                self.tap.set_persistent(true)?;
+                self.queues.recreate()?;
                 self.prepare()?
             }
         };
@@ -295,9 +297,9 @@ pub(crate) fn remove_interface(nic: &Nic) -> Result<bool, Error> {
     else {
         return Ok(false);
     };
-    match Tap::open(&link.name, TAP_OPTIONS) {
+    match Queues::open(&link.name, 1) {
         Err(usnet_tapdev::Error::Busy(_)) => return Err(Error::InUse(nic.clone())),
-        result => result?.set_persistent(false)?,
+        result => result?.first().set_persistent(false)?,
     }
     Ok(true)
 }

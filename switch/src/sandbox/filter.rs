@@ -92,6 +92,7 @@ fn conditional() -> Vec<(c_long, Vec<Test>)> {
         TUNSETCARRIER,
         TUNSETIFF,
         TUNSETOFFLOAD,
+        TUNSETOWNER,
         TUNSETPERSIST,
         TUNSETVNETHDRSZ,
     ];

@@ -3,11 +3,11 @@
 use std::fmt::Arguments;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, Nla};
 use netlink_packet_route::RouteNetlinkMessage::{self, DelLink, GetLink, NewLink, SetLink};
 use netlink_packet_route::link::{
-    InfoData, InfoKind, InfoMacVtap, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
-    MacVtapMode,
+    InfoData, InfoKind, InfoMacVtap, InfoTun, InfoVeth, LinkAttribute, LinkFlags, LinkInfo,
+    LinkMessage, MacVtapMode,
 };
 
 use super::Netlink;
@@ -44,6 +44,8 @@ pub struct Link {
     pub rx_bytes: u64,
     /// Bytes that the kernel sent on it.
     pub tx_bytes: u64,
+    /// For a TAP interface with several queues, how many are open.
+    pub open_queues: usize,
 }
 
 impl Link {
@@ -69,16 +71,36 @@ impl Link {
                     (link.tx_packets, link.tx_bytes) = (stats.tx_packets, stats.tx_bytes);
                 }
                 LinkAttribute::LinkInfo(infos) => {
-                    link.kind = infos.iter().find_map(|info| match info {
-                        LinkInfo::Kind(kind) => Some(kind.to_string()),
-                        _ => None,
-                    });
+                    for info in infos {
+                        match info {
+                            LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
+                            LinkInfo::Data(InfoData::Tun(tun)) => {
+                                link.open_queues = tun.iter().filter_map(queue_count).sum();
+                            }
+                            _ => {}
+                        }
+                    }
                 }
                 _ => {}
             }
         }
         Some(link)
     }
+}
+
+/// The number in an attribute that counts a TAP's queues, whether in use or set aside.
+fn queue_count(attribute: &InfoTun) -> Option<usize> {
+    const IFLA_TUN_NUM_QUEUES: u16 = 8;
+    const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
+    let mut count = [0; size_of::<u32>()];
+    let is_count = matches!(
+        attribute.kind(),
+        IFLA_TUN_NUM_QUEUES | IFLA_TUN_NUM_DISABLED_QUEUES
+    );
+    (is_count && attribute.value_len() == count.len()).then(|| {
+        attribute.emit_value(&mut count);
+        u32::from_ne_bytes(count) as usize
+    })
 }
 
 fn by_index(index: u32) -> LinkMessage {

@@ -138,9 +138,15 @@ impl Client {
                 return false;
             }
             (Some(Request::Hello { version: 1 }), Reply::Welcome { .. }) => self.is_greeted = true,
+            (Some(Request::Negotiate { version: 1, .. }), Reply::Negotiated { .. }) => {
+                self.is_greeted = true;
+            }
             (_, reply) if !self.is_greeted => panic!("{reply:?} before any hello"),
             (Some(Request::Attach { .. }), Reply::Attached { .. }) => {
                 assert_eq!(descriptors.len(), 3)
+            }
+            (Some(Request::Attach { .. }), Reply::Channel(shape)) => {
+                assert_eq!(descriptors.len(), 2 + shape.ring_sets)
             }
             (Some(Request::Claim { rules }), Reply::Done) => {
                 for rule in rules.iter().filter(|rule| rule.protocol == 6) {

@@ -1,5 +1,6 @@
 //! `usnet-tapdev` against the real kernel.
 
+use std::collections::BTreeSet;
 use std::io::{ErrorKind, IoSlice};
 use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
@@ -75,6 +76,47 @@ fn only_a_persistent_tap_outlives_its_descriptor() {
             Tap::open("a%d", OFFLOADS),
             Err(Error::InvalidName(_))
         ));
+    });
+}
+
+#[test]
+fn a_tap_with_queues_has_one_holder_who_may_open_any_number() {
+    isolated(|| {
+        let persistent = TapOptions {
+            persistent: true,
+            ..OFFLOADS
+        };
+        let mut netlink = Netlink::open().unwrap();
+        for count in [4, 1, 2] {
+            let queues = Tap::open_queues("many", persistent, count).unwrap();
+            assert_eq!(queues.len(), count);
+            let second = Tap::open_queues("many", persistent, 1);
+            assert!(matches!(second, Err(Error::Busy(_))));
+            assert_eq!(netlink.link("many").unwrap().open_queues, count);
+        }
+        drop(Tap::open("single", persistent).unwrap());
+        let several = Tap::open_queues("single", persistent, 2);
+        assert!(matches!(several, Err(Error::NotTap(_))));
+    });
+}
+
+#[test]
+fn the_kernels_flows_spread_over_the_queues_and_each_keeps_to_one() {
+    isolated(|| {
+        let queues = Tap::open_queues("many", OFFLOADS, 4).unwrap();
+        Host::here().configure("many", &["192.0.2.1/24"]);
+        let socket = UdpSocket::bind("192.0.2.1:7").unwrap();
+        socket.set_broadcast(true).unwrap();
+        let mut routes = BTreeSet::new();
+        for port in (1000..1100).chain(1000..1100) {
+            socket.send_to(&[9; 500], ("192.0.2.255", port)).unwrap();
+            let has_it = |queue: &Tap| matches!(queue.recv(&mut [0; 600]), Ok((542, _)));
+            let queue = eventually_some("the datagram", || queues.iter().position(has_it));
+            routes.insert((queue, port));
+        }
+        assert_eq!(routes.len(), 100);
+        let used: BTreeSet<_> = routes.iter().map(|&(queue, _)| queue).collect();
+        assert_eq!(used.len(), 4);
     });
 }
 

@@ -1,7 +1,6 @@
 //! The control socket, against clients that get it wrong.
 
 use std::io::{Read, Write};
-use std::os::unix::fs::FileExt;
 
 use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -150,8 +149,8 @@ fn the_documented_layout_carries_a_frame_and_a_broken_ring_detaches() {
             &socket,
             r#"{"type":"claim","rules":[{"protocol":17,"port":53}]}"#,
         );
-        let store =
-            |offset: u64, word: u64| memory.write_all_at(&word.to_ne_bytes(), offset).unwrap();
+        let memory = Mapping::new(memory);
+        let store = |offset: u64, word: u64| memory.write(offset, &word.to_ne_bytes());
         let ring = || (&doorbell).write_all(&1u64.to_ne_bytes()).unwrap();
 
         let client = client_udp(&net, 9);
@@ -160,9 +159,7 @@ fn the_documented_layout_carries_a_frame_and_a_broken_ring_detaches() {
             &packet::udp((SERVER_V4, 53), (CLIENT_V4, 9), b"by the book"),
         );
         let (page, offset) = (7, 64);
-        memory
-            .write_all_at(&frame, 4096 + 32 * 256 + page * 4096 + offset)
-            .unwrap();
+        memory.write(4096 + 32 * 256 + page * 4096 + offset, &frame);
         store(
             4096 + 2 * 8 * 256,
             page | offset << 16 | (frame.len() as u64) << 32,

@@ -6,16 +6,20 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Serialize;
 
 use super::transport::{self, MAX_REPLY_LEN};
-use super::{Network, Refusal, Reply, Request, Rule, SOCKET_VARIABLE, VERSION};
-use crate::{Handover, ServiceEnd};
+use super::{Code, Feature, Network, Refusal, Reply, Request, Rule, SOCKET_VARIABLE, VERSION};
+use crate::service::Holders;
+use crate::{ServiceEnd, Shape};
 
 /// How long the switch may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The features that a client lists.
+const FEATURES: &[Feature] = &[Feature::RingSets];
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +75,7 @@ pub struct Client {
     buffer: Box<[u8]>,
     network: Network,
     changed: bool,
+    features: Vec<Feature>,
 }
 
 impl Client {
@@ -85,15 +90,39 @@ impl Client {
             buffer: vec![0; MAX_REPLY_LEN].into(),
             network: Network::default(),
             changed: false,
+            features: Vec::new(),
         };
-        match client
-            .exchange(&Request::Hello { version: VERSION }, &[])?
-            .0
-        {
-            Reply::Welcome { network, .. } => client.network = network,
+        client.greet()?;
+        Ok(client)
+    }
+
+    fn greet(&mut self) -> Result<(), Error> {
+        let negotiate = Request::Negotiate {
+            version: VERSION,
+            features: FEATURES.into(),
+        };
+        let (reply, _) = match self.exchange(&negotiate, &[]) {
+            Err(Error::Refused(refusal)) if refusal.code == Code::Invalid => {
+                self.exchange(&Request::Hello { version: VERSION }, &[])?
+            }
+            answer => answer?,
+        };
+        match reply {
+            Reply::Welcome { network, .. } => self.network = network,
+            Reply::Negotiated {
+                features, network, ..
+            } => {
+                self.features = features;
+                self.network = network;
+            }
             other => return Err(unexpected(&other)),
         }
-        Ok(client)
+        Ok(())
+    }
+
+    /// Whether both sides have listed `feature`.
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.contains(&feature)
     }
 
     /// The network, as last heard of.
@@ -109,15 +138,26 @@ impl Client {
         }
     }
 
-    /// Gets this client's channel, which must come before any claim.
+    /// Gets this client's channel, which must come before any claim. It has at least `pages`, and a
+    /// ring set for each worker if the switch can do that.
     pub fn attach(&mut self, pages: u32) -> Result<ServiceEnd, Error> {
         let (reply, descriptors) = self.exchange(&Request::Attach { pages }, &[])?;
-        match (&reply, descriptors.try_into()) {
-            (&Reply::Attached { pages }, Ok(descriptors)) => {
-                Ok(ServiceEnd::open(Handover { pages, descriptors })?)
-            }
-            _ => Err(unexpected(&reply)),
+        let shape = match reply {
+            Reply::Attached { pages } => Shape::single(pages),
+            Reply::Channel(shape) => shape,
+            other => return Err(unexpected(&other)),
+        };
+        let switch = getsockopt(&self.socket, PeerCredentials).map_err(io::Error::from)?;
+        let holders = if switch.pid().cast_unsigned() == std::process::id() {
+            Holders::Anyone
+        } else {
+            Holders::Switch
+        };
+        let end = ServiceEnd::open_held_by(holders, shape, descriptors)?;
+        if self.has(Feature::RingSets) {
+            self.call(&Request::Start, &[])?;
         }
+        Ok(end)
     }
 
     /// Claims all of `rules` or none, with a bound socket in `proofs` for each.

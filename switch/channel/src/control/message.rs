@@ -7,25 +7,38 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Network;
+use crate::Shape;
 
-/// The version of the messages and of the channel's layout.
+/// The version of the messages. The protocol grows by [`Feature`]s, under the same version.
 pub const VERSION: u32 = 1;
 /// The most rules in one request.
 pub const MAX_RULES: usize = 128;
+
+/// A part of the protocol that is in force only if both sides list it as they greet each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Feature {
+    /// A channel may have several ring sets: [`Reply::Channel`] and [`Request::Start`].
+    RingSets,
+    /// A feature of a later version.
+    #[serde(other)]
+    Unknown,
+}
 
 /// A message from a client.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum Request {
-    /// Opens the conversation. The reply is [`Reply::Welcome`].
+    /// Opens the conversation, with no features. The reply is [`Reply::Welcome`].
     Hello {
         /// The client's [`VERSION`].
         version: u32,
     },
-    /// Asks for the client's one channel. The reply is [`Reply::Attached`].
+    /// Asks for the client's one channel. The reply is [`Reply::Attached`] or [`Reply::Channel`].
     Attach {
-        /// The size of its pool.
+        /// The least size of its pool.
         pages: u32,
     },
     /// Claims all of these rules or none.
@@ -57,6 +70,17 @@ pub enum Request {
         /// The group.
         group: IpAddr,
     },
+    /// Opens the conversation. The reply is [`Reply::Negotiated`]. A switch that knows no features
+    /// refuses it as [invalid](Code::Invalid), and takes a [`Request::Hello`] instead.
+    Negotiate {
+        /// The client's [`VERSION`].
+        version: u32,
+        /// Those that the client can use.
+        features: Vec<Feature>,
+    },
+    /// Says that the client has mapped its channel and offered pages, so that the switch starts
+    /// to serve it now. Any other request does that too.
+    Start,
 }
 
 /// A message from the switch.
@@ -82,6 +106,28 @@ pub enum Reply {
     Refused(Refusal),
     /// The network has changed. This answers no request.
     Network(Network),
+    /// Like [`Reply::Welcome`].
+    Negotiated {
+        /// The client's version.
+        version: u32,
+        /// Those of the client's features that the switch has too.
+        features: Vec<Feature>,
+        /// The network as it is now.
+        network: Network,
+    },
+    /// The channel is ready, with several ring sets. The descriptors from
+    /// [`Channel::new`](crate::Channel::new) come with this.
+    Channel(Shape),
+}
+
+impl From<Shape> for Reply {
+    /// The reply that hands over a channel of this shape.
+    fn from(shape: Shape) -> Self {
+        match shape.ring_sets {
+            1 => Self::Attached { pages: shape.pages },
+            _ => Self::Channel(shape),
+        }
+    }
 }
 
 /// Why the switch refused a request.

@@ -1,6 +1,6 @@
 //! The control protocol: one JSON object per packet on a `SOCK_SEQPACKET` Unix socket.
 //!
-//! A client opens with [`Request::Hello`] and gets one [`Reply`] for each request, in order.
+//! A client opens with [`Request::Negotiate`] and gets one [`Reply`] for each request, in order.
 //! [`Reply::Network`] may also arrive unasked. Hanging up frees all that the client held.
 
 mod client;
@@ -11,7 +11,7 @@ pub mod transport;
 use std::path::PathBuf;
 
 pub use client::{Client, Error};
-pub use message::{Code, MAX_RULES, Refusal, Reply, Request, Rule, Shard, VERSION};
+pub use message::{Code, Feature, MAX_RULES, Refusal, Reply, Request, Rule, Shard, VERSION};
 pub use network::{MAX_ROUTES, Network, Route};
 
 /// Where the control socket is, unless something says otherwise.

@@ -173,7 +173,8 @@ struct Lender {
     service: ServiceEnd,
     inlet: Inlet,
     memory: ForeignMemory,
-    file: File,
+    /// The address of the last frame offered.
+    last_frame: usize,
 }
 
 impl Lender {
@@ -182,7 +183,7 @@ impl Lender {
         let (file, len) = handover.memory();
         Self {
             memory: nic.control.map_pool(file, len).unwrap(),
-            file: file.try_clone_to_owned().unwrap().into(),
+            last_frame: 0,
             service: ServiceEnd::open(handover).unwrap(),
             inlet: end.inlet,
         }
@@ -192,6 +193,7 @@ impl Lender {
     fn offer(&mut self, nic: &mut Nic, frame: &[u8], segment_size: u16, tag: usize) -> bool {
         let mut buffer = self.service.allocate(frame.len()).unwrap();
         (self.service.pool().bytes_mut(&mut buffer)).copy_from_slice(frame);
+        self.last_frame = self.service.pool().bytes(&buffer).as_ptr().addr();
         (self.service).send(buffer, pending(frame, segment_size).offload());
         self.service.flush();
         let sent = self.inlet.peek().unwrap().unwrap();
@@ -253,8 +255,9 @@ fn a_service_that_rewrites_its_pages_and_dies_spoils_only_its_own_payload() {
     let baseline = slot.card().mappings();
     let mut lender = Lender::new(&mut nic);
     assert!(lender.offer(&mut nic, &tcp_frame([4; 6], &[1; 30_000]), 1440, 7));
-    let len = lender.file.metadata().unwrap().len().try_into().unwrap();
-    lender.file.write_all_at(&vec![0xA5; len], 0).unwrap();
+    let memory = File::options().write(true).open("/proc/self/mem").unwrap();
+    let frame = lender.last_frame as u64;
+    memory.write_all_at(&[0xA5; 74 + 30_000], frame).unwrap();
     drop(lender);
     assert_eq!(slot.card().mappings(), baseline + 1);
 

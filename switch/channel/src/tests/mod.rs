@@ -14,6 +14,9 @@ use crate::layout::{Layout, MAX_CHAIN, RingName};
 use crate::region::Region;
 use crate::*;
 
+mod ring_sets;
+mod seals;
+
 fn channel() -> (SwitchEnd, ServiceEnd) {
     let (switch, handover) = pair(MIN_PAGES).unwrap();
     (switch, ServiceEnd::open(handover).unwrap())
@@ -22,7 +25,7 @@ fn channel() -> (SwitchEnd, ServiceEnd) {
 /// The switch's end, and a service's raw view of the same memory.
 fn raw_channel() -> (SwitchEnd, Region) {
     let (switch, handover) = pair(MIN_PAGES).unwrap();
-    let layout = Layout::new(MIN_PAGES).unwrap();
+    let layout = Layout::new(MIN_PAGES as usize, 1);
     (
         switch,
         Region::map(handover.descriptors[0].as_fd(), layout).unwrap(),
@@ -30,7 +33,7 @@ fn raw_channel() -> (SwitchEnd, Region) {
 }
 
 fn write_ring(region: &Region, name: RingName, entries: &[u64]) {
-    let ring = region.layout().ring(name);
+    let ring = region.layout().ring(0, name);
     for (slot, &entry) in region.words()[ring.slots..].iter().zip(entries) {
         slot.store(entry, Relaxed);
     }
