@@ -2,9 +2,11 @@
 //!
 //! This is the `usnetd` program. A control thread (`daemon`) talks to clients and keeps the
 //! kernel's interface (`kernel`) in order, while `worker` threads move frames between the card
-//! (`nic`), the services and the kernel, as the matcher says.
+//! (`nic`), the services and the kernel, as the matcher says. Stacks that know only Unix datagrams
+//! are served by the `bridge`, which is a client like any other.
 
 mod allowance;
+mod bridge;
 mod cli;
 mod config;
 mod daemon;

@@ -3,7 +3,6 @@
 use std::io;
 use std::path::PathBuf;
 
-use usnet_channel::control::Refusal;
 use usnet_matcher::ClaimError;
 
 #[derive(Debug, thiserror::Error)]
@@ -18,8 +17,8 @@ pub(crate) enum Error {
     Pin { cpu: usize, cause: io::Error },
     #[error("cannot expose the kernel's ports: {0}")]
     KernelPorts(#[from] ClaimError),
-    #[error("cannot attach the endpoint {}: {cause}", path.display())]
-    Endpoint { path: PathBuf, cause: Refusal },
+    #[error(transparent)]
+    Bridge(#[from] crate::bridge::Error),
     #[error("{card} has failed: {cause}")]
     CardFailed { card: String, cause: String },
     #[error("a forwarding thread has crashed; please report the message above")]

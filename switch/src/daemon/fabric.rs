@@ -151,8 +151,8 @@ impl Fabric {
     }
 
     /// Lets a stack that a worker has paused go on. See [`Worker::resume`].
-    pub(super) fn resume(&self, id: StackId, claimed: bool) {
-        self.home(id).call(move |worker| worker.resume(id, claimed));
+    pub(super) fn resume(&self, id: StackId) {
+        self.home(id).call(move |worker| worker.resume(id));
     }
 
     /// The worker that has a stack.

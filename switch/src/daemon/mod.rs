@@ -1,11 +1,8 @@
 //! `usnetd run`: the control thread. It talks to clients and follows the card, the kernel and
 //! signals, and never touches a frame.
 
-mod endpoint;
 mod error;
 mod fabric;
-mod legacy;
-mod legacy_limits;
 mod native;
 mod queries;
 mod recorder;
@@ -31,8 +28,9 @@ use socket2::Socket;
 use usnet_matcher::StackId;
 
 pub(crate) use self::error::Error;
-use self::services::{Line, Services};
+use self::services::Services;
 use self::socket_file::SocketFile;
+use crate::bridge;
 use crate::config::Settings;
 use crate::kernel::{Kernel, Takeover};
 use crate::nic::{Control, Nic};
@@ -49,15 +47,6 @@ const KERNEL_FLOW_INTERVAL: Duration = Duration::from_secs(30);
 /// Runs the switch until a signal stops it, on `nic` or else on the card that `settings` name.
 pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
     let mut daemon = Daemon::start(settings, nic)?;
-    let (card, socket) = (
-        daemon.card.status().description,
-        daemon.settings.socket.display(),
-    );
-    log::info!(
-        "serving {card} as {}; the control socket is {socket}",
-        daemon.settings.interface
-    );
-    daemon.supervisor.ready();
     let result = daemon.serve_until_stopped();
     daemon.supervisor.stopping();
     result
@@ -67,21 +56,15 @@ pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
     Signals,
-    Workers,
+    /// The workers and the bridge, since a poll has only one waker.
+    Threads,
     Kernel,
     Listener,
-    Legacy,
     Service(StackId),
 }
 
 impl Source {
-    const FIXED: [Self; 5] = [
-        Self::Signals,
-        Self::Workers,
-        Self::Kernel,
-        Self::Listener,
-        Self::Legacy,
-    ];
+    const FIXED: [Self; 4] = [Self::Signals, Self::Threads, Self::Kernel, Self::Listener];
 }
 
 impl From<Source> for Token {
@@ -119,8 +102,9 @@ struct Daemon {
     poll: Poll,
     signals: Signals,
     listener: Socket,
-    legacy: Option<Socket>,
-    legacy_limits: legacy_limits::Limits,
+    /// The endpoints have their ports, so the wire and the control socket are served.
+    is_open: bool,
+    bridge: mpsc::Receiver<bridge::Event>,
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
     /// Each thread that writes an answer holds a clone.
@@ -200,20 +184,13 @@ impl Daemon {
                 self.reload();
                 false
             }
-            Source::Workers => self.heed_worker()?,
+            Source::Threads => self.heed_worker()? | self.heed_bridge()?,
             Source::Kernel => {
                 self.follow_kernel();
                 false
             }
-            Source::Listener => self.accept(),
-            Source::Legacy => self.serve_legacy(),
-            Source::Service(id) => match self.services.get(id).map(|service| &service.line) {
-                Some(Line::Legacy(_)) => {
-                    self.services.remove(id);
-                    false
-                }
-                _ => self.serve(id),
-            },
+            Source::Listener => self.is_open && self.accept(),
+            Source::Service(id) => self.serve(id),
         };
         Ok(ControlFlow::Continue(more))
     }
@@ -232,12 +209,21 @@ impl Daemon {
                 }
                 self.services.remove(id);
             }
-            Ok(Notice::Unclaimed(id, port)) => {
-                let claimed = self.claim_source_port(id, port);
-                self.services.fabric.resume(id, claimed);
-            }
             Ok(Notice::WantsPool(id)) => self.map_pool(id),
             Ok(Notice::Ended) => return Err(Error::WorkerCrashed),
+            Err(_) => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Deals with one event, and tells whether there was one.
+    fn heed_bridge(&mut self) -> Result<bool, Error> {
+        match self.bridge.try_recv() {
+            Ok(bridge::Event::Client { socket, who, name }) => self.admit(socket, who, name),
+            Ok(bridge::Event::Started(result)) => {
+                result?;
+                self.open()?;
+            }
             Err(_) => return Ok(false),
         }
         Ok(true)
@@ -260,7 +246,9 @@ impl Daemon {
 
     fn tick(&mut self, now: Instant) -> Result<(), Error> {
         self.next_tick = now + TICK;
-        self.supervisor.tick(now);
+        if self.is_open {
+            self.supervisor.tick(now);
+        }
         let status = self.card.status();
         if let Some(cause) = status.failure {
             return Err(Error::CardFailed {
@@ -277,7 +265,7 @@ impl Daemon {
         self.kernel.set_carrier(self.link_mbps.is_some());
         self.announce_network(false);
         if std::mem::take(&mut self.kernel_paused) {
-            self.services.fabric.resume(StackId::KERNEL, false);
+            self.services.fabric.resume(StackId::KERNEL);
         }
         if self.grace_ends.take_if(|end| *end <= now).is_some() {
             let closed = rules::closed_ports(self.settings.closed);

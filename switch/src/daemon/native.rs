@@ -10,9 +10,10 @@ use usnet_channel::control::transport::{self, MAX_REQUEST_LEN};
 use usnet_channel::control::{Code, MAX_RULES, Refusal, Reply, Request, VERSION};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
+use usnet_tapdev::Credentials;
 
 use super::reservation::Proof;
-use super::services::{Line, process_name};
+use super::services::process_name;
 use super::{Daemon, has_room};
 use crate::allowance::Allowance;
 use crate::worker::Port;
@@ -66,9 +67,14 @@ impl Daemon {
                 return false;
             }
         };
-        let Ok(who) = usnet_tapdev::peer_credentials(&socket) else {
-            return true;
-        };
+        if let Ok(who) = usnet_tapdev::peer_credentials(&socket) {
+            self.admit(socket, who, None);
+        }
+        true
+    }
+
+    /// Takes on a client, which goes by its process's name unless it is given another `name`.
+    pub(super) fn admit(&mut self, socket: Socket, who: Credentials, name: Option<String>) {
         match self.services.admit(who.uid) {
             Ok(id) if self.watch_service(id, &socket).is_ok() => {
                 let connection = Connection {
@@ -78,21 +84,16 @@ impl Daemon {
                     behind: false,
                     pool: Pool::None,
                 };
-                let name = process_name(&who);
-                self.services
-                    .insert(id, who, name, Line::Native(connection));
+                let name = name.unwrap_or_else(|| process_name(&who));
+                self.services.insert(id, who, name, connection);
             }
             Ok(_) => {}
             Err(refusal) => drop(transport::send(&socket, &Reply::Refused(refusal), &[])),
         }
-        true
     }
 
     fn connection(&mut self, id: StackId) -> Option<&mut Connection> {
-        match &mut self.services.get_mut(id)?.line {
-            Line::Native(connection) => Some(connection),
-            _ => None,
-        }
+        Some(&mut self.services.get_mut(id)?.connection)
     }
 
     /// Answers one request, and tells whether more may wait.
@@ -233,10 +234,8 @@ impl Daemon {
     pub(super) fn announce_network(&mut self, changed: bool) {
         let news = Reply::Network(self.kernel.network().clone());
         for service in self.services.iter_mut() {
-            if let Line::Native(connection) = &mut service.line
-                && connection.greeted
-                && (changed || connection.behind)
-            {
+            let connection = &mut service.connection;
+            if connection.greeted && (changed || connection.behind) {
                 // News for a stopped client must not take the room that its next reply needs.
                 connection.behind =
                     !has_room(connection) || transport::send(&*connection, &news, &[]).is_err();

@@ -32,9 +32,9 @@ pub(super) fn for_matcher(rule: &Rule) -> usnet_matcher::Rule {
     }
 }
 
-/// A configured port on `address`, or on every shared one.
-pub(super) fn from_settings(port: &PortRule, address: Option<IpAddr>) -> Rule {
-    let mut rule = Rule::protocol(port.protocol, address);
+/// A configured port on every shared address.
+fn from_settings(port: &PortRule) -> Rule {
+    let mut rule = Rule::protocol(port.protocol, None);
     rule.port = port.port;
     rule.remote = port.remote;
     rule.remote_port = port.remote_port;
@@ -44,7 +44,7 @@ pub(super) fn from_settings(port: &PortRule, address: Option<IpAddr>) -> Rule {
 pub(super) fn for_kernel(ports: &[PortRule]) -> Vec<usnet_matcher::Rule> {
     ports
         .iter()
-        .map(|port| for_matcher(&from_settings(port, None)))
+        .map(|port| for_matcher(&from_settings(port)))
         .collect()
 }
 

@@ -1,10 +1,8 @@
-//! The services and what they hold. Every way of attaching comes down to the calls here, so each
-//! is under the same checks.
+//! The services and what they hold.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
@@ -14,31 +12,21 @@ use usnet_tapdev::Credentials;
 
 use super::fabric::{AttachError, Fabric};
 use super::reservation::{self, Proof, Registrar};
-use super::{legacy, native, rules};
+use super::{native, rules};
 use crate::config::{Grant, Quotas, Settings};
-use crate::worker::{DatagramPort, Port};
+use crate::worker::Port;
 
 /// The most clients at once, of all users together.
 const MAX_SERVICES: u16 = 16_384;
 /// The connections that a user may have beyond its quota of channels, to ask for status.
 const SPARE_CONNECTIONS: usize = 16;
 
-/// How a service talks to the daemon.
-pub(crate) enum Line {
-    Native(native::Connection),
-    Legacy(legacy::Client),
-    /// It does not: the settings speak for it.
-    Endpoint,
-}
-
 pub(crate) struct Service {
     pub(crate) who: Credentials,
     /// The name of its process or socket. Whoever made that chose this text.
     pub(crate) name: String,
-    pub(crate) line: Line,
+    pub(crate) connection: native::Connection,
     pub(crate) attached: bool,
-    /// Held so that it is closed here, and not by a worker.
-    datagram_port: Option<Arc<DatagramPort>>,
     /// Its rules, each with its reservation if the daemon holds that.
     pub(crate) rules: HashMap<Rule, Option<Socket>>,
     pub(crate) addresses: Vec<IpAddr>,
@@ -57,11 +45,7 @@ impl Service {
 
     /// Whether it has ended, though the event that says so may still be on its way.
     fn has_left(&self) -> bool {
-        let mut watched = [match &self.line {
-            Line::Native(connection) => PollFd::new(connection, PollFlags::RDHUP),
-            Line::Legacy(client) => PollFd::new(client, PollFlags::IN),
-            Line::Endpoint => return false,
-        }];
+        let mut watched = [PollFd::new(&self.connection, PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 }
@@ -159,13 +143,18 @@ impl Services {
         Ok(id)
     }
 
-    pub(super) fn insert(&mut self, id: StackId, who: Credentials, name: String, line: Line) {
+    pub(super) fn insert(
+        &mut self,
+        id: StackId,
+        who: Credentials,
+        name: String,
+        connection: native::Connection,
+    ) {
         let service = Service {
             who,
             name,
-            line,
+            connection,
             attached: false,
-            datagram_port: None,
             rules: HashMap::new(),
             addresses: Vec::new(),
         };
@@ -194,10 +183,6 @@ impl Services {
         let user = service.who.uid;
         log::debug!("service {} is {:?}, of user {user}", id.0, service.name);
         self.apply_quota(user);
-        let datagram_port = match &port {
-            Port::Datagram(port) => Some(Arc::clone(port)),
-            _ => None,
-        };
         self.fabric
             .attach(id, user, port)
             .map_err(|error| match error {
@@ -207,7 +192,7 @@ impl Services {
                 }
             })?;
         if let Some(service) = self.table.get_mut(&id) {
-            (service.attached, service.datagram_port) = (true, datagram_port);
+            service.attached = true;
         }
         Ok(())
     }

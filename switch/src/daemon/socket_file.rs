@@ -1,4 +1,7 @@
-//! A Unix socket's name, which appears only when the socket is ready and goes when it does.
+//! A Unix socket's name, which goes when the socket does.
+//!
+//! A listener's name appears only when it is ready. A datagram socket's is there from the start,
+//! because its receivers see the path that it was bound to, whatever that is renamed to.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -24,7 +27,7 @@ pub(super) struct SocketFile {
 }
 
 impl SocketFile {
-    /// Binds a non-blocking socket.
+    /// Binds a non-blocking socket. A datagram socket passes its senders' credentials.
     pub(super) fn bind(path: &Path, kind: Type, access: Access) -> Result<(Self, Socket), Error> {
         let failed = |cause| Error::Socket {
             path: path.into(),
@@ -42,11 +45,17 @@ impl SocketFile {
                 _ => return Err(Error::AlreadyRunning(path.into())),
             }
         }
+        let is_datagram = kind == Type::DGRAM;
+        let socket = new_socket()?;
+        socket.set_passcred(is_datagram).map_err(failed)?;
         let file = Self {
             path: path.into(),
-            current: hidden(path),
+            current: if is_datagram {
+                path.into()
+            } else {
+                hidden(path)
+            },
         };
-        let socket = new_socket()?;
         file.prepare(&socket, access).map_err(failed)?;
         Ok((file, socket))
     }

@@ -14,12 +14,12 @@ use usnet_tapdev::{Credentials, Tap, TapOptions};
 use super::fabric::Fabric;
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
-use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, endpoint, legacy_limits, rules};
+use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, rules};
 use crate::config::{self, Settings};
 use crate::kernel::{Kernel, Plan, Takeover};
 use crate::nic::{Nic, card, tap};
 use crate::worker::{Notifier, Worker};
-use crate::{notify, sandbox};
+use crate::{bridge, notify, sandbox};
 
 const BACKLOG: i32 = 4096;
 
@@ -34,9 +34,7 @@ impl Daemon {
         let supervisor = notify::Supervisor::from_env();
         raise_file_limit();
         let poll = Poll::new()?;
-        let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-        poll.registry()
-            .register(&mut signals, Source::Signals.into(), Interest::READABLE)?;
+        let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
 
         // The sockets come first, to find another daemon before anything is changed.
         let mut socket_files = Vec::new();
@@ -57,9 +55,6 @@ impl Daemon {
             .as_deref()
             .map(|path| bind(path, Type::DGRAM, None, settings.allow_group))
             .transpose()?;
-        legacy
-            .iter()
-            .try_for_each(|socket| socket.set_passcred(true))?;
         // Whoever can send to an endpoint speaks as its stack, so the group of services may not.
         let endpoints = settings
             .endpoints
@@ -85,7 +80,12 @@ impl Daemon {
         // Services of an earlier daemon are on their way back, so their ports are not closed yet.
         let grace_ends = kernel.resumed().then(|| Instant::now() + GRACE);
         let (notices, noticed) = mpsc::channel();
-        let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Workers.into())?);
+        let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Threads.into())?);
+        let (events, bridge_events) = mpsc::channel();
+        let switch = bridge::Switch {
+            events,
+            waker: Arc::clone(&waker),
+        };
         let notifier = Notifier { notices, waker };
         let fabric = Fabric::start(
             &settings,
@@ -101,23 +101,12 @@ impl Daemon {
                 matcher.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))
             },
         )?;
-        let mut services = Services::new(fabric, &settings, operator.uid)?;
-        for (endpoint, socket) in settings.endpoints.iter().zip(endpoints) {
-            endpoint::attach(&mut services, endpoint, socket, &operator).map_err(|cause| {
-                Error::Endpoint {
-                    path: endpoint.path.clone(),
-                    cause,
-                }
-            })?;
-        }
-
-        // Only now, or the first frames for an endpoint would find its port closed.
-        for worker in services.fabric.workers() {
-            worker.call(Worker::open_wire);
-        }
+        let services = Services::new(fabric, &settings, operator.uid)?;
+        let sockets = bridge::Sockets { legacy, endpoints };
+        bridge::start(&settings, sockets, kernel.former_name(), operator, switch)?;
 
         let now = Instant::now();
-        let mut daemon = Self {
+        let daemon = Self {
             _socket_files: socket_files,
             services,
             card: nic.control,
@@ -127,8 +116,8 @@ impl Daemon {
             poll,
             signals,
             listener,
-            legacy,
-            legacy_limits: legacy_limits::Limits::new(now),
+            is_open: false,
+            bridge: bridge_events,
             noticed,
             supervisor,
             answering: Arc::default(),
@@ -138,14 +127,33 @@ impl Daemon {
             next_tick: now,
             next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
         };
-        daemon.watch(Source::Listener, &daemon.listener)?;
         daemon.watch(Source::Kernel, &daemon.kernel)?;
-        daemon
-            .legacy
-            .iter()
-            .try_for_each(|socket| daemon.watch(Source::Legacy, socket))?;
-        daemon.kernel.commit();
         Ok(daemon)
+    }
+
+    /// Ends the start-up. Any earlier, a frame for an endpoint could find its port closed, or a
+    /// service could take that port.
+    pub(super) fn open(&mut self) -> Result<(), Error> {
+        for worker in self.services.fabric.workers() {
+            worker.call(Worker::open_wire);
+        }
+        self.watch(Source::Listener, &self.listener)?;
+        let registry = self.poll.registry();
+        registry.register(
+            &mut self.signals,
+            Source::Signals.into(),
+            Interest::READABLE,
+        )?;
+        self.kernel.commit();
+        self.is_open = true;
+        log::info!(
+            "serving {} as {}; the control socket is {}",
+            self.card.status().description,
+            self.settings.interface,
+            self.settings.socket.display(),
+        );
+        self.supervisor.ready();
+        Ok(())
     }
 }
 

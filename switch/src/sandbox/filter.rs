@@ -96,7 +96,7 @@ fn conditional() -> Vec<(c_long, Vec<Test>)> {
         TUNSETPERSIST,
         TUNSETVNETHDRSZ,
     ];
-    for request in taps.into_iter().chain([FIONBIO, FIONREAD]) {
+    for request in taps.into_iter().chain([FIONBIO, FIONREAD, TIOCOUTQ]) {
         #[allow(
             clippy::cast_possible_truncation,
             reason = "the kernel reads 32 bits too"

@@ -1,6 +1,5 @@
 //! Asks the matcher about each frame, and does as it says.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use slab::Slab;
@@ -47,27 +46,15 @@ pub(crate) enum Fate {
     Held,
 }
 
-/// Why a stack's frame has no fate yet. Offer it again.
+/// A stack's frame has to wait for room. Offer it again.
 #[derive(Clone, Copy)]
-pub(super) enum Delay {
-    Blocked,
-    Unclaimed(SourcePort),
-}
-
-/// A port that a stack sent from without having claimed it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct SourcePort {
-    pub(crate) protocol: u8,
-    pub(crate) address: IpAddr,
-    pub(crate) port: Option<u16>,
-}
+pub(super) struct Blocked;
 
 /// What a verdict leaves to do with the frame itself.
 enum Step {
     /// Send this much of it, with this offload if not its own.
     Send(Target, usize, Option<Offload>),
     NeedWhole,
-    Unclaimed(SourcePort),
     Done(Fate),
 }
 
@@ -157,15 +144,13 @@ impl Forwarder {
         sender: Sender,
         frame: &mut [u8],
         offload: Offload,
-    ) -> Result<Fate, Delay> {
+    ) -> Result<Fate, Blocked> {
         let (len, place) = (frame.len(), frame.as_ptr());
         let verdict = self
             .matcher
             .handle_stack(sender.id, frame, len, offload, self.exits.now);
-        let fate = match self.exits.obey(verdict, place) {
-            Step::Unclaimed(port) => return Err(Delay::Unclaimed(port)),
-            step => self.exits.finish(step, frame, offload),
-        };
+        let step = self.exits.obey(verdict, place);
+        let fate = self.exits.finish(step, frame, offload);
         self.exits
             .account_or_wait(sender, &Frame::private(frame, offload), fate)
     }
@@ -199,12 +184,7 @@ impl Forwarder {
                     self.exits.send(target, &Frame::shared(sent, offload))
                 }
             }
-            Step::NeedWhole => match self.forward_copy(sender, sent) {
-                Ok(fate) => return Some(fate),
-                Err(Delay::Blocked) => return None,
-                Err(Delay::Unclaimed(_)) => Fate::Refused(DropReason::UnclaimedPort),
-            },
-            Step::Unclaimed(_) => Fate::Refused(DropReason::UnclaimedPort),
+            Step::NeedWhole => return self.forward_copy(sender, sent).ok(),
             Step::Done(fate) => fate,
         };
         self.exits
@@ -213,7 +193,7 @@ impl Forwarder {
     }
 
     #[inline(never)]
-    fn forward_copy(&mut self, sender: Sender, sent: &Sent<'_>) -> Result<Fate, Delay> {
+    fn forward_copy(&mut self, sender: Sender, sent: &Sent<'_>) -> Result<Fate, Blocked> {
         let mut whole = std::mem::take(&mut self.whole);
         let frame = &mut whole[..sent.len()];
         sent.copy_to(0, frame);
@@ -241,15 +221,7 @@ impl Exits {
             Verdict::Deliver(delivery) => Step::Done(self.deliver(delivery, given)),
             Verdict::NeedWhole => Step::NeedWhole,
             Verdict::Held => Step::Done(Fate::Held),
-            Verdict::Unclaimed {
-                protocol,
-                address,
-                port,
-            } => Step::Unclaimed(SourcePort {
-                protocol,
-                address,
-                port,
-            }),
+            Verdict::Unclaimed { .. } => Step::Done(Fate::Refused(DropReason::UnclaimedPort)),
             Verdict::Drop(reason) => Step::Done(Fate::Refused(reason)),
         }
     }
@@ -266,7 +238,7 @@ impl Exits {
                 )
             }
             Step::Done(fate) => fate,
-            Step::NeedWhole | Step::Unclaimed(_) => Fate::Refused(DropReason::UnclaimedPort),
+            Step::NeedWhole => Fate::Refused(DropReason::UnclaimedPort),
         }
     }
 
@@ -314,14 +286,14 @@ impl Exits {
         sender: Sender,
         frame: &Frame<'_>,
         fate: Fate,
-    ) -> Result<Fate, Delay> {
+    ) -> Result<Fate, Blocked> {
         match fate {
             Fate::Lost(target, loss)
                 if self
                     .outlets
                     .is_worth_waiting(target, loss, sender.user, self.now) =>
             {
-                Err(Delay::Blocked)
+                Err(Blocked)
             }
             _ => Ok(self.account(Origin::Stack(sender.id), frame, fate)),
         }

@@ -6,14 +6,11 @@ use std::sync::Arc;
 
 use usnet_channel::Loan;
 use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::DropReason;
 use usnet_packet::{MAX_FRAME_LEN, Offload};
 use usnet_tapdev::Tap;
 
-use super::datagram::DatagramPort;
-use super::forwarder::{Delay, Fate, Forwarder, IN_PLACE_LEN, Sender, SourcePort};
-use super::{Drops, FRAMES_PER_TURN, Loss, Origin, Target, Traffic};
-use crate::nic::Frame;
+use super::forwarder::{Blocked, Fate, Forwarder, IN_PLACE_LEN, Sender};
+use super::{Drops, FRAMES_PER_TURN, Loss, Target, Traffic};
 
 /// Large frames end a turn early, so that their sender gets no more than its share.
 const BYTES_PER_TURN: u64 = 128 * 1024;
@@ -24,34 +21,28 @@ pub(super) enum Source {
     Reader(Reader),
 }
 
-/// A descriptor that gives a frame for each read.
+/// The kernel's interface, which gives a frame for each read.
 pub(super) struct Reader {
-    device: Device,
+    tap: Arc<Tap>,
     buffer: Box<[u8]>,
     /// The frame in `buffer`, until it has been dealt with.
     held: Option<(usize, Offload)>,
 }
 
-pub(super) enum Device {
-    Kernel(Arc<Tap>),
-    Datagram(Arc<DatagramPort>),
-}
-
 impl Reader {
-    pub(super) fn new(device: Device) -> Self {
+    pub(super) fn new(tap: Arc<Tap>) -> Self {
         let buffer = vec![0; MAX_FRAME_LEN].into();
         Self {
-            device,
+            tap,
             buffer,
             held: None,
         }
     }
 
     fn peek(&mut self) -> io::Result<(&mut [u8], Offload)> {
-        let (len, offload) = match (self.held, &self.device) {
-            (Some(held), _) => held,
-            (None, Device::Kernel(tap)) => tap.recv(&mut self.buffer)?,
-            (None, Device::Datagram(port)) => (port.receive(&mut self.buffer)?, Offload::NONE),
+        let (len, offload) = match self.held {
+            Some(held) => held,
+            None => self.tap.recv(&mut self.buffer)?,
         };
         self.held = Some((len, offload));
         Ok((&mut self.buffer[..len], offload))
@@ -64,20 +55,15 @@ pub(super) enum Stop {
     Empty,
     /// It has more, but has had its share or must wait for room.
     Later,
-    /// It sends from a port that the daemon has to claim for it first.
-    Unclaimed(SourcePort),
     /// It has begun to send large frames, so its pages are worth mapping for the card.
     WantsPool,
     /// It cannot be read again.
     Failed(String),
 }
 
-impl From<Delay> for Stop {
-    fn from(delay: Delay) -> Self {
-        match delay {
-            Delay::Blocked => Self::Later,
-            Delay::Unclaimed(port) => Self::Unclaimed(port),
-        }
+impl From<Blocked> for Stop {
+    fn from(_: Blocked) -> Self {
+        Self::Later
     }
 }
 
@@ -198,20 +184,6 @@ impl Inlet {
         Ok(())
     }
 
-    /// Drops the frame that [`Stop::Unclaimed`] was about.
-    pub(super) fn refuse_unclaimed(&mut self, forwarder: &mut Forwarder) {
-        if let Source::Reader(reader) = &mut self.source
-            && let Some((len, offload)) = reader.held.take()
-        {
-            let frame = Frame::private(&reader.buffer[..len], offload);
-            let fate = Fate::Refused(DropReason::UnclaimedPort);
-            forwarder
-                .exits
-                .account(Origin::Stack(self.sender.id), &frame, fate);
-            self.traffic.count_taken(len, fate);
-        }
-    }
-
     /// After [`Stop::Empty`]: asks for a signal at the next frame. False if one waits already.
     pub(super) fn arm(&mut self) -> bool {
         match &mut self.source {
@@ -225,14 +197,7 @@ impl AsFd for Inlet {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match &self.source {
             Source::Channel(channel) => channel.as_fd(),
-            Source::Reader(Reader {
-                device: Device::Kernel(tap),
-                ..
-            }) => tap.as_fd(),
-            Source::Reader(Reader {
-                device: Device::Datagram(port),
-                ..
-            }) => port.as_fd(),
+            Source::Reader(reader) => reader.tap.as_fd(),
         }
     }
 }

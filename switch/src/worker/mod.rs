@@ -2,7 +2,6 @@
 
 mod capture;
 mod counters;
-mod datagram;
 mod forwarder;
 mod inlet;
 mod mail;
@@ -27,10 +26,9 @@ use usnet_tapdev::Tap;
 
 pub(crate) use self::capture::{Capture, Filter, Origin, Progress, Record};
 pub(crate) use self::counters::{Drops, Loss, Traffic};
-pub(crate) use self::datagram::{DatagramPort, Peer};
-pub(crate) use self::forwarder::{Fate, SourcePort};
+pub(crate) use self::forwarder::Fate;
 use self::forwarder::{Forwarder, Sender};
-use self::inlet::{Device, Inlet, Reader, Source, Stop};
+use self::inlet::{Inlet, Reader, Source, Stop};
 pub(crate) use self::mail::Handle;
 use self::mail::Mailbox;
 pub(crate) use self::outlets::Target;
@@ -49,15 +47,12 @@ const MAIL: Token = Token(usize::MAX - 1);
 pub(crate) enum Port {
     Kernel(Tap),
     Channel(Box<SwitchEnd>),
-    Datagram(Arc<DatagramPort>),
 }
 
 /// What a worker has to tell the control thread.
 pub(crate) enum Notice {
     /// A stack's port cannot be used again, for this cause.
     Failed(StackId, String),
-    /// A stack waits for [`Worker::resume`].
-    Unclaimed(StackId, SourcePort),
     /// A service would gain from [`Worker::set_pool`].
     WantsPool(StackId),
     /// The worker's thread is ending.
@@ -169,17 +164,12 @@ impl Worker {
 
     /// Takes on a stack, which belongs to `user` unless it is the kernel.
     pub(crate) fn attach(&mut self, id: StackId, user: Option<u32>, port: Port) -> io::Result<()> {
-        let reader = |device| Source::Reader(Reader::new(device));
         let (source, sink) = match port {
             Port::Channel(end) => (Source::Channel(end.inlet), Sink::Channel(end.outlet)),
-            Port::Datagram(port) => (
-                reader(Device::Datagram(Arc::clone(&port))),
-                Sink::Datagram(port),
-            ),
             Port::Kernel(tap) => {
                 let tap = Arc::new(tap);
                 (
-                    reader(Device::Kernel(Arc::clone(&tap))),
+                    Source::Reader(Reader::new(Arc::clone(&tap))),
                     Sink::Kernel(TapWriter::new(tap)),
                 )
             }
@@ -224,12 +214,9 @@ impl Worker {
         self.forwarder.matcher.remove_stack(id);
     }
 
-    /// Answers [`Notice::Unclaimed`].
-    pub(crate) fn resume(&mut self, id: StackId, claimed: bool) {
+    /// Gives a stack turns again after [`Notice::Failed`].
+    pub(crate) fn resume(&mut self, id: StackId) {
         if let Some(stack) = self.stacks.get_mut(id) {
-            if !claimed {
-                stack.inlet.refuse_unclaimed(&mut self.forwarder);
-            }
             stack.attention = Attention::Armed;
             self.activate(id, self.now());
         }

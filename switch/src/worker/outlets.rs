@@ -1,13 +1,11 @@
 //! Everywhere that a worker can put a frame: the wire, its own stacks, and other workers.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_channel::{DeliverError, Sent};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{StackId, Ticket};
 
-use super::datagram::DatagramPort;
 use super::mail::{Courier, Handle};
 use super::table::Table;
 use super::{Loss, Notice, Notifier, Traffic};
@@ -31,7 +29,6 @@ pub(crate) enum Target {
 pub(super) enum Sink {
     Channel(usnet_channel::Outlet),
     Kernel(TapWriter),
-    Datagram(Arc<DatagramPort>),
     Broken,
 }
 
@@ -44,7 +41,6 @@ impl Sink {
                 SendError::Invalid => Loss::Unsendable,
                 SendError::LinkDown | SendError::Full => Loss::KernelDown,
             }),
-            Self::Datagram(port) => port.send(&frame),
             Self::Channel(_) | Self::Broken => Err(Loss::ServiceGone),
         }
     }

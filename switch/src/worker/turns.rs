@@ -164,7 +164,6 @@ impl Worker {
             let quiet = !self.busy_poll
                 && matches!(*attention, Attention::Active(since) if now > since + SPIN);
             let notice = match stop {
-                Stop::Unclaimed(port) => Notice::Unclaimed(id, port),
                 Stop::Failed(cause) => Notice::Failed(id, cause),
                 _ if moved => {
                     *attention = Attention::Active(now);

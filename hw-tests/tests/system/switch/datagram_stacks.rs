@@ -1,10 +1,12 @@
 //! Stacks that get their frames as Unix datagrams: the legacy protocol, and static endpoints.
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::os::unix::net::UnixDatagram;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{DirBuilderExt, chown};
+use std::os::unix::net::{self, UnixDatagram};
 
 use serde_json::json;
-use socket2::Socket;
+use socket2::{SockRef, Socket};
 use usnet_channel::control::transport;
 use usnet_packet::Layout;
 
@@ -16,18 +18,25 @@ struct Legacy(UnixDatagram);
 
 impl Legacy {
     fn at(path: &str) -> Self {
-        let socket = UnixDatagram::bind(path).unwrap();
-        socket.connect(LEGACY).unwrap();
+        let legacy = Self::unconnected(UnixDatagram::bind(path).unwrap());
+        legacy.0.connect(LEGACY).unwrap();
+        legacy
+    }
+
+    /// As the original library, which names the legacy socket in each request.
+    fn unconnected(socket: UnixDatagram) -> Self {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(socket)
     }
 
     fn tell(&self, request: &str) {
-        self.0.send(request.as_bytes()).unwrap();
+        self.0.send_to(request.as_bytes(), LEGACY).unwrap();
     }
 
     fn ask_with_descriptors(&self, request: &str) -> (String, Vec<OwnedFd>) {
         self.tell(request);
+        let sender = SockRef::from(&self.0).peek_sender().unwrap();
+        assert_eq!(sender.as_pathname(), Some(LEGACY.as_ref()));
         let mut buffer = [0; 4000];
         let reply =
             transport::receive(&self.0, &mut buffer, rustix::net::RecvFlags::empty()).unwrap();
@@ -50,7 +59,12 @@ impl Legacy {
 }
 
 fn matching(verb: &str, port: u16) -> String {
-    let wanted = json!({ "dst_addr": { "Ipv4": SERVER_V4 }, "dst_port": port, "src_addr": null, "src_port": null, "protocol": 17 });
+    matching_from(verb, UDP, port, None)
+}
+
+fn matching_from(verb: &str, protocol: u8, port: u16, remote: Option<Ipv4Addr>) -> String {
+    let remote = remote.map(|address| json!({ "Ipv4": address }));
+    let wanted = json!({ "dst_addr": { "Ipv4": SERVER_V4 }, "dst_port": port, "src_addr": remote, "src_port": null, "protocol": protocol });
     json!({ verb: wanted }).to_string()
 }
 
@@ -145,15 +159,161 @@ fn a_legacy_client_is_under_the_same_checks() {
 }
 
 #[test]
-fn a_legacy_client_that_reads_no_answers_starves_no_other() {
+fn a_repeated_match_is_refused_and_the_first_stays() {
+    isolated(|| {
+        let net = legacy_network();
+        let legacy = Legacy::at("/run/a");
+        let frames = legacy.attach();
+        for answer in ["OK", "ER"] {
+            assert_eq!(legacy.ask(&matching("AddMatch", 53)), answer);
+        }
+        client_udp(&net, 9)
+            .send_to(b"query", (SERVER_V4, 53))
+            .unwrap();
+        assert!(next_frame(&frames).ends_with(b"query"));
+        legacy.tell(&matching("RemoveMatch", 53));
+        assert_eq!(legacy.ask(&matching("AddMatch", 53)), "OK");
+    });
+}
+
+#[test]
+fn a_tcp_port_takes_several_matches_and_is_closed_in_the_kernel() {
     isolated(|| {
         let _net = legacy_network();
-        let (deaf, other) = (Legacy::at("/run/a"), Legacy::at("/run/b"));
-        for _ in 0..2000 {
-            deaf.tell(r#""QueryUsedPorts""#);
+        let legacy = Legacy::at("/run/a");
+        let _frames = legacy.attach();
+        for remote in [CLIENT_V4, Ipv4Addr::new(192, 0, 2, 99)] {
+            let request = matching_from("AddMatch", TCP, 80, Some(remote));
+            assert_eq!(legacy.ask(&request), "OK");
+        }
+        legacy.tell(&matching_from("RemoveMatch", TCP, 80, Some(CLIENT_V4)));
+        assert!(legacy.ask(r#""QueryUsedPorts""#).contains(",80]"));
+        assert!(TcpListener::bind("0.0.0.0:80").is_err());
+        assert!(TcpStream::connect((SERVER_V4, 80)).is_err());
+    });
+}
+
+#[test]
+fn a_legacy_client_may_have_any_address_and_need_not_connect() {
+    isolated(|| {
+        let _net = legacy_network();
+        let name = net::SocketAddr::from_abstract_name("client").unwrap();
+        let sockets = [UnixDatagram::bind("/run/a"), UnixDatagram::bind_addr(&name)];
+        for (socket, port) in sockets.into_iter().zip(53..) {
+            let legacy = Legacy::unconnected(socket.unwrap());
+            let _frames = legacy.attach();
+            assert_eq!(legacy.ask(&matching("AddMatch", port)), "OK");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_legacy_client_in_a_private_folder_has_its_own_users_rights() {
+    isolated(|| {
+        let net = with_config(&format!(
+            "legacy-socket = '{LEGACY}'\nuser = '900:901'\nallow-group = 500\n\
+             [[grant]]\nuser = 1001\nports = 'udp:53'\n[[quota]]\nuser = 1001\nclaims = 2"
+        ))
+        .start();
+        std::fs::DirBuilder::new()
+            .mode(0o700)
+            .create("/run/1001")
+            .unwrap();
+        chown("/run/1001", Some(1001), None).unwrap();
+        let _frames = as_user(1001, 500, || {
+            let legacy = Legacy::unconnected(UnixDatagram::bind("/run/1001/client").unwrap());
+            let frames = legacy.attach();
+            let answers = [54, 53, 5000, 5001].map(|port| legacy.ask(&matching("AddMatch", port)));
+            assert_eq!(answers, ["ER", "OK", "OK", "ER"]);
+            frames
+        });
+        let services = &net.status()["services"];
+        assert_eq!(services.as_array().unwrap().len(), 1);
+        assert_eq!(services[0]["uid"], 1001);
+        assert_eq!(services[0]["pid"], std::process::id());
+    });
+}
+
+#[test]
+fn legacy_clients_that_read_no_answers_starve_no_other() {
+    isolated(|| {
+        let _net = legacy_network();
+        // These make the answers long.
+        let _ports = Vec::from_iter((2000..2100).map(|port| UdpSocket::bind((SERVER_V4, port))));
+        let other = Legacy::at("/run/a");
+        let unconnected = Legacy::unconnected(UnixDatagram::bind("/run/b").unwrap());
+        let deaf = [unconnected, Legacy::at("/run/c"), Legacy::at("/run/d")];
+        for round in 0..2500 {
+            deaf.iter()
+                .for_each(|deaf| deaf.tell(r#""QueryUsedPorts""#));
+            if round % 100 == 0 {
+                assert!(other.ask(r#""QueryUsedPorts""#).len() > 3000);
+            }
         }
         let _frames = other.attach();
         assert_eq!(other.ask(&matching("AddMatch", 53)), "OK");
+    });
+}
+
+#[test]
+fn a_legacy_client_that_reads_no_frames_starves_no_other_and_can_catch_up() {
+    isolated(|| {
+        let net = legacy_network();
+        let client = client_udp(&net, 9);
+        let [deaf, other] = [("/run/a", 53), ("/run/b", 54)].map(|(path, port)| {
+            let legacy = Legacy::at(path);
+            let frames = legacy.attach();
+            assert_eq!(legacy.ask(&matching("AddMatch", port)), "OK");
+            frames
+        });
+        for _ in 0..100 {
+            for _ in 0..50 {
+                client.send_to(b"unread", (SERVER_V4, 53)).unwrap();
+            }
+            client.send_to(b"query", (SERVER_V4, 54)).unwrap();
+            assert!(next_frame(&other).ends_with(b"query"));
+        }
+        let dropped = drops(&net, "service_full");
+        assert!(dropped > 0);
+        for _ in dropped..5000 {
+            assert!(next_frame(&deaf).ends_with(b"unread"));
+        }
+    });
+}
+
+#[test]
+fn a_legacy_clients_oldest_source_port_makes_way_for_a_new_one() {
+    isolated(|| {
+        let net = legacy_network();
+        let client = client_udp(&net, 9);
+        let frames = Legacy::at("/run/a").attach();
+        let mac = net.server_mac();
+        for port in 2000..=2000 + 1024 {
+            let datagram = packet::udp((SERVER_V4, port), (CLIENT_V4, 9), b"");
+            frames.send(&to_client(mac, &datagram)).unwrap();
+            assert_eq!(next_datagram(&client).1.port(), port);
+        }
+        assert!(UdpSocket::bind((SERVER_V4, 2000)).is_ok());
+        assert!(UdpSocket::bind((SERVER_V4, 2001)).is_err());
+    });
+}
+
+#[test]
+fn what_a_legacy_client_sent_before_leaving_goes_out() {
+    isolated(|| {
+        let net = legacy_network();
+        let (legacy, client) = (Legacy::at("/run/a"), client_udp(&net, 9));
+        let frames = legacy.attach();
+        let datagram = packet::udp((SERVER_V4, 2000), (CLIENT_V4, 9), &[7; 1000]);
+        let mac = net.server_mac();
+        net.daemon().pause();
+        for fragment in packet::fragments(&datagram, 1, 512).iter().rev() {
+            frames.send(&to_client(mac, fragment)).unwrap();
+        }
+        legacy.tell(r#""DeleteClient""#);
+        net.daemon().resume();
+        assert_eq!(next_datagram(&client).0, [7; 1000]);
     });
 }
 
@@ -165,37 +325,46 @@ fn a_legacy_clients_ports_go_with_its_process() {
             let legacy = Legacy::at("/run/a");
             let _frames = legacy.attach();
             assert_eq!(legacy.ask(&matching("AddMatch", 53)), "OK");
+            assert_eq!(legacy.ask(&matching("AddMatch", 54)), "OK");
             ready();
             std::thread::sleep(PATIENCE);
         });
+        let successor = Legacy::at("/run/b");
+        let _frames = successor.attach();
         process.kill();
-        Raw::on_udp(53);
+        assert_eq!(successor.ask(&matching("AddMatch", 53)), "OK");
+        eventually("a free port", || UdpSocket::bind((SERVER_V4, 54)).is_ok());
     });
 }
 
 #[test]
-fn a_descriptor_that_is_slow_to_close_does_not_hold_up_forwarding() {
+fn a_descriptor_that_is_slow_to_close_holds_up_nobody_else() {
     isolated(|| {
         let net = legacy_network();
         let (mut bystander, client) = (Raw::on_udp(53), client_udp(&net, 9));
-        let frames = Legacy::at("/run/a").attach();
+        let legacy = Legacy::at("/run/a");
+        let frames = legacy.attach();
         let unread = TcpListener::bind("127.0.0.1:0").unwrap();
-        let lingering = Socket::from(TcpStream::connect(unread.local_addr().unwrap()).unwrap());
-        while lingering
-            .send_with_flags(&[0; 60_000], libc::MSG_DONTWAIT)
-            .is_ok()
-        {}
-        lingering.set_linger(Some(2 * PATIENCE)).unwrap();
+        let lingering = || {
+            let socket = Socket::from(TcpStream::connect(unread.local_addr().unwrap()).unwrap());
+            while socket
+                .send_with_flags(&[0; 60_000], libc::MSG_DONTWAIT)
+                .is_ok()
+            {}
+            socket.set_linger(Some(2 * PATIENCE)).unwrap();
+            socket
+        };
 
         net.daemon().pause();
-        for _ in 0..2 {
-            transport::send_bytes(&frames, None, b"frame", &[lingering.as_fd()]).unwrap();
+        for socket in [&frames, &frames, &legacy.0] {
+            let request = br#""QueryUsedPorts""#;
+            transport::send_bytes(socket, None, request, &[lingering().as_fd()]).unwrap();
         }
-        drop(lingering);
         net.daemon().resume();
         net.daemon().wait_for_log("it sent a descriptor");
         client.send_to(b"still here", (SERVER_V4, 53)).unwrap();
         assert!(bystander.receive().ends_with(b"still here"));
+        Legacy::at("/run/b").attach();
     });
 }
 
@@ -211,6 +380,21 @@ fn only_its_own_user_can_send_as_an_endpoint() {
         as_user(1001, 1001, connect).unwrap();
         let refusal = as_user(1002, 500, connect).unwrap_err();
         assert_eq!(refusal.kind(), std::io::ErrorKind::PermissionDenied);
+    });
+}
+
+#[test]
+fn an_endpoint_that_cannot_have_its_port_stops_the_start() {
+    isolated(|| {
+        let _taken = UdpSocket::bind("0.0.0.0:53").unwrap();
+        let config = "nic = 'tap:cable'\n[[endpoint]]\npath = '/run/fixed'\nports = 'udp:53'";
+        std::fs::write("/run/usnetd.toml", config).unwrap();
+        let output = Host::here().output(&mut command("usnetd run --config /run/usnetd.toml"));
+        let complaint = String::from_utf8(output.stderr).unwrap();
+        let expected = "cannot attach the endpoint /run/fixed: cannot reserve port 53";
+        assert!(complaint.contains(expected), "{complaint}");
+        assert!(!output.status.success());
+        assert!(!std::fs::exists("/run/fixed").unwrap());
     });
 }
 
@@ -240,7 +424,11 @@ fn an_endpoint_gets_finished_frames_for_its_own_mac_address() {
         .start();
         let (fixed, client) = (UnixDatagram::bind("/run/a").unwrap(), client_udp(&net, 9));
         client.send_to(b"query", (SERVER_V4, 53)).unwrap();
+        fixed.set_read_timeout(Some(PATIENCE)).unwrap();
+        let sender = SockRef::from(&fixed).peek_sender().unwrap();
+        assert_eq!(sender.as_pathname(), Some("/run/fixed".as_ref()));
         assert!(next_frame(&fixed).ends_with(b"query"));
+        assert_eq!(net.status()["services"][0]["name"], "/run/fixed");
         fixed
             .send_to(
                 &to_client(

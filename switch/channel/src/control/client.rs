@@ -85,6 +85,11 @@ impl Client {
             path: path.into(),
             source,
         })?;
+        Self::over(socket)
+    }
+
+    /// Greets the switch on a connected, blocking `SOCK_SEQPACKET` socket, whose timeouts apply.
+    pub fn over(socket: OwnedFd) -> Result<Self, Error> {
         let mut client = Self {
             socket,
             buffer: vec![0; MAX_REPLY_LEN].into(),

@@ -1,0 +1,134 @@
+//! Serves stacks that exchange frames as Unix datagrams: legacy clients and static endpoints.
+//!
+//! The bridge is a client of the switch. For each such stack it opens a control connection and a
+//! channel, as a service would, and a thread copies frames between the channel and the stack's
+//! socket. Its one privilege is to say whose connection it opens, so that the grants, quotas and
+//! name that apply are the stack's own.
+
+mod claims;
+mod closer;
+mod endpoint;
+mod frames;
+mod legacy;
+mod stack;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use socket2::{Domain, Socket, Type};
+use usnet_channel::control::{self, Client};
+use usnet_tapdev::Credentials;
+
+use crate::config::{Endpoint, Settings};
+
+/// The bridge could not start.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot attach the endpoint {}: {cause}", path.display())]
+    Endpoint { path: PathBuf, cause: io::Error },
+    #[error("cannot serve the legacy socket: {0}; see usnetd's limits on files and threads")]
+    Legacy(io::Error),
+}
+
+/// What the bridge tells the control thread.
+pub(crate) enum Event {
+    /// Serve `socket` as if `who` had connected it to the control socket.
+    Client {
+        socket: Socket,
+        who: Credentials,
+        /// In place of the name of its process.
+        name: Option<String>,
+    },
+    /// Every endpoint has its ports, or the daemon must give up. This comes once.
+    Started(Result<(), Error>),
+}
+
+/// The bridge's way to the control thread.
+#[derive(Clone)]
+pub(crate) struct Switch {
+    pub(crate) events: mpsc::Sender<Event>,
+    pub(crate) waker: Arc<mio::Waker>,
+}
+
+impl Switch {
+    fn tell(&self, event: Event) {
+        // Either fails only when the control thread is on its way out.
+        let _ = self.events.send(event);
+        let _ = self.waker.wake();
+    }
+
+    /// Opens a control connection with the rights of `who`.
+    fn connect(&self, who: Credentials, name: Option<String>) -> io::Result<Client> {
+        let (ours, socket) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
+        socket.set_nonblocking(true)?;
+        self.tell(Event::Client { socket, who, name });
+        Client::over(ours.into()).map_err(plain)
+    }
+}
+
+/// The bound datagram sockets that the settings name. Each passes its senders' credentials.
+pub(crate) struct Sockets {
+    pub(crate) legacy: Option<Socket>,
+    /// In the order of the settings.
+    pub(crate) endpoints: Vec<Socket>,
+}
+
+/// Starts the bridge's threads, which end when the switch hangs up on them.
+///
+/// Endpoints get the rights of the `operator`. Legacy clients may call the interface by its
+/// `former_name`.
+pub(crate) fn start(
+    settings: &Settings,
+    sockets: Sockets,
+    former_name: Option<&str>,
+    operator: Credentials,
+    switch: Switch,
+) -> io::Result<()> {
+    if sockets.legacy.is_none() && sockets.endpoints.is_empty() {
+        switch.tell(Event::Started(Ok(())));
+        return Ok(());
+    }
+    let endpoints = settings.endpoints.clone();
+    let former_name = former_name.map(str::to_owned);
+    let serve = move || match set_up(&endpoints, sockets, former_name, operator, &switch) {
+        Ok(legacy) => {
+            switch.tell(Event::Started(Ok(())));
+            if let Some(Err(error)) = legacy.map(legacy::Server::run) {
+                log::error!("{}", Error::Legacy(error));
+            }
+        }
+        Err(error) => switch.tell(Event::Started(Err(error))),
+    };
+    thread::Builder::new().name("bridge".into()).spawn(serve)?;
+    Ok(())
+}
+
+fn set_up(
+    endpoints: &[Endpoint],
+    sockets: Sockets,
+    former_name: Option<String>,
+    operator: Credentials,
+    switch: &Switch,
+) -> Result<Option<legacy::Server>, Error> {
+    for (endpoint, socket) in endpoints.iter().zip(sockets.endpoints) {
+        endpoint::attach(endpoint, socket, operator.clone(), switch).map_err(|cause| {
+            let path = endpoint.path.clone();
+            Error::Endpoint { path, cause }
+        })?;
+    }
+    let server = |socket| legacy::Server::new(socket, former_name, operator, switch.clone());
+    let legacy = sockets.legacy.map(server).transpose();
+    legacy.map_err(Error::Legacy)
+}
+
+/// Words a refusal for usnetd's own log, where "usnetd refused" would read oddly.
+fn plain(error: control::Error) -> io::Error {
+    match error {
+        control::Error::Refused(refusal) => io::Error::new(refusal.code.into(), refusal),
+        other => other.into(),
+    }
+}
