@@ -6,18 +6,21 @@ use byteorder::{BE, ByteOrder};
 
 use crate::ETHERNET_LEN;
 use crate::protocol::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ROUTING, TCP, UDP};
+use crate::tcp::DATA_OFFSET;
 
 /// Offsets of IPv4 header fields in a frame.
 pub(crate) mod v4 {
     pub(crate) const LEN: usize = 16;
     pub(crate) const ID: usize = 18;
     pub(crate) const FRAGMENT: usize = 20;
+    pub(crate) const TIME_TO_LIVE: usize = 22;
     pub(crate) const PROTOCOL: usize = 23;
     pub(crate) const CHECKSUM: usize = 24;
     pub(crate) const SOURCE: usize = 26;
     pub(crate) const DESTINATION: usize = 30;
     pub(crate) const END: usize = 34;
 
+    pub(crate) const RESERVED: u16 = 0x8000;
     pub(crate) const MORE_FRAGMENTS: u16 = 0x2000;
     pub(crate) const OFFSET_MASK: u16 = 0x1fff;
 }
@@ -26,6 +29,7 @@ pub(crate) mod v4 {
 pub(crate) mod v6 {
     pub(crate) const LEN: usize = 18;
     pub(crate) const NEXT_HEADER: usize = 20;
+    pub(crate) const HOP_LIMIT: usize = 21;
     pub(crate) const SOURCE: usize = 22;
     pub(crate) const DESTINATION: usize = 38;
     pub(crate) const END: usize = 54;
@@ -202,7 +206,7 @@ impl Layout {
     fn with_transport(mut self, head: &[u8]) -> Result<Self, ParseError> {
         let at = self.transport_offset();
         let header_len = match self.protocol {
-            TCP => match *head.get(at + 12).ok_or(ParseError::Truncated)? >> 4 {
+            TCP => match *head.get(at + DATA_OFFSET).ok_or(ParseError::Truncated)? >> 4 {
                 0..5 => return Err(ParseError::Malformed),
                 words => u16::from(words) * 4,
             },

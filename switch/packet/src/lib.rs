@@ -1,23 +1,33 @@
-//! Checksums, segmentation and reassembly, shared by the switch and the socket library.
+//! Headers, checksums, segmentation and reassembly, shared by the switch and the socket library.
 //!
 //! Frames are untagged Ethernet. [`Layout::parse`] checks a frame's lengths once and locates its
-//! headers; everything else starts from that [`Layout`].
+//! headers, and a [`ParsedFrame`] reads their fields. Each protocol's module has the one parser and
+//! the one builder for its messages.
 
 #![forbid(unsafe_code)]
 
+pub mod arp;
 mod checksum;
+pub mod ethernet;
 mod fragment;
+pub mod icmp;
+pub mod ip;
 mod layout;
+pub mod ndp;
 mod offload;
+mod parsed;
 mod reassembly;
 mod segment;
 mod sum;
+pub mod tcp;
 #[cfg(test)]
 mod tests;
+pub mod udp;
 
 pub use fragment::fragment;
 pub use layout::{IpVersion, Layout, ParseError};
 pub use offload::{Checksum, Offload};
+pub use parsed::ParsedFrame;
 pub use reassembly::{Datagram, Reassembler, ReassemblyError};
 pub use segment::Segment;
 pub use sum::Sum;

@@ -6,12 +6,8 @@ use byteorder::{BE, ByteOrder};
 
 use crate::layout::v4;
 use crate::protocol::TCP;
+use crate::tcp::{CWR, FIN, FLAGS, PSH, SEQUENCE};
 use crate::{IpVersion, Layout};
-
-const SEQUENCE: usize = 4;
-const FLAGS: usize = 13;
-const FIN_AND_PSH: u8 = 0x09;
-const CWR: u8 = 0x80;
 
 /// One segment of a large TCP frame: a header to write, and a part of the payload to put after it.
 #[derive(Clone, Debug)]
@@ -65,7 +61,7 @@ impl Segment<'_> {
             }
         }
         if self.payload.end < self.whole.frame_len() {
-            out[tcp + FLAGS] &= !FIN_AND_PSH;
+            out[tcp + FLAGS] &= !(FIN | PSH);
         }
         self.whole.resize(out, out.len() + self.payload.len())
     }

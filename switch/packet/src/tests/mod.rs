@@ -1,5 +1,7 @@
 //! smoltcp's `wire` module, which shares no code with this crate, builds and checks the frames.
 
+mod headers;
+
 use std::net::IpAddr;
 use std::time::Duration;
 

@@ -1,0 +1,157 @@
+//! The TCP header, as far as it matters without a connection: flags, options and resets.
+
+use byteorder::{BE, ByteOrder};
+
+use crate::ParsedFrame;
+use crate::ethernet::Mac;
+use crate::protocol::TCP;
+
+/// The sender has no more data.
+pub const FIN: u8 = 0x01;
+/// The sender opens the connection.
+pub const SYN: u8 = 0x02;
+/// The sender aborts it.
+pub const RST: u8 = 0x04;
+pub(crate) const PSH: u8 = 0x08;
+/// The acknowledgement number counts.
+pub const ACK: u8 = 0x10;
+/// The urgent pointer counts.
+pub const URG: u8 = 0x20;
+pub(crate) const CWR: u8 = 0x80;
+
+pub(crate) const SEQUENCE: usize = 4;
+const ACKNOWLEDGEMENT: usize = 8;
+pub(crate) const DATA_OFFSET: usize = 12;
+pub(crate) const FLAGS: usize = 13;
+const URGENT_POINTER: usize = 18;
+const OPTIONS: usize = 20;
+/// The three bits before the flags that accurate ECN has left unused.
+const RESERVED: u8 = 0x0e;
+
+const END: u8 = 0;
+const NOP: u8 = 1;
+const MULTIPATH: u8 = 30;
+/// Linux's own floor. Tiny segments have overflowed its counters (CVE-2019-11477).
+const MIN_MSS: u16 = 88;
+
+/// The flags of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flags(pub u8);
+
+impl Flags {
+    /// Whether any flag of `mask` is set.
+    #[inline]
+    pub fn any(self, mask: u8) -> bool {
+        self.0 & mask != 0
+    }
+
+    /// Whether the segment asks for a new connection.
+    #[inline]
+    pub fn is_request(self) -> bool {
+        self.0 & (SYN | ACK | RST) == SYN
+    }
+
+    /// Whether a stack may send this combination.
+    pub fn are_valid(self) -> bool {
+        let at_most_one = (self.0 & (SYN | FIN | RST)).count_ones() <= 1;
+        at_most_one && self.any(SYN | RST | ACK) && !(self.any(URG) && self.any(SYN | RST))
+    }
+}
+
+/// Why a segment cannot be made harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BadSegment {
+    /// No stack sends such flags.
+    #[error("the flags are a combination that no stack sends")]
+    Flags,
+    /// An option is malformed, repeated, out of place or unknown.
+    #[error("an option is malformed, repeated, out of place or unknown")]
+    Options,
+}
+
+/// Checks the flags and options of a whole segment, and takes out what leads into Linux's rarely
+/// used code: urgent data, multipath, and a request's unknown options.
+///
+/// Returns a changed copy if there was any, whose checksum has yet to be filled in.
+pub fn sanitize(segment: &ParsedFrame<'_>) -> Result<Option<Vec<u8>>, BadSegment> {
+    let (bytes, flags) = (segment.bytes(), segment.tcp_flags());
+    let header = segment.layout().transport_offset();
+    if !flags.are_valid() || bytes[header + DATA_OFFSET] & RESERVED != 0 {
+        return Err(BadSegment::Flags);
+    }
+    let mut copy = None;
+    if flags.any(URG) || BE::read_u16(&bytes[header + URGENT_POINTER..]) != 0 {
+        let copy = copy.insert(bytes.to_vec());
+        copy[header + FLAGS] &= !URG;
+        BE::write_u16(&mut copy[header + URGENT_POINTER..], 0);
+    }
+    let mut seen = 0;
+    let (mut at, end) = (header + OPTIONS, segment.layout().payload_offset());
+    while at < end {
+        let option = match bytes[at..end] {
+            [NOP, ..] => &bytes[at..=at],
+            [END, ref padding @ ..] if padding.iter().all(|&byte| byte == 0) => break,
+            [2..=255, len @ 2..=255, ..] if usize::from(len) <= end - at => {
+                &bytes[at..at + usize::from(len)]
+            }
+            _ => return Err(BadSegment::Options),
+        };
+        match check_option(option, flags.any(SYN)) {
+            Some((true, once)) if seen & once == 0 => seen |= once,
+            // A client may offer anything. Later, an option is one that Linux has offered.
+            None if flags.is_request() || option[0] == MULTIPATH => {
+                copy.get_or_insert_with(|| bytes.to_vec())[at..at + option.len()].fill(NOP);
+            }
+            _ => return Err(BadSegment::Options),
+        }
+        at += option.len();
+    }
+    Ok(copy)
+}
+
+/// For an option that is let through: whether it is valid, and a bit of its own if it may not repeat.
+fn check_option(option: &[u8], is_syn: bool) -> Option<(bool, u8)> {
+    let len = option.len();
+    let is_cookie = (6..=18).contains(&len) && len.is_multiple_of(2);
+    Some(match option[0] {
+        NOP => (true, 0),
+        // Maximum segment size, window scale, and selective acknowledgements permitted.
+        2 if len == 4 => (is_syn && BE::read_u16(&option[2..]) >= MIN_MSS, 1 << 0),
+        2 => (false, 0),
+        3 => (is_syn && len == 3 && option[2] <= 14, 1 << 1),
+        4 => (is_syn && len == 2, 1 << 2),
+        // Selective acknowledgement, and timestamps.
+        5 => (!is_syn && matches!(len, 10 | 18 | 26 | 34), 1 << 3),
+        8 => (len == 10, 1 << 4),
+        // MD5 signature, and its successor.
+        19 => (len == 18, 1 << 5),
+        29 => (len >= 4, 1 << 5),
+        // Fast open, and accurate ECN in its two orders.
+        34 => (is_syn && (len == 2 || is_cookie), 1 << 6),
+        172 | 174 => (matches!(len, 2 | 5 | 8 | 11), 1 << 7),
+        _ => return None,
+    })
+}
+
+/// The reset from `mac` for a segment that belongs to no connection (RFC 9293 3.10.7.1).
+pub fn reset(segment: &ParsedFrame<'_>, mac: Mac) -> Vec<u8> {
+    let (theirs, flags) = (segment.transport(), segment.tcp_flags());
+    let mut ours = [0; OPTIONS];
+    ours[..2].copy_from_slice(&theirs[2..4]);
+    ours[2..4].copy_from_slice(&theirs[..2]);
+    ours[DATA_OFFSET] = 5 << 4;
+    if flags.any(ACK) {
+        ours[FLAGS] = RST;
+        BE::write_u32(
+            &mut ours[SEQUENCE..],
+            BE::read_u32(&theirs[ACKNOWLEDGEMENT..]),
+        );
+    } else {
+        let len = segment.payload_len() + usize::from(flags.any(SYN | FIN));
+        let end = BE::read_u32(&theirs[SEQUENCE..]).wrapping_add(len.try_into().unwrap_or(0));
+        ours[FLAGS] = RST | ACK;
+        BE::write_u32(&mut ours[ACKNOWLEDGEMENT..], end);
+    }
+    segment.answer(mac, TCP, &[&ours])
+}
