@@ -11,8 +11,8 @@ use crate::link::Phy;
 use crate::queue::{Interrupt, Port, QueueControl};
 use crate::reset::reset;
 use crate::{
-    Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters, identify, reg,
-    semaphore, setup,
+    Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters,
+    identify, reg, semaphore, setup,
 };
 
 /// How often a card that has failed is tried again.
@@ -34,6 +34,7 @@ pub struct Card {
     events: Interrupt,
     next_revival: Instant,
     failed_at: Option<Instant>,
+    _claim: Option<Claim>,
 }
 
 impl Card {
@@ -43,6 +44,8 @@ impl Card {
     /// Resets and configures `device`. It does not wait for link.
     pub fn start(device: Arc<dyn Device>, config: &Config) -> Result<(Self, Vec<Queue>), Error> {
         config.check()?;
+        let claim = device.claim()?;
+        let device = claim.as_ref().map_or(device, Claim::device);
         let model = identify(device.id())?;
         log::debug!("starting {} ({model})", device.id());
         let bus = Bus { device, model };
@@ -70,6 +73,7 @@ impl Card {
             events: Interrupt::new()?,
             next_revival: bus.now(),
             failed_at: None,
+            _claim: claim,
             bus,
         };
         card.bring_up()?;

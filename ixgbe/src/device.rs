@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use usnet_vfio::{DmaSpace, PciAddress, PciId, Sysfs};
 
-use crate::{Error, identify};
+use crate::{Claim, Error, identify};
 
 /// A PCI function, and the clock by which its delays are measured.
 pub trait Device: Send + Sync {
@@ -16,7 +16,8 @@ pub trait Device: Send + Sync {
     /// Reads the register at a byte offset in BAR 0.
     fn read(&self, offset: u32) -> u32;
 
-    /// Writes the register at a byte offset in BAR 0.
+    /// Writes the register at a byte offset in BAR 0. A device that is [claimed](Self::claim)
+    /// ignores this.
     fn write(&self, offset: u32, value: u32);
 
     /// Reads a 16-bit register of configuration space.
@@ -33,6 +34,15 @@ pub trait Device: Send + Sync {
 
     /// The memory that it can reach.
     fn dma_space(&self) -> &DmaSpace;
+
+    /// Reserves the device for one [`Card`](crate::Card), which then uses only the claim.
+    ///
+    /// Without a claim, safe code could point the card's DMA at a packet that is being read. The
+    /// driver works all the same, but keeps packets in private memory and copies them to and from
+    /// the card.
+    fn claim(&self) -> Result<Option<Claim>, Error> {
+        Ok(None)
+    }
 
     /// The present time.
     fn now(&self) -> Instant {
@@ -82,5 +92,9 @@ impl Device for usnet_vfio::Device {
 
     fn dma_space(&self) -> &DmaSpace {
         self.dma_space()
+    }
+
+    fn claim(&self) -> Result<Option<Claim>, Error> {
+        Claim::on(self)
     }
 }

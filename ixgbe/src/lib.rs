@@ -30,6 +30,8 @@
 
 mod bus;
 mod card;
+#[allow(unsafe_code)]
+mod claim;
 mod config;
 mod device;
 mod error;
@@ -44,6 +46,7 @@ mod setup;
 mod stats;
 
 pub use card::Card;
+pub use claim::Claim;
 pub use config::Config;
 pub use device::{Device, open};
 pub use error::Error;

@@ -79,7 +79,7 @@ impl Container {
         let ranges = ioctl::iommu_info(&self.file)
             .and_then(|info| iova_ranges(&info).ok_or(io::Error::other("needs Linux 5.4")))
             .map_err(Error::during("ask which addresses the IOMMU translates"))?;
-        Ok(DmaSpace::new(self, ranges))
+        Ok(DmaSpace::of_container(self, ranges))
     }
 }
 

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::iova::IovaAllocator;
+use crate::seal::Gate;
 use crate::{Error, Memory};
 
 /// What a device may do with a region.
@@ -39,14 +40,32 @@ pub struct DmaSpace(Arc<Space<dyn Iommu>>);
 
 struct Space<I: ?Sized> {
     addresses: Mutex<IovaAllocator>,
+    gate: Gate,
     iommu: I,
 }
 
 impl DmaSpace {
-    /// An empty space behind `iommu`, which can translate the addresses in `ranges`.
+    /// An empty space behind `iommu`, which can translate the addresses in `ranges`. It cannot
+    /// be [sealed](Self::seal), because `iommu` is free to do anything with the memory.
     pub fn new(iommu: impl Iommu + 'static, ranges: Vec<RangeInclusive<u64>>) -> Self {
+        Self::behind(Gate::opened(), iommu, ranges)
+    }
+
+    pub(crate) fn behind(
+        gate: Gate,
+        iommu: impl Iommu + 'static,
+        ranges: Vec<RangeInclusive<u64>>,
+    ) -> Self {
         let addresses = Mutex::new(IovaAllocator::new(ranges));
-        Self(Arc::new(Space { addresses, iommu }))
+        Self(Arc::new(Space {
+            addresses,
+            gate,
+            iommu,
+        }))
+    }
+
+    pub(crate) fn gate(&self) -> &Gate {
+        &self.0.gate
     }
 
     /// At least `len` zeroed bytes that the device may read and write.

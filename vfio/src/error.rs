@@ -103,6 +103,14 @@ pub enum Error {
         /// The kernel's answer.
         cause: io::Error,
     },
+    /// A driver in this process has the device, or has lent out memory that it can reach.
+    #[error(
+        "a driver in this process is using the device or its memory; drop the driver and its pools first"
+    )]
+    Claimed,
+    /// A list of devices has one of them twice.
+    #[error("{0} is named twice; name each device once")]
+    NamedTwice(PciAddress),
 }
 
 impl Error {

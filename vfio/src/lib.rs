@@ -4,6 +4,8 @@
 //! - [`Device`] is an open function: its registers, configuration space and MSI-X vectors.
 //! - [`DmaSpace`] is all the memory that a device can reach. It hands out [`DmaRegion`]s at
 //!   addresses of its own choosing, and works on any [`Iommu`], a simulated one included.
+//! - A [`Seal`] keeps safe code from steering DMA, so that a driver with a [`Claim`] can lend out
+//!   references to that memory.
 //!
 //! Everything is released on drop, and a region leaves the IOMMU before its memory is freed.
 
@@ -17,6 +19,8 @@ mod ioctl;
 mod iova;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod seal;
 mod sysfs;
 
 pub use address::{ParseAddressError, PciAddress, PciId};
@@ -24,6 +28,7 @@ pub use device::Device;
 pub use dma::{Access, DmaRegion, DmaSpace, Iommu};
 pub use error::Error;
 pub use memory::Memory;
+pub use seal::{Claim, Seal};
 pub use sysfs::{Blocker, IommuGroup, PciDevice, ReservedRegion, Sysfs};
 
 /// The kernel driver that a device must be bound to.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use volatile::VolatilePtr;
@@ -74,8 +74,13 @@ impl Memory {
     }
 
     fn create(len: usize, flags: MemfdFlags) -> Result<Self, Errno> {
-        let file = memfd_create("usnet-dma", flags | MemfdFlags::CLOEXEC)?;
+        let file = memfd_create(
+            "usnet-dma",
+            flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
         ftruncate(&file, len as u64)?;
+        // Whoever is shown the file could otherwise cut it short under the mapping.
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         Self::map(file, len, Access::ReadWrite)
     }
 
@@ -147,5 +152,16 @@ impl Bar {
         // SAFETY: the index is that of an aligned word inside the mapping, which `self` keeps alive.
         (index < self.0.len / 4)
             .then(|| unsafe { VolatilePtr::new(self.0.start.cast().add(index)) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_cannot_be_cut_short_through_its_file() {
+        let memory = Memory::new(5000).unwrap();
+        assert_eq!(ftruncate(&memory, 0), Err(Errno::PERM));
     }
 }

@@ -17,7 +17,14 @@ use crate::{Access, Activity, Fault, MapError, Module, Spec, Speed, Violation};
 
 /// One port of a software card. Clones are handles to the same port.
 #[derive(Clone)]
-pub struct Card(Arc<Shared>);
+pub struct Card(Arc<Shared>, Reach);
+
+/// What a handle may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    Everything,
+    NoSteering,
+}
 
 struct Shared {
     state: Mutex<State>,
@@ -40,14 +47,32 @@ impl Card {
     /// Powers a card on.
     pub fn new(spec: Spec) -> io::Result<Self> {
         let device = Device::new(spec);
-        Ok(Self(Arc::new(Shared {
-            state: Mutex::new(State {
-                device,
-                cable_signalled: false,
+        Ok(Self(
+            Arc::new(Shared {
+                state: Mutex::new(State {
+                    device,
+                    cable_signalled: false,
+                }),
+                leaving: Mutex::default(),
+                cable_event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             }),
-            leaving: Mutex::default(),
-            cable_event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-        })))
+            Reach::Everything,
+        ))
+    }
+
+    /// A handle that cannot steer the card's DMA. Instead of writing or poking a register, changing
+    /// configuration space or mappings, resetting or injecting a fault, it logs an error.
+    pub fn without_steering(&self) -> Self {
+        Self(Arc::clone(&self.0), Reach::NoSteering)
+    }
+
+    /// Like [`Self::with`], for an action that could change where the card's DMA goes.
+    fn steer<T>(&self, action: impl FnOnce(&mut Device) -> T) -> Option<T> {
+        if self.1 == Reach::NoSteering {
+            log::error!("software card: only its driver may steer it");
+            return None;
+        }
+        Some(self.with(action))
     }
 
     /// Brings the device up to the present, applies `action`, and lets the consequences run.
@@ -74,7 +99,7 @@ impl Card {
 
     /// Writes the register at `offset` in BAR 0.
     pub fn write(&self, offset: u32, value: u32) {
-        self.with(|device| device.write(offset, value));
+        self.steer(|device| device.write(offset, value));
     }
 
     /// Reads configuration space.
@@ -87,7 +112,7 @@ impl Card {
 
     /// Writes configuration space.
     pub fn write_config(&self, offset: usize, data: &[u8]) {
-        self.with(|device| {
+        self.steer(|device| {
             if device.config.write(offset, data) {
                 device.reset_function();
             }
@@ -96,7 +121,7 @@ impl Card {
 
     /// Sets or clears bus mastering in the PCI command register.
     pub fn set_bus_master(&self, on: bool) {
-        self.with(|device| device.config.set_bus_master(on));
+        self.steer(|device| device.config.set_bus_master(on));
     }
 
     /// Whether bus mastering is on.
@@ -107,7 +132,7 @@ impl Card {
     /// A function-level reset. The laser, the PHY, the semaphores and the filter tables keep their
     /// state, because real cards are not known to clear it.
     pub fn reset_function(&self) {
-        self.with(Device::reset_function);
+        self.steer(Device::reset_function);
     }
 
     /// Chooses the eventfd that an MSI-X vector signals. Vectors that do not exist are ignored.
@@ -130,12 +155,13 @@ impl Card {
         size: u64,
         access: Access,
     ) -> Result<(), MapError> {
-        self.with(|device| device.iommu.map(file, offset, iova, size, access))
+        self.steer(|device| device.iommu.map(file, offset, iova, size, access))
+            .unwrap_or_else(|| Err(MapError::Io(io::ErrorKind::PermissionDenied.into())))
     }
 
     /// Removes every mapping that starts within `size` bytes of `iova`.
     pub fn unmap(&self, iova: u64, size: u64) {
-        self.with(|device| device.unmap(iova..iova.saturating_add(size)));
+        self.steer(|device| device.unmap(iova..iova.saturating_add(size)));
     }
 
     /// How many mappings there are.
@@ -214,7 +240,7 @@ impl Card {
 
     /// Makes something go wrong.
     pub fn inject(&self, fault: Fault) {
-        self.with(|device| device.inject(fault));
+        self.steer(|device| device.inject(fault));
     }
 
     /// The distinct violations so far.
@@ -267,7 +293,7 @@ impl Card {
     /// Sets what a register holds, without the effects of writing it: to fill a counter, say.
     pub fn poke(&self, offset: u32, value: u32) {
         if let Some(address) = Address::decode(offset) {
-            self.with(|device| device.regs[address] = value);
+            self.steer(|device| device.regs[address] = value);
         }
     }
 }

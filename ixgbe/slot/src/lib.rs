@@ -13,14 +13,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#![forbid(unsafe_code)]
+#[allow(unsafe_code)]
+mod sealed;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use usnet_ixgbe::{Device, Error};
+use usnet_ixgbe::{Claim, Device, Error};
 pub use usnet_ixgbe_model as model;
 use usnet_vfio::{Access, DmaSpace, Iommu, Memory, PciId};
 
@@ -31,11 +32,14 @@ pub struct Slot {
     dma: DmaSpace,
     clock: model::Clock,
     epoch: Instant,
-    brake: Mutex<()>,
+    brake: Arc<Mutex<()>>,
+    /// If the slot is sealed: the claim, until a driver takes it.
+    claim: Option<Mutex<Option<Claim>>>,
 }
 
 impl Slot {
-    /// Powers on a card behind an IOMMU of its own.
+    /// Powers on a card behind an IOMMU of its own. Anybody can steer its DMA, so the driver copies
+    /// packets to and from it.
     pub fn new(spec: model::Spec) -> io::Result<Arc<Self>> {
         Ok(Self::together(vec![spec])?.remove(0))
     }
@@ -54,18 +58,25 @@ impl Slot {
                 .unwrap_or(0),
         };
         let dma = DmaSpace::new(iommu, ranges.unwrap_or_default());
-        let slots = cards.into_iter().zip(specs).map(|(card, spec)| Self {
+        let slots = cards.into_iter().zip(&specs);
+        Ok(slots
+            .map(|(card, spec)| Arc::new(Self::holding(card, spec, &dma)))
+            .collect())
+    }
+
+    fn holding(card: model::Card, spec: &model::Spec, dma: &DmaSpace) -> Self {
+        Self {
             id: PciId {
                 vendor: config_word(&card, 0),
                 device: config_word(&card, 2),
             },
             card,
             dma: dma.clone(),
-            clock: spec.clock,
+            clock: spec.clock.clone(),
             epoch: Instant::now(),
-            brake: Mutex::default(),
-        });
-        Ok(slots.map(Arc::new).collect())
+            brake: Arc::default(),
+            claim: None,
+        }
     }
 
     /// The card, for its cable and its faults.
@@ -119,6 +130,14 @@ impl Device for Slot {
 
     fn dma_space(&self) -> &DmaSpace {
         &self.dma
+    }
+
+    fn claim(&self) -> Result<Option<Claim>, Error> {
+        let Some(claim) = &self.claim else {
+            return Ok(None);
+        };
+        let claim = claim.lock().unwrap_or_else(PoisonError::into_inner).take();
+        Ok(Some(claim.ok_or(usnet_vfio::Error::Claimed)?))
     }
 
     fn now(&self) -> Instant {

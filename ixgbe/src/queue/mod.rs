@@ -51,7 +51,7 @@ impl Queue {
     ) -> Result<(Self, QueueControl), Error> {
         let mut pool = Pool::new(port.device.dma_space(), config.pool_pages())?;
         let rx = RxQueue::new(port, index, config.rx_ring, &mut pool)?;
-        let tx = TxQueue::new(port, index, config.tx_ring)?;
+        let tx = TxQueue::new(port, index, config.tx_ring, &pool)?;
         let control = QueueControl::new(port, index, &rx, &tx);
         Ok((Self { rx, tx, pool }, control))
     }

@@ -179,6 +179,13 @@ impl Packet {
             && (self.0.loan.as_ref()).is_none_or(|loan| loan.memory.0.space() == space)
     }
 
+    #[inline(never)]
+    pub(super) fn copy_to_card(&self) {
+        for Self(page) in self.chain() {
+            page.buffer.copy_to_card(page.len);
+        }
+    }
+
     pub(super) fn append(&mut self, page: Self) {
         let mut end = &mut self.0.next;
         while let Some(next) = end {

@@ -44,6 +44,12 @@ impl Pool {
         Self::of(Arc::clone(&self.arena), free)
     }
 
+    /// Whether its packets are copied to and from the card, because the card is not
+    /// [claimed](crate::Device::claim).
+    pub fn is_bounced(&self) -> bool {
+        self.arena.is_bounced()
+    }
+
     /// How many pages are free.
     pub fn available(&mut self) -> usize {
         self.gather_dropped();

@@ -71,6 +71,7 @@ impl RxQueue {
             pages: (0..len).map_while(|_| pool.take_page()).collect(),
             next: 0,
             frame: Assembly::Idle,
+            is_bounced: pool.is_bounced(),
             is_running: false,
         };
         Ok(Self {
@@ -155,6 +156,7 @@ pub(super) struct RxRing {
     /// The slot that the card fills next.
     next: usize,
     frame: Assembly,
+    is_bounced: bool,
     pub(super) is_running: bool,
 }
 
@@ -205,6 +207,9 @@ impl RxRing {
             (page.0.len, page.0.received) = (received.len(), received);
             count += 1;
         }
+        if self.is_bounced {
+            pages[..count].iter_mut().for_each(copy_from_card);
+        }
         batch.extend(pool.exchange(&mut pages[..count]));
         self.advance(count);
         count
@@ -215,6 +220,9 @@ impl RxRing {
         let mut page = mem::replace(&mut self.pages[self.next], pool.take_page()?);
         let descriptor = self.descriptors.at(self.next);
         page.0.received = Received::complete(descriptor, descriptor.read(Word::Second));
+        if self.is_bounced {
+            copy_from_card(&mut page);
+        }
         self.advance(1);
         Some(page)
     }
@@ -231,6 +239,12 @@ impl RxRing {
             descriptor.fill([page.0.buffer.iova(), 0]);
         }
     }
+}
+
+#[inline(never)]
+fn copy_from_card(packet: &mut Packet) {
+    let page = &mut *packet.0;
+    page.buffer.copy_from_card(page.received.len());
 }
 
 /// A frame that spans descriptors, so far.

@@ -39,7 +39,12 @@ impl TxQueue {
     /// The limit on [`Packet::descriptors`].
     pub const MAX_DESCRIPTORS: usize = 38;
 
-    pub(super) fn new(port: &Arc<Port>, index: u32, len: usize) -> Result<Self, Error> {
+    pub(super) fn new(
+        port: &Arc<Port>,
+        index: u32,
+        len: usize,
+        pool: &Pool,
+    ) -> Result<Self, Error> {
         let ring = TxRing {
             descriptors: Ring::new(port.device.dma_space(), len)?,
             reports: VecDeque::with_capacity(len),
@@ -51,6 +56,7 @@ impl TxQueue {
             next: 0,
             last_command: 0,
             context: None,
+            is_bounced: pool.is_bounced(),
             is_running: false,
         };
         Ok(Self {
@@ -168,6 +174,7 @@ pub(super) struct TxRing {
     last_command: u64,
     /// The offload context that the card will have when it gets to `next`.
     context: Option<[u64; 2]>,
+    is_bounced: bool,
     pub(super) is_running: bool,
 }
 
@@ -231,6 +238,9 @@ impl TxRing {
             descriptor.fill([page.buffer.iova(), command]);
             count += 1;
         }
+        if self.is_bounced {
+            packets[..count].iter().for_each(Packet::copy_to_card);
+        }
         if count > 0 {
             self.begin(count);
             (self.next, self.last_command) = (self.next + count, command);
@@ -253,6 +263,9 @@ impl TxRing {
             return Err(Refused::NoRoom(packet));
         }
 
+        if self.is_bounced {
+            packet.copy_to_card();
+        }
         self.begin(needed);
         if let Some(context) = new_context {
             self.push_descriptor(context);

@@ -65,7 +65,7 @@ fn forward_batch(queue: &mut Queue, batch: &mut Vec<Packet>) -> usize {
 pub(crate) fn workload() {
     let mut spec = model::Spec::new(model::Kind::Backplane);
     spec.clock = model::Clock::manual();
-    let slot = Slot::new(spec).expect("no software card");
+    let slot = Slot::sealed(spec).expect("no software card");
     let (card, mut queues) = Card::start(slot.clone(), &Config::default()).expect("no driver");
     let frame = [&card.mac()[..], &[2; 6], &[0x88, 0xB5], &[0x5A; 46]].concat();
     forward_all(slot.card(), &mut queues[0], &frame);

@@ -52,7 +52,7 @@ pub(crate) fn open_model(name: &str, workers: usize, mtu: u16) -> Result<Nic, Er
     // With no module to read bit by bit, it starts in a fraction of the time.
     let mut spec = model::Spec::new(model::Kind::Backplane);
     spec.mac = super::tap::mac_for(name);
-    open_slot(Slot::new(spec)?, name, workers, mtu)
+    open_slot(Slot::sealed(spec)?, name, workers, mtu)
 }
 
 /// Starts the software card in `slot`, through which a test can make things go wrong with it.

@@ -1,7 +1,7 @@
 //! The loopback checks on a real card, with a report fit for a bug report:
 //!
 //! ```text
-//! USNET_TEST_NIC=0000:03:00.0 cargo test -p usnet-hw-tests --test card
+//! USNET_TEST_NIC=0000:03:00.0 cargo test -p usnet-driver-tests --test card
 //! ```
 //!
 //! The card must be bound to vfio-pci. It needs no cable, and nothing is sent on one.
@@ -60,6 +60,16 @@ fn run(address: &str) -> Result<()> {
         Ok(usnet_ixgbe::open(address.parse()?)?)
     })?;
     let mut port = step("start in loopback", || Loopback::start(Arc::clone(&device)))?;
+    step("only the driver can steer the card", || {
+        // Clearing RXCTRL would fail every check below.
+        device.write(0x3000, 0);
+        ensure!(device.reset().is_err(), "the card could be reset");
+        ensure!(
+            Card::start(Arc::clone(&device), &Config::default()).is_err(),
+            "it has two drivers"
+        );
+        Ok(())
+    })?;
     let outcomes = CHECKS.map(|(name, check)| step(name, || check(&mut port)));
     step("read the counters", || {
         log::info!("{:?}", port.stats()?);

@@ -7,6 +7,7 @@ mod link;
 mod loopback;
 mod memory;
 mod recovery;
+mod soundness;
 mod start;
 mod traffic;
 
@@ -16,8 +17,9 @@ use usnet_ixgbe_slot::model::Kind;
 /// The checks that `physical.rs` runs on a real card.
 #[test]
 fn every_kind_of_card_passes_the_loopback_checks() {
-    for kind in Kind::ALL {
-        let slot = Slot::new(bench::spec(kind)).unwrap();
+    let both =
+        |kind| [Slot::new, Slot::sealed].map(|plug| (kind, plug(bench::spec(kind)).unwrap()));
+    for (kind, slot) in Kind::ALL.into_iter().flat_map(both) {
         let mut port = loopback::Loopback::start(slot.clone()).unwrap();
         for (name, check) in loopback::CHECKS {
             check(&mut port).unwrap_or_else(|error| panic!("{kind:?}: {name}: {error:#}"));

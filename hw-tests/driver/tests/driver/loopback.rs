@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use usnet_ixgbe::{Card, Config, Device, Filters, ForeignMemory, Multicast, Packet, Queue, Stats};
 
-use crate::frames::{self, bytes_of, flows, pattern, raw};
+use crate::frames::{self, Flow, bytes_of, flows, pattern, raw};
 
 type Check = fn(&mut Loopback) -> Result<()>;
 
@@ -215,13 +215,20 @@ fn receive_checksums(port: &mut Loopback) -> Result<()> {
     Ok(())
 }
 
-fn expect_segments(port: &mut Loopback, mut packet: Packet, payload: &[u8]) -> Result<()> {
+fn expect_segments(
+    port: &mut Loopback,
+    mut packet: Packet,
+    flow: Flow,
+    payload: &[u8],
+) -> Result<()> {
     frames::offload(&mut packet, Some(1400));
     let echoes = port.exchange(vec![packet], payload.len().div_ceil(1400))?;
     for (Echo { bytes, .. }, part) in echoes.iter().zip(payload.chunks(1400)) {
-        let layout = frames::layout(bytes);
-        ensure!(layout.verify(bytes), "a segment has a wrong checksum");
-        same(&bytes[layout.payload_offset()..layout.frame_len()], part)?;
+        let payload = frames::verified_payload(bytes, flow, part.len());
+        same(
+            payload.context("a segment has a wrong length or checksum")?,
+            part,
+        )?;
     }
     Ok(())
 }
@@ -230,7 +237,7 @@ fn segmentation(port: &mut Loopback) -> Result<()> {
     for flow in flows() {
         for payload in [pattern(2, 1401), pattern(3, 65_000)] {
             let packet = port.packet(&frames::tcp(port.card.mac(), flow, &payload))?;
-            expect_segments(port, packet, &payload)?;
+            expect_segments(port, packet, flow, &payload)?;
         }
     }
     Ok(())
@@ -246,7 +253,7 @@ fn foreign_payload(port: &mut Loopback) -> Result<()> {
     let mut packet = port.packet(&frames::tcp(port.card.mac(), flows()[0], &payload)[..54])?;
     ensure!(packet.attach(&memory, ranges, 7), "the payload was refused");
     drop(memory);
-    expect_segments(port, packet, &payload)?;
+    expect_segments(port, packet, flows()[0], &payload)?;
     port.until("the card to release the payload", |queues| {
         let Queue { tx, pool, .. } = &mut queues[0];
         tx.reclaim(pool);

@@ -86,12 +86,7 @@ fn udp_without_a_checksum_is_delivered_for_software_to_judge() {
     let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], Vec::new());
     rx.receive(pool, &mut batch, 32);
     assert!(batch.iter().all(|packet| !packet.is_checksum_verified()));
-    assert!(
-        batch
-            .iter()
-            .map(|packet| frames::layout(packet).verify(packet))
-            .eq([true, false])
-    );
+    assert!(batch.iter().map(frames::bytes_of).eq([unchecked, corrupt]));
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Link loss, transmit hangs and cards that vanish.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
-use usnet_hw_tests::eventually;
 use usnet_ixgbe::{Error, Link, Queue};
 use usnet_ixgbe_slot::model::{Fault, Kind, Speed};
 
@@ -45,7 +45,7 @@ fn a_transmit_hang_is_reset_and_the_settings_and_totals_survive() {
         bench.run_for(3);
         assert_eq!(bench.card.stats().resets, 0);
 
-        bench.queues[0].rx.wait(std::time::Duration::ZERO);
+        bench.queues[0].rx.wait(Duration::ZERO);
         bench.run_for(3);
         assert!(
             is_readable(&bench.queues[0].rx),
@@ -117,18 +117,20 @@ fn resets_do_not_trouble_a_queue_on_another_thread() {
             while !is_over.load(Ordering::Relaxed) {
                 rx.receive(pool, &mut batch, 32);
                 forwarded.fetch_add(tx.send(pool, &mut batch), Ordering::Relaxed);
-                rx.wait(std::time::Duration::from_micros(100));
+                rx.wait(Duration::from_micros(100));
             }
         });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for _ in 0..20 {
                 bench.model.inject(Fault::TransmitHang);
                 let resets = bench.card.stats().resets;
-                eventually("a reset", || {
+                let deadline = Instant::now() + Duration::from_secs(120);
+                while bench.card.stats().resets == resets {
+                    assert!(Instant::now() < deadline, "there was no reset");
+                    std::thread::sleep(Duration::from_millis(1));
                     bench.model.receive(&raw(bench.card.mac(), 0, 60));
                     bench.run_for(6);
-                    bench.card.stats().resets > resets
-                });
+                }
             }
         }));
         is_over.store(true, Ordering::Relaxed);
