@@ -81,7 +81,7 @@ pub enum IcmpError {
         /// That MTU, or 0 if the router did not say.
         mtu: u32,
     },
-    /// It could not be delivered. This fails a handshake. An established connection carries on,
+    /// It could not be delivered. This fails a connect. Any other connection carries on,
     /// and reports the error only if it times out.
     Unreachable(Error),
 }

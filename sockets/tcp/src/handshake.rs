@@ -4,11 +4,12 @@ use std::hash::{BuildHasher, Hash};
 
 use siphasher::sip::SipHasher13;
 
-use crate::segment::{Control, Header, Offer};
-use crate::seq::Seq;
+use crate::segment::{Control, Header, MAX_WINDOW_SHIFT, Offer, TIMESTAMPS_LEN};
+use crate::seq::{Seq, count};
 use crate::time::{Micros, SECOND};
 use crate::time_wait::Record;
-use crate::{Config, Flow};
+use crate::timestamps::Timestamps;
+use crate::{Config, Ecn, Flow, Options};
 
 /// A cookie is good in the period of its making and in the next.
 const COOKIE_PERIOD: Micros = 64 * SECOND;
@@ -22,17 +23,88 @@ pub(crate) fn link_mss(config: &Config, flow: &Flow) -> u16 {
     config.mtu.saturating_sub(flow.header_len()).max(1)
 }
 
-/// Our SYN, or our answer to `theirs`.
-pub(crate) fn syn(config: &Config, flow: &Flow, seq: Seq, theirs: Option<&Header>) -> Header {
-    let window = config.receive_buffer.try_into().unwrap_or(u16::MAX);
-    let mut header = Header::new(Control::Syn, seq, theirs.map(|syn| syn.seq + 1), window);
-    let shift = (0..14).find(|shift| config.receive_buffer >> shift <= u16::MAX.into());
+/// Where a connection's sequence numbers and its timestamps start.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    /// ISS, the sequence number of our SYN.
+    pub(crate) iss: Seq,
+    pub(crate) timestamp_offset: u32,
+}
+
+/// Our SYN, or our answer to `theirs`, which takes up only what that offers.
+pub(crate) fn syn(
+    now: Micros,
+    config: &Config,
+    options: &Options,
+    flow: &Flow,
+    origin: Origin,
+    theirs: Option<&Header>,
+) -> Header {
+    let buffer = (options.fixed_receive_buffer()).unwrap_or(count(config.receive_buffer));
+    let window = buffer.try_into().unwrap_or(u16::MAX);
+    let mut header = Header::new(
+        Control::Syn,
+        origin.iss,
+        theirs.map(|syn| syn.seq + 1),
+        window,
+    );
+    let shift = (0..MAX_WINDOW_SHIFT).find(|shift| buffer >> shift <= u16::MAX.into());
     header.offer = Offer {
         mss: Some(link_mss(config, flow)),
         window_shift: shift.filter(|_| theirs.is_none_or(|syn| syn.offer.window_shift.is_some())),
         sack: theirs.is_none_or(|syn| syn.offer.sack),
     };
+    let echo = theirs.map_or(Some(0), |syn| syn.timestamps.map(|option| option.value));
+    header.timestamps = (echo.filter(|_| config.timestamps))
+        .map(|echo| Timestamps::new(now, origin.timestamp_offset, echo).option(now));
+    // RFC 3168, 6.1.1: a request has both flags, and an agreement only ECE.
+    header.cwr = theirs.is_none() && config.ecn == Ecn::Request;
+    header.ece =
+        header.cwr || theirs.is_some_and(|syn| syn.ece && syn.cwr && config.ecn != Ecn::Off);
     header
+}
+
+/// What the two SYNs have settled.
+pub(crate) struct Agreement {
+    /// IRS, the sequence number of the peer's SYN.
+    pub(crate) irs: Seq,
+    /// The first windows, which are never scaled (RFC 7323, 2.2).
+    pub(crate) snd_wnd: u16,
+    pub(crate) rcv_wnd: u16,
+    /// Snd.Wind.Shift and Rcv.Wind.Shift.
+    pub(crate) snd_shift: u8,
+    pub(crate) rcv_shift: u8,
+    pub(crate) peer_mss: Option<u16>,
+    pub(crate) link_mss: u16,
+    pub(crate) sack: bool,
+    pub(crate) timestamps: bool,
+    pub(crate) ecn: bool,
+}
+
+impl Agreement {
+    pub(crate) fn between(ours: &Header, theirs: &Header, link_mss: u16) -> Self {
+        let shifts = theirs.offer.window_shift.zip(ours.offer.window_shift);
+        let (snd_shift, rcv_shift) = shifts.unwrap_or_default();
+        // An answer with both flags comes from a peer that merely reflects them.
+        let is_request = theirs.ack.is_none();
+        Self {
+            irs: theirs.seq,
+            snd_wnd: theirs.window,
+            rcv_wnd: ours.window,
+            snd_shift,
+            rcv_shift,
+            peer_mss: theirs.offer.mss,
+            link_mss,
+            sack: ours.offer.sack && theirs.offer.sack,
+            timestamps: ours.timestamps.is_some() && theirs.timestamps.is_some(),
+            ecn: ours.ece && theirs.ece && theirs.cwr == is_request,
+        }
+    }
+
+    /// The options that every segment carries, at the expense of its data (RFC 6691).
+    pub(crate) fn options_len(&self) -> u16 {
+        if self.timestamps { TIMESTAMPS_LEN } else { 0 }
+    }
 }
 
 pub(crate) struct Secret(SipHasher13);
@@ -57,9 +129,21 @@ impl Secret {
 
     /// Unpredictable to others, and for one flow rising at Linux's rate of 16 per microsecond.
     /// It is also beyond the flow's `last` connection, so that a peer's TIME-WAIT gives way.
-    pub(crate) fn initial_seq(&self, now: Micros, flow: &Flow, last: Option<Record>) -> Seq {
-        let fresh = Seq(self.digest(flow)) + (now << 4) as u32;
-        last.map_or(fresh, |last| fresh.max(last.ours + 1))
+    pub(crate) fn origin(&self, now: Micros, flow: &Flow, last: Option<Record>) -> Origin {
+        let digest = self.hash_one(flow);
+        let fresh = Seq(digest as u32) + (now << 4) as u32;
+        Origin {
+            iss: last.map_or(fresh, |last| fresh.max(last.snd_nxt + 1)),
+            timestamp_offset: (digest >> 32) as u32,
+        }
+    }
+
+    /// The origin of a connection whose SYN has `cookie` for its sequence number.
+    pub(crate) fn cookie_origin(&self, flow: &Flow, cookie: Seq) -> Origin {
+        Origin {
+            iss: cookie,
+            ..self.origin(0, flow, None)
+        }
     }
 
     /// A sequence number that holds the options of `syn` in 8 bits, and signs them in 24.
@@ -86,6 +170,8 @@ impl Secret {
             .into_iter()
             .find(|&period| self.sign(period, flow, theirs, options) == cookie)?;
         let mut syn = Header::new(Control::Syn, theirs, None, 0);
+        // The peer goes on sending timestamps only if both SYNs had them.
+        syn.timestamps = ack.timestamps;
         syn.offer = Offer {
             mss: Some(COOKIE_MSS[usize::from(options >> 5)]),
             window_shift: Some(options >> 1 & 15).filter(|&shift| shift != NO_WINDOW_SHIFT),

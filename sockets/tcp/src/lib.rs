@@ -1,4 +1,4 @@
-//! Many TCP connections on smoltcp, with no I/O and no clock.
+//! Many TCP connections, with no I/O and no clock.
 //!
 //! [`Tcp`] is all the TCP of one network stack. Its owner calls, in a loop:
 //!
@@ -11,16 +11,14 @@
 //!
 //! # Inside
 //!
-//! A smoltcp socket (`engine`) runs a connection's state machine and reassembles what arrives out of
-//! order. `receiver` guards it, spares it data that simply comes next, and decides on windows and
-//! acknowledgements. smoltcp can resend only its oldest segment or everything, so written data
-//! stays outside it, in `sender`, with congestion control and loss recovery. `connection` joins the
-//! two halves, and `stack` finds the connection for a segment, a timer or a call.
+//! `state` has the states of RFC 9293, and `connection` the events that move between them: a
+//! segment (`input`), a call, a timer, a turn on the link. It joins two halves. `receiver` keeps the
+//! peer's data and decides on windows and acknowledgements; `sender` keeps ours, with congestion
+//! control and loss recovery. `stack` finds the connection for a segment, a timer or a call.
 
 mod buffers;
 mod connection;
 mod counters;
-mod engine;
 mod error;
 mod handshake;
 mod link;
@@ -31,8 +29,10 @@ mod sender;
 mod seq;
 mod settings;
 mod stack;
+mod state;
 mod time;
 mod time_wait;
+mod timestamps;
 mod wheel;
 
 #[cfg(test)]
@@ -41,5 +41,6 @@ mod tests;
 pub use counters::Counters;
 pub use error::{Error, IcmpError};
 pub use link::{Blocked, Flow, Link, Packet};
-pub use settings::{Config, Keepalive, Options};
-pub use stack::{ConnectionId, Event, ListenerId, State, Tcp};
+pub use settings::{Config, Ecn, Keepalive, Options};
+pub use stack::{Change, ConnectionId, Event, ListenerId, State, Status, Tcp};
+pub use state::TcpState;

@@ -80,6 +80,6 @@ pub enum Blocked {
     /// The next hop is being looked up. This connection alone waits, for
     /// [`Tcp::retry_unresolved`](crate::Tcp::retry_unresolved) or its next timer.
     Unresolved,
-    /// There is no next hop. This fails a handshake, and otherwise counts as a lost packet.
+    /// There is no next hop. This fails a connect, and otherwise counts as a lost packet.
     Unreachable(Error),
 }

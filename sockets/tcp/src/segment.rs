@@ -13,18 +13,41 @@ use crate::{Blocked, Flow, Link, Packet};
 
 /// A TCP header without options.
 const BARE_LEN: usize = 20;
-/// Room for three SACK blocks, or for the options of a SYN.
-const MAX_OPTIONS_LEN: usize = 28;
+const MAX_OPTIONS_LEN: usize = 40;
+/// The timestamps option starts so, as RFC 7323, appendix A, recommends: padding, kind and length.
+const TIMESTAMPS_PREFIX: [u8; 4] = [1, 1, 8, 10];
+pub(crate) const TIMESTAMPS_LEN: u16 = 12;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
 /// RFC 7323, 2.3.
-const MAX_WINDOW_SHIFT: u8 = 14;
+pub(crate) const MAX_WINDOW_SHIFT: u8 = 14;
 
 const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
+const ECE: u8 = 0x40;
+const CWR: u8 = 0x80;
+
+/// The ECN field of the TOS byte (RFC 3168, 5). Both bits say that congestion was experienced.
+pub(crate) const ECN_MASK: u8 = 0b11;
+/// ECT(0): a router may mark this packet where it would otherwise drop it.
+pub(crate) const ECN_CAPABLE: u8 = 0b10;
+
+/// TSval and TSecr (RFC 7323, 3.2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TimestampsOption {
+    pub(crate) value: u32,
+    pub(crate) echo: u32,
+}
+
+/// The fields of the IP header that a socket chooses.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IpFields {
+    pub(crate) ttl: u8,
+    pub(crate) tos: u8,
+}
 
 /// The options of a SYN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +64,10 @@ pub(crate) struct Header {
     pub(crate) seq: Seq,
     pub(crate) ack: Option<Seq>,
     pub(crate) window: u16,
+    /// ECN-Echo and Congestion Window Reduced (RFC 3168, 6.1).
+    pub(crate) ece: bool,
+    pub(crate) cwr: bool,
+    pub(crate) timestamps: Option<TimestampsOption>,
     pub(crate) offer: Offer,
     pub(crate) sacks: [Option<Span>; 3],
 }
@@ -52,12 +79,31 @@ impl Header {
             seq,
             ack,
             window,
+            ece: false,
+            cwr: false,
+            timestamps: None,
             offer: Offer::default(),
             sacks: [None; 3],
         }
     }
 
+    #[inline]
     fn parse_options(&mut self, mut bytes: &[u8]) -> Option<()> {
+        if let ([TIMESTAMPS_PREFIX, value, echo, ..], _) = bytes.as_chunks() {
+            self.timestamps = Some(TimestampsOption {
+                value: u32::from_be_bytes(*value),
+                echo: u32::from_be_bytes(*echo),
+            });
+            bytes = &bytes[TIMESTAMPS_LEN.into()..];
+        }
+        match bytes {
+            [] => Some(()),
+            rest => self.parse_other_options(rest),
+        }
+    }
+
+    #[inline(never)]
+    fn parse_other_options(&mut self, mut bytes: &[u8]) -> Option<()> {
         while !bytes.is_empty() {
             let option;
             (bytes, option) = TcpOption::parse(bytes).ok()?;
@@ -68,6 +114,12 @@ impl Header {
                     self.offer.window_shift = Some(shift.min(MAX_WINDOW_SHIFT));
                 }
                 TcpOption::SackPermitted => self.offer.sack = true,
+                TcpOption::TimeStamp { tsval, tsecr } => {
+                    self.timestamps = Some(TimestampsOption {
+                        value: tsval,
+                        echo: tsecr,
+                    });
+                }
                 TcpOption::SackRange(blocks) => {
                     let span = |(start, end)| Span {
                         start: Seq(start),
@@ -81,12 +133,24 @@ impl Header {
         Some(())
     }
 
-    fn has_options(&self) -> bool {
-        self.control == Control::Syn || self.sacks != [None; 3]
+    /// Returns their length, with the padding that the zeros in `bytes` provide.
+    #[inline]
+    fn emit_options(&self, bytes: &mut [u8]) -> usize {
+        let mut len = 0;
+        if let Some(TimestampsOption { value, echo }) = self.timestamps {
+            let words = [TIMESTAMPS_PREFIX, value.to_be_bytes(), echo.to_be_bytes()];
+            len = TIMESTAMPS_LEN.into();
+            bytes[..len].copy_from_slice(words.as_flattened());
+        }
+        if self.control == Control::Syn || self.sacks[0].is_some() {
+            len += self.emit_other_options(&mut bytes[len..]);
+        }
+        len
     }
 
-    /// Returns their length, with the padding that the zeros in `bytes` provide.
-    fn emit_options(&self, bytes: &mut [u8]) -> usize {
+    #[inline(never)]
+    fn emit_other_options(&self, bytes: &mut [u8]) -> usize {
+        let room = bytes.len();
         let blocks = self.sacks.map(|sack| sack.map(|s| (s.start.0, s.end.0)));
         let options = match self.control {
             Control::Syn => [
@@ -97,7 +161,7 @@ impl Header {
             _ => [Some(TcpOption::SackRange(blocks)), None, None],
         };
         let rest = (options.iter().flatten()).fold(bytes, |rest, option| option.emit(rest));
-        (MAX_OPTIONS_LEN - rest.len()).next_multiple_of(4)
+        (room - rest.len()).next_multiple_of(4)
     }
 
     /// Writes all but the options, which take `options_len` bytes, and the checksum.
@@ -115,7 +179,9 @@ impl Header {
         bytes[4..8].copy_from_slice(&self.seq.0.to_be_bytes());
         bytes[8..12].copy_from_slice(&self.ack.unwrap_or_default().0.to_be_bytes());
         bytes[12] = ((BARE_LEN + options_len) << 2) as u8;
-        bytes[13] = control | if self.ack.is_some() { ACK } else { 0 };
+        let flag = |bit, is_set| if is_set { bit } else { 0 };
+        bytes[13] =
+            control | flag(ACK, self.ack.is_some()) | flag(ECE, self.ece) | flag(CWR, self.cwr);
         bytes[14..16].copy_from_slice(&self.window.to_be_bytes());
     }
 }
@@ -125,12 +191,19 @@ impl Header {
 pub(crate) struct Segment<'a> {
     pub(crate) header: Header,
     pub(crate) payload: &'a [u8],
+    /// Whether a router marked its packet with Congestion Experienced.
+    pub(crate) is_marked: bool,
 }
 
 impl<'a> Segment<'a> {
     /// The checksum is not looked at.
     #[inline]
-    pub(crate) fn parse(from: IpAddr, to: IpAddr, bytes: &'a [u8]) -> Option<(Flow, Self)> {
+    pub(crate) fn parse(
+        from: IpAddr,
+        to: IpAddr,
+        tos: u8,
+        bytes: &'a [u8],
+    ) -> Option<(Flow, Self)> {
         let (fixed, rest) = bytes.split_first_chunk::<BARE_LEN>()?;
         let short = |at: usize| u16::from_be_bytes([fixed[at], fixed[at + 1]]);
         let seq = |at: usize| {
@@ -154,11 +227,19 @@ impl<'a> Segment<'a> {
         };
         let ack = (flags & ACK != 0).then_some(seq(8));
         let mut header = Header::new(control, seq(4), ack, short(14));
-        if !options.is_empty() {
-            header.parse_options(options)?;
-        }
+        header.ece = flags & ECE != 0;
+        header.cwr = flags & CWR != 0;
+        header.parse_options(options)?;
         let flow = Flow::new((to, to_port), (from, from_port));
-        Some((flow, Self { header, payload }))
+        let is_marked = tos & ECN_MASK == ECN_MASK;
+        Some((
+            flow,
+            Self {
+                header,
+                payload,
+                is_marked,
+            },
+        ))
     }
 
     /// The sequence numbers that it takes up, a SYN or FIN included.
@@ -180,17 +261,17 @@ impl<'a> Segment<'a> {
 /// A segment to send.
 pub(crate) struct Outgoing<'a> {
     pub(crate) flow: &'a Flow,
-    pub(crate) ttl: u8,
+    pub(crate) ip: IpFields,
     pub(crate) header: &'a Header,
     pub(crate) payload: [&'a [u8]; 2],
     pub(crate) segment_size: u16,
 }
 
 impl<'a> Outgoing<'a> {
-    pub(crate) fn bare(flow: &'a Flow, ttl: u8, header: &'a Header) -> Self {
+    pub(crate) fn bare(flow: &'a Flow, ip: IpFields, header: &'a Header) -> Self {
         Self {
             flow,
-            ttl,
+            ip,
             header,
             payload: [&[]; 2],
             segment_size: 0,
@@ -205,10 +286,7 @@ impl<'a> Outgoing<'a> {
         // Either IP header ends where the TCP header starts.
         let mut headers = [0; IPV6_LEN + BARE_LEN + MAX_OPTIONS_LEN];
         let (ip, tcp) = headers.split_at_mut(IPV6_LEN);
-        let options_len = match self.header.has_options() {
-            true => self.header.emit_options(&mut tcp[BARE_LEN..]),
-            false => 0,
-        };
+        let options_len = self.header.emit_options(&mut tcp[BARE_LEN..]);
         self.header.emit(self.flow, options_len, tcp);
         let tcp_len = BARE_LEN + options_len;
         let ip_len = self.emit_ip(tcp_len + self.payload[0].len() + self.payload[1].len(), ip);
@@ -231,13 +309,14 @@ impl<'a> Outgoing<'a> {
         reason = "packets are planned to fit"
     )]
     fn emit_ip(&self, len: usize, bytes: &mut [u8]) -> usize {
+        let IpFields { ttl, tos } = self.ip;
         match (self.flow.local.ip(), self.flow.remote.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut words = [
-                    0x4500_0000 | (IPV4_LEN + len) as u32,
+                    0x4500_0000 | u32::from(tos) << 16 | (IPV4_LEN + len) as u32,
                     // Don't fragment.
                     0x0000_4000,
-                    u32::from_be_bytes([self.ttl, protocol::TCP, 0, 0]),
+                    u32::from_be_bytes([ttl, protocol::TCP, 0, 0]),
                     from.to_bits(),
                     to.to_bits(),
                 ];
@@ -249,7 +328,8 @@ impl<'a> Outgoing<'a> {
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
                 let [high, low] = (len as u16).to_be_bytes();
-                bytes[..8].copy_from_slice(&[0x60, 0, 0, 0, high, low, protocol::TCP, self.ttl]);
+                bytes[..4].copy_from_slice(&(0x6000_0000 | u32::from(tos) << 20).to_be_bytes());
+                bytes[4..8].copy_from_slice(&[high, low, protocol::TCP, ttl]);
                 bytes[8..24].copy_from_slice(&from.octets());
                 bytes[24..].copy_from_slice(&to.octets());
                 IPV6_LEN
@@ -262,7 +342,7 @@ impl<'a> Outgoing<'a> {
 #[cfg(test)]
 mod tests {
     use smoltcp::phy::ChecksumCapabilities;
-    use smoltcp::wire::{TcpPacket, TcpRepr};
+    use smoltcp::wire::{TcpPacket, TcpRepr, TcpTimestampRepr};
 
     use super::*;
 
@@ -280,9 +360,18 @@ mod tests {
                 ChecksumCapabilities::ignored(),
             );
             let theirs = TcpRepr::parse(&packet, &address.into(), &address.into(), &ignored).ok();
-            let ours = Segment::parse(address, address, &bytes);
+            let ours = Segment::parse(address, address, 0, &bytes);
             assert_eq!(ours.is_some(), theirs.is_some(), "{bytes:?}");
-            if let (Some((flow, Segment { header, payload })), Some(theirs)) = (ours, theirs) {
+            if let (
+                Some((
+                    flow,
+                    Segment {
+                        header, payload, ..
+                    },
+                )),
+                Some(theirs),
+            ) = (ours, theirs)
+            {
                 let ours = TcpRepr {
                     src_port: flow.remote.port(),
                     dst_port: flow.local.port(),
@@ -294,7 +383,8 @@ mod tests {
                     max_seg_size: header.offer.mss,
                     sack_permitted: header.offer.sack,
                     sack_ranges: header.sacks.map(|sack| sack.map(|s| (s.start.0, s.end.0))),
-                    timestamp: theirs.timestamp,
+                    timestamp: (header.timestamps)
+                        .map(|option| TcpTimestampRepr::new(option.value, option.echo)),
                     payload,
                 };
                 assert_eq!(ours, theirs);

@@ -35,6 +35,7 @@ impl From<TcpSeqNumber> for Seq {
     }
 }
 
+#[cfg(test)]
 impl From<Seq> for TcpSeqNumber {
     fn from(seq: Seq) -> Self {
         Self(seq.0.cast_signed())
@@ -84,6 +85,18 @@ impl Span {
 
     pub(crate) fn len(self) -> u32 {
         self.end.since(self.start)
+    }
+
+    /// The shortest span that covers both.
+    pub(crate) fn hull(self, other: Self) -> Self {
+        Self {
+            start: self.start.min(other.start),
+            end: self.end.max(other.end),
+        }
+    }
+
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
     }
 
     /// Whether the two overlap or adjoin.

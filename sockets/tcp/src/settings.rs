@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+use crate::segment::{ECN_MASK, IpFields};
+
+const MIN_BUFFER: u32 = 4 << 10;
+const MAX_BUFFER: u32 = 64 << 20;
+
 /// The settings of a whole stack.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -15,11 +20,29 @@ pub struct Config {
     pub receive_buffer: usize,
     /// The most written data that a connection may grow to hold, from 4 KiB to 64 MiB.
     pub send_buffer: usize,
-    /// Once all queues together take this much, windows and send buffers return to their first
-    /// size, and closed connections that are slow to deliver their data are reset.
+    /// The most memory that the data of all connections may take, beyond 4 KiB for each queue.
+    /// From three quarters of it on, windows and send buffers shrink, and closed connections that
+    /// are slow to deliver their data are reset.
     pub memory_limit: usize,
     /// The most connections at once, half-open and closing ones included.
     pub max_connections: usize,
+    /// Whether to offer and accept timestamps (RFC 7323).
+    pub timestamps: bool,
+    /// When to use Explicit Congestion Notification. Anything but [`Ecn::Off`] needs segments to
+    /// come through [`Tcp::receive_with_tos`](crate::Tcp::receive_with_tos).
+    pub ecn: Ecn,
+}
+
+/// Which connections use Explicit Congestion Notification (RFC 3168).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ecn {
+    /// None.
+    Off,
+    /// Those whose peer asks for it, as on Linux by default.
+    Accept,
+    /// Those too that we open, if the peer agrees.
+    Request,
 }
 
 impl Config {
@@ -33,12 +56,14 @@ impl Config {
             send_buffer: 4 << 20,
             memory_limit: 1 << 30,
             max_connections: 1 << 20,
+            timestamps: true,
+            ecn: Ecn::Off,
         }
     }
 
     pub(crate) fn clamped(mut self) -> Self {
         for size in [&mut self.receive_buffer, &mut self.send_buffer] {
-            *size = (*size).clamp(4 << 10, 64 << 20);
+            *size = (*size).clamp(MIN_BUFFER as usize, MAX_BUFFER as usize);
         }
         self
     }
@@ -58,6 +83,30 @@ pub struct Options {
     pub user_timeout: Option<Duration>,
     /// Zero makes closing reset the connection. Any other wait is up to the caller of `close`.
     pub linger: Option<Duration>,
+    /// The TOS or traffic class byte of outgoing packets: the DSCP, shifted left by two. The two
+    /// low bits belong to ECN, and are ignored.
+    pub tos: u8,
+    /// Fixes how much unread data the window allows, from 4 KiB to 64 MiB. Otherwise that is tuned.
+    pub receive_buffer: Option<u32>,
+    /// Fixes how much written data may wait, from 4 KiB to 64 MiB. Otherwise that is tuned.
+    pub send_buffer: Option<u32>,
+}
+
+impl Options {
+    pub(crate) fn ip_fields(&self) -> IpFields {
+        IpFields {
+            ttl: self.ttl,
+            tos: self.tos & !ECN_MASK,
+        }
+    }
+
+    pub(crate) fn fixed_receive_buffer(&self) -> Option<u32> {
+        (self.receive_buffer).map(|size| size.clamp(MIN_BUFFER, MAX_BUFFER))
+    }
+
+    pub(crate) fn fixed_send_buffer(&self) -> Option<u32> {
+        (self.send_buffer).map(|size| size.clamp(MIN_BUFFER, MAX_BUFFER))
+    }
 }
 
 impl Default for Options {
@@ -68,6 +117,9 @@ impl Default for Options {
             keepalive: None,
             user_timeout: None,
             linger: None,
+            tos: 0,
+            receive_buffer: None,
+            send_buffer: None,
         }
     }
 }

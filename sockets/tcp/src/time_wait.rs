@@ -1,21 +1,25 @@
-//! Connections in TIME-WAIT, as two sequence numbers each.
+//! Connections in TIME-WAIT, as a few numbers each.
 
 use std::collections::HashMap;
 
 use crate::Flow;
+use crate::segment::IpFields;
 use crate::seq::Seq;
 use crate::time::{Micros, NEVER, SECOND};
+use crate::timestamps::Timestamps;
 
 /// A record lasts for one to two generations: at most Linux's 60 s.
 const GENERATION: Micros = 30 * SECOND;
 /// A generation that fills up ends early. This many just fit a table of 32,768 buckets.
 const GENERATION_LEN: usize = 28_000;
 
-/// The sequence numbers after the two FINs.
+/// What it takes to acknowledge the peer's FIN again, and to tell a new SYN from an old one.
 #[derive(Clone, Copy)]
 pub(crate) struct Record {
-    pub(crate) ours: Seq,
-    pub(crate) theirs: Seq,
+    pub(crate) snd_nxt: Seq,
+    pub(crate) rcv_nxt: Seq,
+    pub(crate) timestamps: Option<Timestamps>,
+    pub(crate) ip: IpFields,
 }
 
 #[derive(Default)]
@@ -34,7 +38,10 @@ impl TimeWait {
         if self.young.is_empty() {
             self.young_since = now;
         }
-        self.young.insert(flow, record);
+        // Closing must not fail for want of memory. Linux too then goes without TIME-WAIT.
+        if self.young.try_reserve(1).is_ok() {
+            self.young.insert(flow, record);
+        }
     }
 
     pub(crate) fn take(&mut self, flow: &Flow) -> Option<Record> {

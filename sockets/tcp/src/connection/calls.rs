@@ -3,17 +3,19 @@
 use std::net::Shutdown;
 
 use super::{Connection, News, Shared};
-use crate::Error;
 use crate::queue::copy;
+use crate::receiver::DUE;
+use crate::seq::count;
 use crate::time::NEVER;
+use crate::{Error, Options};
 
 impl Connection {
     pub(crate) fn is_read_closed(&self) -> bool {
-        self.receiver.finished || self.read_shut || self.is_over()
+        self.receiver.has_fin || self.is_read_shut || self.is_over()
     }
 
     pub(crate) fn is_readable(&self) -> bool {
-        self.receiver.unread > 0 || self.is_read_closed()
+        self.receiver.unread() > 0 || self.is_read_closed()
     }
 
     fn is_write_closed(&self) -> bool {
@@ -25,7 +27,7 @@ impl Connection {
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
-        self.is_over() || self.sender.is_flushed() && !self.resets
+        self.is_over() || self.sender.is_flushed() && !self.owes_reset
     }
 
     pub(crate) fn has_error(&self) -> bool {
@@ -38,8 +40,8 @@ impl Connection {
 
     /// Whether there is data to read, rather than the end of the stream.
     fn has_data(&mut self) -> Result<bool, Error> {
-        if self.receiver.unread > 0 || self.receiver.finished {
-            Ok(self.receiver.unread > 0)
+        if self.receiver.unread() > 0 || self.receiver.has_fin {
+            Ok(self.receiver.unread() > 0)
         } else if self.is_read_closed() {
             self.error.take().map_or(Ok(false), Err)
         } else {
@@ -55,9 +57,9 @@ impl Connection {
         if !self.has_data()? {
             return Ok(f(&[]).1);
         }
-        let result = self.receiver.read_with(&mut shared.host, f);
-        if self.is_resting {
-            self.receiver.shrink(&mut shared.host);
+        let result = self.receiver.read_with(&mut shared.pool, f);
+        if self.is_idle {
+            self.receiver.shrink();
         }
         Ok(result)
     }
@@ -69,7 +71,7 @@ impl Connection {
                 let len = copy(data, &mut buffer[filled..]);
                 (len, len)
             })?;
-            if filled == buffer.len() || self.receiver.unread == 0 {
+            if filled == buffer.len() || self.receiver.unread() == 0 {
                 return Ok(filled);
             }
         }
@@ -81,10 +83,11 @@ impl Connection {
 
     /// Whether reading has made a window update due.
     pub(crate) fn owes_ack(&self) -> bool {
-        self.receiver.ack_at == 0
+        self.receiver.ack_at == DUE
     }
 
-    fn check_writable(&mut self) -> Result<(), Error> {
+    fn check_writable(&mut self, shared: &Shared) -> Result<(), Error> {
+        self.sender.allowance = shared.allowance();
         if self.is_write_closed() {
             Err(self.error.take().unwrap_or(Error::BrokenPipe))
         } else if self.is_writable() {
@@ -100,8 +103,8 @@ impl Connection {
         shared: &mut Shared,
         f: impl FnOnce(&mut [u8]) -> (usize, R),
     ) -> Result<R, Error> {
-        self.check_writable()?;
-        let result = self.sender.write_with(&mut shared.host.chunks, f);
+        self.check_writable(shared)?;
+        let result = self.sender.write_with(&mut shared.pool, f);
         self.writer_waits |= self.sender.room() == 0;
         result
     }
@@ -110,12 +113,38 @@ impl Connection {
         if data.is_empty() && !self.is_write_closed() && !self.is_opening() {
             return Ok(0);
         }
-        self.check_writable()?;
-        let taken = self.sender.write(&mut shared.host.chunks, data)?;
+        self.check_writable(shared)?;
+        let result = self.sender.write(&mut shared.pool, data);
         self.writer_waits |= self.sender.room() == 0;
-        Ok(taken)
+        result
     }
 
+    pub(crate) fn set_options(&mut self, shared: &Shared, options: Options) {
+        let old = std::mem::replace(&mut self.options, options);
+        if options.receive_buffer != old.receive_buffer {
+            let max = count(shared.config.receive_buffer);
+            (self.receiver).set_buffer_size(options.fixed_receive_buffer(), max);
+        }
+        if options.send_buffer != old.send_buffer {
+            let max = count(shared.config.send_buffer);
+            self.sender
+                .set_buffer_size(options.fixed_send_buffer(), max);
+            self.news.writable |= self.writer_waits && self.sender.room() > 0;
+        }
+    }
+
+    pub(crate) fn quickack(&self) -> bool {
+        !self.receiver.delays_acks
+    }
+
+    pub(crate) fn set_quickack(&mut self, on: bool) {
+        self.receiver.delays_acks = !on;
+        if on && self.receiver.rcv_nxt != self.receiver.last_ack_sent {
+            self.receiver.ack_at = DUE;
+        }
+    }
+
+    /// The FIN is only a number, so this needs no memory.
     pub(crate) fn shutdown(&mut self, shared: &mut Shared, how: Shutdown) -> Result<(), Error> {
         if self.is_over() {
             return Err(Error::NotConnected);
@@ -125,9 +154,9 @@ impl Connection {
             return Ok(());
         }
         self.news = News::ALL;
-        self.read_shut |= how != Shutdown::Write;
+        self.is_read_shut |= how != Shutdown::Write;
         if how != Shutdown::Read && !self.sender.is_closed() {
-            self.receiver.close(&mut shared.host)?;
+            self.state = self.state.after_close();
             self.sender.close();
         }
         Ok(())
@@ -136,11 +165,12 @@ impl Connection {
     pub(crate) fn close(&mut self, shared: &mut Shared) {
         // Data that nobody read is lost, and a FIN would hide that from the peer (RFC 2525, 2.17).
         let is_abortive = self.options.linger.is_some_and(|linger| linger.is_zero());
-        self.resets = is_abortive || self.receiver.unread > 0;
-        if !self.resets {
-            self.resets = self.shutdown(shared, Shutdown::Both).is_err();
+        self.owes_reset = is_abortive || self.receiver.unread() > 0;
+        if !self.owes_reset {
+            self.owes_reset = self.shutdown(shared, Shutdown::Both).is_err();
         }
-        (self.is_orphan, self.read_shut, self.waiting_since) = (true, true, NEVER);
+        self.is_read_shut = true;
+        self.waiting_since = NEVER;
         self.orphaned_at = shared.now;
         self.news = News::default();
     }

@@ -1,34 +1,49 @@
-//! One connection: its two halves, its handshake, and how it ends.
+//! One connection: its transmission control block, and how it begins and ends.
 
 mod calls;
 mod input;
+mod opening;
 mod output;
 mod timers;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
+use self::opening::Opening;
 pub(crate) use self::output::Turn;
-use crate::engine::{Host, Phase};
-use crate::handshake;
+use crate::buffers::Pool;
+use crate::handshake::{self, Origin};
+use crate::queue::GUARANTEED_LEN;
 use crate::receiver::Receiver;
-use crate::segment::{Control, Header};
+use crate::segment::{Control, Header, IpFields};
 use crate::sender::Sender;
-use crate::seq::Seq;
+use crate::seq::count;
 use crate::time::{Micros, NEVER};
-use crate::{Config, Counters, Error, Flow, Options};
+use crate::time_wait::Record;
+use crate::timestamps::Timestamps;
+use crate::{Config, Counters, Error, Flow, Options, Status, TcpState};
 
 /// Bounds the replies that wait for the link, beyond one for each connection.
 const MAX_REPLIES: usize = 4096;
+/// Under pressure a queue may take this fraction of the memory that is left, so that however many
+/// are greedy, some remains for the next.
+const SHARES: usize = 16;
+
+/// A segment without data that is sent once, before anything else.
+pub(crate) struct Reply {
+    pub(crate) flow: Flow,
+    pub(crate) ip: IpFields,
+    pub(crate) header: Header,
+}
 
 /// What all connections of a stack use.
 pub(crate) struct Shared {
     pub(crate) config: Config,
     /// The latest time that the stack was told.
     pub(crate) now: Micros,
-    pub(crate) host: Host,
+    pub(crate) pool: Pool,
     pub(crate) counters: Counters,
-    /// Segments without data that are sent once, before anything else.
-    pub(crate) replies: VecDeque<(Flow, Header)>,
+    pub(crate) replies: VecDeque<Reply>,
     pub(crate) connections: usize,
 }
 
@@ -36,7 +51,7 @@ impl Shared {
     pub(crate) fn new(config: Config) -> Self {
         Self {
             now: 0,
-            host: Host::new(config.receive_buffer),
+            pool: Pool::new(config.memory_limit),
             counters: Counters::default(),
             replies: VecDeque::new(),
             connections: 0,
@@ -44,26 +59,24 @@ impl Shared {
         }
     }
 
-    pub(crate) fn is_short_of_memory(&self) -> bool {
-        self.host.chunks.lent() >= self.config.memory_limit
+    /// How much one queue may hold, if the stack is short of memory.
+    fn allowance(&self) -> Option<u32> {
+        let share = || count((self.pool.available() / SHARES).max(GUARANTEED_LEN));
+        self.pool.is_under_pressure().then(share)
     }
 
-    pub(crate) fn reply(&mut self, flow: &Flow, header: impl Into<Option<Header>>) {
-        if self.replies.len() < MAX_REPLIES + self.connections {
-            (self.replies).extend(header.into().map(|header| (*flow, header)));
+    pub(crate) fn reply(&mut self, flow: &Flow, ip: IpFields, header: impl Into<Option<Header>>) {
+        let Some(header) = header.into() else {
+            return;
+        };
+        let has_room = self.replies.len() < MAX_REPLIES + self.connections;
+        if has_room && self.replies.try_reserve(1).is_ok() {
+            let flow = *flow;
+            self.replies.push_back(Reply { flow, ip, header });
         } else {
             self.counters.replies_dropped += 1;
         }
     }
-}
-
-/// Our SYN, until it is acknowledged.
-struct Opening {
-    syn: Header,
-    is_due: bool,
-    sends: u8,
-    sent_at: Micros,
-    resend_at: Micros,
 }
 
 /// What the owner has yet to be told.
@@ -84,20 +97,24 @@ pub(crate) struct Connection {
     pub(crate) flow: Flow,
     pub(crate) options: Options,
     pub(crate) news: News,
+    pub(crate) state: TcpState,
     receiver: Receiver,
     sender: Sender,
+    /// Present in SYN-SENT and SYN-RECEIVED.
     opening: Option<Box<Opening>>,
+    /// Present if both ends use them.
+    timestamps: Option<Timestamps>,
+    uses_ecn: bool,
 
     /// The reason for the end, until it has been reported.
     error: Option<Error>,
     /// What the network last complained of, to report in place of a timeout.
     soft_error: Option<Error>,
-    read_shut: bool,
-    /// The owner has closed it.
-    pub(crate) is_orphan: bool,
+    is_read_shut: bool,
+    /// When the owner closed it, or [`NEVER`].
     pub(crate) orphaned_at: Micros,
     /// A reset is to follow whatever data can go at once.
-    resets: bool,
+    owes_reset: bool,
     writer_waits: bool,
 
     heard_at: Micros,
@@ -105,72 +122,56 @@ pub(crate) struct Connection {
     waiting_since: Micros,
     /// When the next segment that may be forged can have an answer.
     challenge_at: Micros,
+    /// How many keepalive probes are unanswered, and when the last was due.
     keepalives: u32,
     keepalive_sent_at: Micros,
     owes_probe: bool,
-    /// Whether it has shed its memory since it last heard from the peer.
-    is_resting: bool,
+    /// Whether it has freed its spare memory since it last heard from the peer.
+    is_idle: bool,
 }
 
 impl Connection {
-    fn new(shared: &Shared, flow: Flow, options: Options, initial: Seq) -> Self {
-        let config = &shared.config;
-        Self {
+    /// A connection in SYN-SENT, or in SYN-RECEIVED if it answers `syn`.
+    pub(crate) fn open(
+        shared: &Shared,
+        flow: Flow,
+        options: Options,
+        origin: Origin,
+        syn: Option<&Header>,
+    ) -> Self {
+        let (now, config) = (shared.now, &shared.config);
+        let ours = handshake::syn(now, config, &options, &flow, origin, syn);
+        let (receive_buffer, send_buffer) =
+            (count(config.receive_buffer), count(config.send_buffer));
+        let mut connection = Self {
             flow,
             options,
             news: News::default(),
-            receiver: Receiver::new(config.receive_buffer, handshake::link_mss(config, &flow)),
-            sender: Sender::new(&flow, initial, config.send_buffer),
-            opening: Some(Box::new(Opening {
-                syn: handshake::syn(config, &flow, initial, None),
-                is_due: true,
-                sends: 0,
-                sent_at: 0,
-                resend_at: NEVER,
-            })),
+            state: TcpState::SynSent,
+            receiver: Receiver::new(options.fixed_receive_buffer(), receive_buffer),
+            sender: Sender::new(origin.iss, options.fixed_send_buffer(), send_buffer),
+            opening: Some(Box::new(Opening::new(ours, origin))),
+            timestamps: (ours.timestamps).map(|_| Timestamps::new(now, origin.timestamp_offset, 0)),
+            uses_ecn: false,
             error: None,
             soft_error: None,
-            read_shut: false,
-            is_orphan: false,
+            is_read_shut: false,
             orphaned_at: NEVER,
-            resets: false,
+            owes_reset: false,
             writer_waits: false,
-            heard_at: shared.now,
-            waiting_since: shared.now,
+            heard_at: now,
+            waiting_since: now,
             challenge_at: 0,
             keepalives: 0,
             keepalive_sent_at: 0,
             owes_probe: false,
-            is_resting: false,
+            is_idle: false,
+        };
+        if let Some(syn) = syn {
+            connection.synchronize(shared, &ours, syn);
+            connection.state = TcpState::SynReceived;
         }
-    }
-
-    pub(crate) fn connect(
-        shared: &mut Shared,
-        flow: Flow,
-        options: Options,
-        initial: Seq,
-    ) -> Result<Self, Error> {
-        let mut connection = Self::new(shared, flow, options, initial);
-        connection.receiver.connect(&mut shared.host)?;
-        Ok(connection)
-    }
-
-    /// A half-open connection, which has no engine and no buffer yet.
-    pub(crate) fn answer(
-        shared: &mut Shared,
-        flow: Flow,
-        options: Options,
-        initial: Seq,
-        syn: &Header,
-    ) -> Self {
-        let mut connection = Self::new(shared, flow, options, initial);
-        connection.answer_syn(shared, syn);
         connection
-    }
-
-    pub(crate) fn phase(&self) -> Phase {
-        self.receiver.phase
     }
 
     pub(crate) fn is_opening(&self) -> bool {
@@ -178,41 +179,83 @@ impl Connection {
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        self.receiver.is_over()
+        self.state.is_over()
     }
 
-    /// Our next sequence number, and the peer's.
-    pub(crate) fn positions(&self) -> (Seq, Seq) {
-        (self.sender.next, self.receiver.next)
+    /// Whether the owner has closed it.
+    pub(crate) fn is_orphan(&self) -> bool {
+        self.orphaned_at != NEVER
     }
 
-    /// How much of what was written is not acknowledged.
-    pub(crate) fn undelivered(&self) -> usize {
-        self.sender.queued() as usize
+    pub(crate) fn status(&self) -> Status {
+        Status {
+            flow: self.flow,
+            state: self.state,
+            snd_una: (self.sender.snd_una - u32::from(self.is_opening())).0,
+            snd_nxt: self.sender.snd_nxt.0,
+            rcv_nxt: self.receiver.rcv_nxt.0,
+            rtt: self.sender.rtt.measured().map(Duration::from_micros),
+            unacknowledged: self.sender.queued(),
+            unread: self.receiver.unread(),
+            send_buffer: self.sender.capacity(),
+            receive_buffer: self.receiver.buffer_size(),
+            mss: self.sender.mss(),
+        }
+    }
+
+    /// What remains of a connection in TIME-WAIT.
+    pub(crate) fn time_wait_record(&self) -> Option<Record> {
+        (self.state == TcpState::TimeWait).then(|| Record {
+            snd_nxt: self.sender.snd_nxt,
+            rcv_nxt: self.receiver.rcv_nxt,
+            timestamps: self.timestamps,
+            ip: self.options.ip_fields(),
+        })
+    }
+
+    /// Whether something that was written is not acknowledged.
+    pub(crate) fn has_undelivered(&self) -> bool {
+        self.sender.queued() > 0
+    }
+
+    /// Drops the data out of order, if the hole before it has not shrunk since `time`.
+    pub(crate) fn drop_reassembly_stalled_since(&mut self, shared: &mut Shared, time: Micros) {
+        if (self.receiver.stalled_since()).is_some_and(|since| since <= time) {
+            self.receiver.drop_held_data(&mut shared.pool);
+            shared.counters.reassemblies_dropped += 1;
+        }
     }
 
     pub(crate) fn set_link_mss(&mut self, config: &Config) {
         (self.sender).set_link_mss(handshake::link_mss(config, &self.flow));
     }
 
+    fn reply(&self, shared: &mut Shared, header: impl Into<Option<Header>>) {
+        shared.reply(&self.flow, self.options.ip_fields(), header);
+    }
+
     /// Ends the connection without a word to the peer. What has arrived can still be read.
     fn end(&mut self, shared: &mut Shared, error: Option<Error>) {
         if !self.is_over() {
-            self.receiver.phase = Phase::Closed;
+            self.state = TcpState::Closed;
         }
-        (self.error, self.opening, self.news) = (error, None, News::ALL);
-        self.sender.discard(&mut shared.host.chunks);
-        self.receiver.park(&mut shared.host);
+        self.error = error;
+        self.opening = None;
+        self.news = News::ALL;
+        self.sender.discard(&mut shared.pool);
+        self.receiver.drop_held_data(&mut shared.pool);
     }
 
-    /// Ends the connection, with a reset if the peer knows of it.
+    /// Ends the connection, with a reset if the peer knows of it (RFC 9293, 3.10.5).
     pub(crate) fn abort(&mut self, shared: &mut Shared, error: Error) {
         if self.is_over() {
             return;
         }
-        if self.phase() != Phase::SynSent {
-            let (seq, ack) = (self.sender.bare_seq(), self.receiver.next);
-            shared.reply(&self.flow, Header::new(Control::Rst, seq, Some(ack), 0));
+        if self.state != TcpState::SynSent {
+            let mut reset = self.header(shared.now, self.sender.bare_seq());
+            reset.control = Control::Rst;
+            reset.window = 0;
+            self.reply(shared, reset);
         }
         self.end(shared, Some(error));
     }
@@ -220,12 +263,12 @@ impl Connection {
     /// Ends a connection whose state can no longer be trusted.
     pub(crate) fn abandon(&mut self, shared: &mut Shared) {
         self.discard_unread(shared);
-        self.receiver.finished = false;
+        self.receiver.has_fin = false;
         self.abort(shared, Error::ConnectionAborted);
         self.end(shared, Some(Error::ConnectionAborted));
     }
 
     pub(crate) fn discard_unread(&mut self, shared: &mut Shared) {
-        self.receiver.discard(&mut shared.host);
+        self.receiver.discard(&mut shared.pool);
     }
 }

@@ -1,8 +1,11 @@
 //! A connection's turn on the link.
 
 use super::{Connection, Shared};
-use crate::segment::{Control, Header, Outgoing};
+use crate::receiver::DUE;
+use crate::segment::{Control, ECN_CAPABLE, Header, Outgoing};
 use crate::sender::Plan;
+use crate::seq::Seq;
+use crate::time::Micros;
 use crate::{Blocked, Error, Link};
 
 /// After sending this many bytes, a connection lets the others go first.
@@ -35,7 +38,7 @@ impl Connection {
         if let Some(error) = complaint {
             self.on_unreachable(shared, error);
         }
-        if self.resets && !matches!(turn, Ok(Turn::More)) {
+        if self.owes_reset && !matches!(turn, Ok(Turn::More)) {
             self.abort(shared, Error::ConnectionAborted);
         }
         turn
@@ -46,37 +49,44 @@ impl Connection {
         shared: &mut Shared,
         mut send: impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
     ) -> Result<Turn, Blocked> {
-        let (now, ttl) = (shared.now, self.options.ttl);
+        let now = shared.now;
         if self.is_over() {
             return Ok(Turn::Done);
         }
-        if let Some(opening) = &mut self.opening {
-            if opening.is_due {
-                send(Outgoing::bare(&self.flow, ttl, &opening.syn))?;
-                opening.resend_at = now + self.sender.rtt.timeout(opening.sends);
-                opening.sends = opening.sends.saturating_add(1);
-                (opening.is_due, opening.sent_at) = (false, now);
-            }
-            return Ok(Turn::Done);
+        if self.is_opening() {
+            return self.send_syn_if_due(now, &mut send).map(|()| Turn::Done);
         }
         self.start_waiting(now);
         if self.sender.deadline() <= now {
             self.owes_probe |= self.sender.on_timer(now, &mut shared.counters);
         }
+        let turn = self.send_segments(shared, &mut send);
+        self.sender.arm_persist_timer(now);
+        turn
+    }
 
+    fn send_segments(
+        &mut self,
+        shared: &mut Shared,
+        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+    ) -> Result<Turn, Blocked> {
         // Data segments have no room for SACK blocks.
         if self.receiver.has_sacks() {
-            self.send_ack_if_due(shared, &mut send)?;
+            self.send_ack_if_due(shared, send)?;
         }
-        if let Turn::More = self.send_data(shared, &mut send)? {
+        if let Turn::More = self.send_data(shared, send)? {
             return Ok(Turn::More);
         }
-        self.send_ack_if_due(shared, &mut send)?;
+        self.send_ack_if_due(shared, send)?;
         if self.owes_probe {
             // An old sequence number gets an answer from any live peer, whatever its window.
-            let header = self.receiver.header(Control::None, self.sender.unacked - 1);
-            send(Outgoing::bare(&self.flow, ttl, &header))?;
-            self.receiver.on_sent(now, false);
+            let header = self.header(shared.now, self.sender.snd_una - 1);
+            send(Outgoing::bare(
+                &self.flow,
+                self.options.ip_fields(),
+                &header,
+            ))?;
+            self.receiver.on_ack_sent();
             self.owes_probe = false;
         }
         Ok(Turn::Done)
@@ -88,12 +98,12 @@ impl Connection {
         send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
     ) -> Result<Turn, Blocked> {
         let now = shared.now;
-        let max_len = (shared.config.max_packet_len).saturating_sub(self.flow.header_len());
-        let nodelay = self.options.nodelay || self.resets;
+        let max_len = (shared.config.max_packet_len).saturating_sub(self.sender.headers_len());
+        let nodelay = self.options.nodelay || self.owes_reset;
         // Without large sends, a burst is still planned and recorded as one.
         let (burst_len, packet_len) = match u32::from(max_len) {
             max_len if max_len > self.sender.mss() => (max_len, max_len),
-            _ => (TURN_LEN, self.sender.mss()),
+            _ => (TURN_LEN, 0),
         };
         let mut sent = 0;
         while let Some(mut plan) = self.sender.plan(now, nodelay, burst_len) {
@@ -103,12 +113,12 @@ impl Connection {
             let outcome = self.send_burst(shared, &mut plan, packet_len, send);
             if plan.span.len() > 0 {
                 self.sender.on_sent(now, &plan);
-                self.receiver.on_sent(now, true);
+                self.receiver.on_data_sent(now);
             }
             outcome?;
             sent += plan.span.len();
         }
-        self.sender.on_exhausted(now);
+        self.sender.on_exhausted();
         Ok(Turn::Done)
     }
 
@@ -120,24 +130,30 @@ impl Connection {
         packet_len: u32,
         send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {
-        let mut header = self.receiver.header(Control::None, plan.span.start);
+        let mut header = self.header(shared.now, plan.span.start);
+        header.cwr = plan.cwr;
+        let mut ip = self.options.ip_fields();
         let mut left = plan.span.len() - u32::from(plan.control == Control::Fin);
+        // RFC 3168, 6.1.4 and 6.1.5: only new data may be marked rather than dropped.
+        if self.uses_ecn && !plan.is_resend && left > 0 {
+            ip.tos |= ECN_CAPABLE;
+        }
         loop {
-            let len = left.min(packet_len);
+            let len = left.min(packet_len.max(plan.mss));
             left -= len;
             if left == 0 {
                 header.control = plan.control;
             }
-            let (payload, segment_size) = self.sender.payload(header.seq, len);
+            let segment_size = if len > plan.mss { plan.mss } else { 0 };
             let outgoing = Outgoing {
                 flow: &self.flow,
-                ttl: self.options.ttl,
+                ip,
                 header: &header,
-                payload,
-                segment_size,
+                payload: self.sender.payload(header.seq, len),
+                segment_size: segment_size.try_into().unwrap_or(u16::MAX),
             };
             send(outgoing).inspect_err(|_| plan.span.end = header.seq)?;
-            shared.counters.retransmissions += u64::from(plan.resent);
+            shared.counters.retransmissions += u64::from(plan.is_resend);
             if left == 0 {
                 return Ok(());
             }
@@ -150,16 +166,28 @@ impl Connection {
         shared: &Shared,
         send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {
-        if self.receiver.ack_at == 0 {
-            let header = self.acknowledgement();
-            send(Outgoing::bare(&self.flow, self.options.ttl, &header))?;
-            self.receiver.on_sent(shared.now, false);
+        if self.receiver.ack_at == DUE {
+            let header = self.acknowledgement(shared.now);
+            send(Outgoing::bare(
+                &self.flow,
+                self.options.ip_fields(),
+                &header,
+            ))?;
+            self.receiver.on_ack_sent();
         }
         Ok(())
     }
 
-    pub(super) fn acknowledgement(&self) -> Header {
-        let mut header = self.receiver.header(Control::None, self.sender.bare_seq());
+    /// The header that every segment after the handshake starts from.
+    #[inline]
+    pub(super) fn header(&self, now: Micros, seq: Seq) -> Header {
+        let mut header = self.receiver.header(seq);
+        header.timestamps = self.timestamps.map(|timestamps| timestamps.option(now));
+        header
+    }
+
+    pub(super) fn acknowledgement(&self, now: Micros) -> Header {
+        let mut header = self.header(now, self.sender.bare_seq());
         header.sacks = self.receiver.sacks();
         header
     }

@@ -1,9 +1,9 @@
-//! When a connection retries, probes, rests and gives up. The limits are Linux's defaults.
+//! When a connection retries, probes, idles and gives up. The limits are Linux's defaults.
 
 use super::{Connection, Shared};
-use crate::Error;
-use crate::engine::Phase;
+use crate::receiver::DUE;
 use crate::time::{MILLISECOND, Micros, NEVER, SECOND, micros};
+use crate::{Error, TcpState};
 
 const CONNECT_LIMIT: Micros = 127 * SECOND;
 const HALF_OPEN_LIMIT: Micros = 63 * SECOND;
@@ -11,21 +11,20 @@ const RETRY_LIMIT: Micros = 924 * SECOND;
 /// For a connection that its owner has closed.
 const ORPHAN_RETRY_LIMIT: Micros = 102 * SECOND;
 const FIN_WAIT_2_LIMIT: Micros = 60 * SECOND;
-/// The silence after which a connection gives up its engine and buffer.
-const REST_AFTER: Micros = 100 * MILLISECOND;
+/// The silence after which a connection frees the memory that only a busy one needs.
+const IDLE_AFTER: Micros = 100 * MILLISECOND;
 
 impl Connection {
     /// When [`Self::on_timer`] next has work.
     pub(crate) fn deadline(&self) -> Micros {
         let ack_at = match self.receiver.ack_at {
-            // Already owed, and waiting only for the link.
-            0 => NEVER,
+            DUE => NEVER,
             at => at,
         };
         let next = match &self.opening {
             Some(opening) => opening.resend_at,
             None => {
-                (self.sender.deadline().min(ack_at)).min(self.keepalive_at().min(self.rest_at()))
+                (self.sender.deadline().min(ack_at)).min(self.keepalive_at().min(self.idle_at()))
             }
         };
         next.min(self.give_up_at())
@@ -39,7 +38,8 @@ impl Connection {
         }
         if let Some(opening) = &mut self.opening {
             if opening.resend_at <= now {
-                (opening.is_due, opening.resend_at) = (true, NEVER);
+                opening.is_due = true;
+                opening.resend_at = NEVER;
             }
             return;
         }
@@ -48,45 +48,49 @@ impl Connection {
         if self.keepalive_at() <= now {
             self.keep_alive(shared);
         }
-        if self.rest_at() <= now {
-            self.receiver.shrink(&mut shared.host);
+        if self.idle_at() <= now {
+            self.receiver.shrink();
             self.sender.shrink();
-            self.is_resting = true;
+            self.is_idle = true;
         }
     }
 
     fn time_out(&mut self, shared: &mut Shared) {
         let error = self.soft_error.unwrap_or(Error::TimedOut);
-        match self.phase() {
-            Phase::SynReceived => self.end(shared, Some(error)),
-            Phase::FinWait2 if self.is_orphan => self.end(shared, None),
+        match self.state {
+            TcpState::SynReceived => self.end(shared, Some(error)),
+            TcpState::FinWait2 if self.is_orphan() => self.end(shared, None),
             _ => self.abort(shared, error),
         }
     }
 
     fn give_up_at(&self) -> Micros {
-        let mut since = self.waiting_since;
-        let limit = match (self.phase(), self.options.user_timeout) {
+        let since = self.waiting_since;
+        let limit = match (self.state, self.options.user_timeout) {
             _ if since == NEVER => return NEVER,
-            (Phase::FinWait2, _) => FIN_WAIT_2_LIMIT,
-            (Phase::SynReceived, _) => HALF_OPEN_LIMIT,
+            (TcpState::FinWait2, _) => FIN_WAIT_2_LIMIT,
+            (TcpState::SynReceived, _) => HALF_OPEN_LIMIT,
             (_, Some(limit)) if !limit.is_zero() => micros(limit),
-            (Phase::SynSent, _) => CONNECT_LIMIT,
-            _ if self.is_orphan => ORPHAN_RETRY_LIMIT,
-            _ => {
-                // A peer may keep its window closed for as long as it answers probes.
-                if self.sender.window == 0 {
-                    since = since.max(self.heard_at);
-                }
-                RETRY_LIMIT
-            }
+            (TcpState::SynSent, _) => CONNECT_LIMIT,
+            _ if self.is_orphan() => ORPHAN_RETRY_LIMIT,
+            _ => RETRY_LIMIT,
         };
         since + limit
     }
 
+    /// Whether the peer may keep its window closed for as long as it answers probes (RFC 9293,
+    /// 3.8.6.1). It may not once the owner has left, or has set a limit (RFC 6429, 4).
+    pub(super) fn waits_on_closed_window(&self) -> bool {
+        !self.is_orphan()
+            && self
+                .options
+                .user_timeout
+                .is_none_or(|limit| limit.is_zero())
+    }
+
     /// Starts the clock that [`Self::give_up_at`] goes by, if there is something to wait for.
     pub(super) fn start_waiting(&mut self, now: Micros) {
-        let is_lingering = self.is_orphan && self.phase() == Phase::FinWait2;
+        let is_lingering = self.is_orphan() && self.state == TcpState::FinWait2;
         if self.waiting_since == NEVER && (is_lingering || !self.sender.is_flushed()) {
             self.waiting_since = now;
         }
@@ -112,14 +116,15 @@ impl Connection {
             self.time_out(shared);
         } else {
             self.keepalives = self.keepalives.saturating_add(1);
-            (self.keepalive_sent_at, self.owes_probe) = (shared.now, true);
+            self.keepalive_sent_at = shared.now;
+            self.owes_probe = true;
         }
     }
 
-    fn rest_at(&self) -> Micros {
-        match self.is_resting {
+    fn idle_at(&self) -> Micros {
+        match self.is_idle {
             true => NEVER,
-            false => self.heard_at + REST_AFTER,
+            false => self.heard_at + IDLE_AFTER,
         }
     }
 }

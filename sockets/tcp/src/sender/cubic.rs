@@ -91,11 +91,20 @@ impl Cubic {
             false => self.window,
         };
         self.threshold = (self.window * BETA).max(f64::from(2 * mss));
-        (self.window, self.plateau_at) = (self.threshold, None);
+        self.window = self.threshold;
+        self.plateau_at = None;
     }
 
     pub(super) fn on_timeout(&mut self, mss: u32) {
-        (self.window, self.plateau_at) = (mss.into(), None);
+        self.window = mss.into();
+        self.plateau_at = None;
+    }
+
+    /// Takes back a reduction (RFC 9438, 4.9), unless the window has outgrown it since.
+    pub(super) fn restore(&mut self, before: Self) {
+        if before.window >= self.window {
+            *self = before;
+        }
     }
 
     /// What was learnt about the path fades by half with each timeout's worth of silence.

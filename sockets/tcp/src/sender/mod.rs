@@ -3,18 +3,23 @@
 mod cubic;
 mod path;
 mod recovery;
+mod reordering;
 mod rtt;
 mod scoreboard;
+mod timers;
+mod undo;
 
 use self::cubic::Cubic;
 use self::path::Path;
 use self::recovery::Recovery;
 use self::rtt::Rtt;
 use self::scoreboard::Scoreboard;
+use self::timers::Timers;
 use crate::buffers::Pool;
+use crate::handshake::Agreement;
 use crate::queue::Queue;
-use crate::segment::{Control, Header};
-use crate::seq::{Seq, Span, count};
+use crate::segment::Control;
+use crate::seq::{Seq, Span};
 use crate::time::{MILLISECOND, Micros, NEVER};
 use crate::{Error, Flow};
 
@@ -26,31 +31,42 @@ const MIN_PACED_RTT: Micros = 2 * MILLISECOND;
 const BURST: Micros = MILLISECOND;
 
 /// The next burst of data.
+#[derive(Clone, Copy)]
 pub(crate) struct Plan {
     /// Includes the FIN, if any.
     pub(crate) span: Span,
     pub(crate) control: Control,
-    pub(crate) resent: bool,
+    pub(crate) is_resend: bool,
+    /// The most data in each of its segments. Only a probe of the path exceeds the usual.
+    pub(crate) mss: u32,
+    /// Whether to set CWR.
+    pub(crate) cwr: bool,
 }
 
 pub(crate) struct Sender {
     queue: Queue,
+    /// The bounds of [`Self::capacity`] while there is memory enough.
+    min_queue: u32,
     max_queue: u32,
-    /// Whether the stack was short of memory when the peer was last heard.
-    pub(crate) is_squeezed: bool,
-    /// The first sequence number that is not acknowledged, where the queue starts.
-    pub(crate) unacked: Seq,
-    /// The first that was never sent.
-    pub(crate) next: Seq,
+    /// What the queue may hold, if the stack was short of memory at the last write or segment.
+    pub(crate) allowance: Option<u32>,
+    /// Whether a write found no memory, and nothing has been acknowledged since.
+    is_starved: bool,
+    /// SND.UNA, the first sequence number that is not acknowledged, where the queue starts. The SYN
+    /// is the connection's concern, and counts as acknowledged here.
+    pub(crate) snd_una: Seq,
+    /// SND.NXT, the first that was never sent.
+    pub(crate) snd_nxt: Seq,
     fin: Option<Seq>,
     /// The end of the last short segment, for Nagle's algorithm in Minshall's form.
     short_end: Option<Seq>,
 
-    /// The peer's window, and the sequence number of the segment that told it.
-    pub(crate) window: u32,
-    window_seq: Seq,
-    pub(crate) max_window: u32,
-    shift: u8,
+    /// SND.WND, the peer's window, and SND.WL1, the sequence number of the segment that told it.
+    pub(crate) snd_wnd: u32,
+    snd_wl1: Seq,
+    /// MAX.SND.WND of RFC 5961.
+    pub(crate) max_snd_wnd: u32,
+    window_shift: u8,
     sack: bool,
 
     path: Path,
@@ -61,56 +77,69 @@ pub(crate) struct Sender {
     sent_at: Micros,
     /// When the data sent so far would have left at the paced rate.
     paced_until: Micros,
-    resume_at: Micros,
 
     board: Scoreboard,
     recovery: Recovery,
+    timers: Timers,
 }
 
 impl Sender {
-    /// A sender whose SYN has the sequence number `initial`.
-    pub(crate) fn new(flow: &Flow, initial: Seq, max_queue: usize) -> Self {
-        Self {
+    /// The buffer has the size `fixed`, or else grows up to `max`.
+    pub(crate) fn new(iss: Seq, fixed: Option<u32>, max: u32) -> Self {
+        let mut sender = Self {
             queue: Queue::default(),
-            max_queue: count(max_queue),
-            is_squeezed: false,
-            unacked: initial + 1,
-            next: initial + 1,
+            min_queue: 0,
+            max_queue: 0,
+            allowance: None,
+            is_starved: false,
+            snd_una: iss + 1,
+            snd_nxt: iss + 1,
             fin: None,
             short_end: None,
-            window: 0,
-            window_seq: Seq(0),
-            max_window: 0,
-            shift: 0,
+            snd_wnd: 0,
+            snd_wl1: Seq(0),
+            max_snd_wnd: 0,
+            window_shift: 0,
             sack: false,
-            path: Path::new(flow, 0, None),
+            path: Path::default(),
             rtt: Rtt::default(),
             congestion: Cubic::new(0),
             used: 0,
             sent_at: 0,
             paced_until: 0,
-            resume_at: NEVER,
-            board: Scoreboard::default(),
+            board: Scoreboard::new(iss + 1),
             recovery: Recovery::default(),
-        }
-    }
-
-    /// Takes note of the peer's SYN.
-    pub(crate) fn synchronise(&mut self, flow: &Flow, theirs: &Header, our_mss: u16) {
-        self.path = Path::new(flow, our_mss, theirs.offer.mss);
-        self.congestion = Cubic::new(self.path.mss);
-        self.shift = theirs.offer.window_shift.unwrap_or(0);
-        self.sack = theirs.offer.sack;
-        (self.window, self.window_seq) = (theirs.window.into(), theirs.seq);
-        self.max_window = self.window;
-    }
-
-    fn capacity(&self) -> u32 {
-        let in_use = match self.is_squeezed {
-            true => 0,
-            false => self.congestion.window().min(self.max_window),
+            timers: Timers::STOPPED,
         };
-        in_use.saturating_mul(2).max(MIN_QUEUE).min(self.max_queue)
+        sender.set_buffer_size(fixed, max);
+        sender
+    }
+
+    pub(crate) fn set_buffer_size(&mut self, fixed: Option<u32>, max: u32) {
+        self.min_queue = fixed.unwrap_or(MIN_QUEUE.min(max));
+        self.max_queue = fixed.unwrap_or(max);
+    }
+
+    pub(crate) fn synchronize(&mut self, flow: &Flow, agreement: &Agreement) {
+        self.path = Path::new(flow, agreement);
+        self.congestion = Cubic::new(self.mss());
+        self.window_shift = agreement.snd_shift;
+        self.sack = agreement.sack;
+        self.snd_wnd = agreement.snd_wnd.into();
+        self.snd_wl1 = agreement.irs;
+        self.max_snd_wnd = self.snd_wnd;
+    }
+
+    /// How much may be queued: two windows, so that one is ready while the other is in flight.
+    pub(crate) fn capacity(&self) -> u32 {
+        if let Some(allowance) = self.allowance {
+            return allowance.min(self.min_queue);
+        }
+        let in_use = self.congestion.window().min(self.max_snd_wnd);
+        in_use
+            .saturating_mul(2)
+            .max(self.min_queue)
+            .min(self.max_queue)
     }
 
     pub(crate) fn queued(&self) -> u32 {
@@ -118,7 +147,10 @@ impl Sender {
     }
 
     pub(crate) fn room(&self) -> u32 {
-        self.capacity().saturating_sub(self.queue.len())
+        match self.is_starved {
+            true => 0,
+            false => self.capacity().saturating_sub(self.queue.len()),
+        }
     }
 
     /// Whether there is enough room to be worth waking a writer.
@@ -126,10 +158,15 @@ impl Sender {
         self.room() >= self.capacity() / 3
     }
 
-    /// Queues as much as there is room for, and returns how much that is.
+    /// Queues as much of `data`, which is not empty, as there is room and memory for.
     pub(crate) fn write(&mut self, pool: &mut Pool, data: &[u8]) -> Result<usize, Error> {
         let len = data.len().min(self.room() as usize);
-        self.queue.push(pool, &data[..len]).map(|()| len)
+        let taken = self.queue.push(pool, &data[..len]);
+        self.is_starved |= taken < len;
+        match taken {
+            0 => Err(self.refusal()),
+            _ => Ok(taken),
+        }
     }
 
     /// There must be room.
@@ -138,7 +175,19 @@ impl Sender {
         pool: &mut Pool,
         f: impl FnOnce(&mut [u8]) -> (usize, R),
     ) -> Result<R, Error> {
-        self.queue.push_with(pool, self.room(), f)
+        let result = self.queue.push_with(pool, self.room(), f);
+        self.is_starved = result.is_none();
+        result.ok_or_else(|| self.refusal())
+    }
+
+    /// Why nothing could be queued. Waiting helps only if an acknowledgement can free something.
+    #[cold]
+    fn refusal(&mut self) -> Error {
+        if self.queued() > 0 {
+            return Error::WouldBlock;
+        }
+        self.is_starved = false;
+        Error::OutOfMemory
     }
 
     pub(crate) fn close(&mut self) {
@@ -150,16 +199,16 @@ impl Sender {
     }
 
     pub(crate) fn is_fin_acked(&self) -> bool {
-        self.fin.is_some_and(|fin| fin < self.unacked)
+        self.fin.is_some_and(|fin| fin < self.snd_una)
     }
 
     /// Whether everything, a FIN included, has been acknowledged.
     pub(crate) fn is_flushed(&self) -> bool {
-        self.unacked == self.end()
+        self.snd_una == self.end()
     }
 
     fn data_end(&self) -> Seq {
-        self.fin.unwrap_or(self.unacked + self.queue.len())
+        self.fin.unwrap_or(self.snd_una + self.queue.len())
     }
 
     fn end(&self) -> Seq {
@@ -169,9 +218,9 @@ impl Sender {
     /// The sequence number for a segment without data: one that a shrunk window still accepts.
     /// A window that seems to have shrunk by less than its unit has only been rounded.
     pub(crate) fn bare_seq(&self) -> Seq {
-        let edge = self.unacked + self.window;
-        match self.next.since(edge) >> self.shift {
-            0 => self.next,
+        let edge = self.snd_una + self.snd_wnd;
+        match self.snd_nxt.since(edge) >> self.window_shift {
+            0 => self.snd_nxt,
             _ => edge,
         }
     }
@@ -179,58 +228,82 @@ impl Sender {
     /// Chooses a burst of at most `max_len` bytes of data, or one segment if that is more.
     #[inline]
     pub(crate) fn plan(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
-        self.resume_at = NEVER;
+        self.timers.resume_at = NEVER;
         let has_work =
-            self.next != self.end() || self.board.has_lost() || self.recovery.owes_segment;
+            self.snd_nxt != self.end() || self.board.has_lost() || self.recovery.owes_segment;
         has_work.then(|| self.choose(now, nodelay, max_len))?
     }
 
     fn choose(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
-        if self.unacked == self.next {
-            self.restart(now);
+        if self.snd_una == self.snd_nxt {
+            self.restart_after_idle(now);
         }
-        let mss = self.path.mss;
+        let mss = self.mss();
         let allowed = match self.recovery.owes_segment {
             true => mss,
-            false => self.allowance(now).min(max_len.max(mss)),
+            false => self.budget(now).min(max_len.max(mss)),
         };
-        match self.board.first_lost() {
-            Some(lost) => self.fit(lost, allowed, true),
-            None => self
-                .plan_new(allowed, nodelay)
-                .or_else(|| self.plan_probe()),
+        if let Some(lost) = self.board.first_lost() {
+            return self.fit(lost, allowed, true);
+        }
+        let Some(mut plan) = self.plan_new(allowed, nodelay) else {
+            return self.plan_loss_probe();
+        };
+        if let Some(len) = self.path.probe_len(now) {
+            self.make_path_probe(&mut plan, len);
+        }
+        // Devices differ in what they make of CWR in a large send, so it goes in a single segment.
+        if self.recovery.owes_cwr && self.snd_nxt < self.data_end() {
+            if plan.span.len() > plan.mss {
+                plan.span = Span::new(self.snd_nxt, plan.mss);
+                plan.control = Control::None;
+            }
+            plan.cwr = true;
+        }
+        Some(plan)
+    }
+
+    /// Turns a burst of new data into one segment of up to `len` bytes, if that exceeds the usual.
+    #[cold]
+    fn make_path_probe(&self, plan: &mut Plan, len: u32) {
+        let end = self.data_end().min(self.snd_una + self.snd_wnd);
+        let len = len.min(end.since(self.snd_nxt));
+        if len > self.mss() && self.recovery.episode.is_none() {
+            plan.span = Span::new(self.snd_nxt, len);
+            plan.control = Control::Psh;
+            plan.mss = len;
         }
     }
 
-    fn restart(&mut self, now: Micros) {
-        self.path.retry_if_due(now);
+    /// RFC 5681, 4.1.
+    fn restart_after_idle(&mut self, now: Micros) {
         let (idle, timeout) = (now - self.sent_at, self.rtt.timeout(0));
         if idle > timeout {
-            self.congestion.after_idle(idle / timeout, self.path.mss);
+            self.congestion.after_idle(idle / timeout, self.mss());
         }
     }
 
     /// How much congestion control and pacing let out now.
-    fn allowance(&mut self, now: Micros) -> u32 {
+    fn budget(&mut self, now: Micros) -> u32 {
         let in_flight = self.board.in_flight();
-        let in_flight = in_flight.saturating_sub(self.recovery.duplicate_acks * self.path.mss);
-        let window = self.congestion.window().max(self.path.mss);
+        let in_flight = in_flight.saturating_sub(self.recovery.duplicate_acks * self.mss());
+        let window = self.congestion.window().max(self.mss());
         let free = window.saturating_sub(in_flight);
         let Some(bytes_per_rtt) = self.paced_bytes_per_rtt() else {
             return free;
         };
         if self.paced_until > now + BURST && free > 0 {
-            self.resume_at = self.paced_until - BURST;
+            self.timers.resume_at = self.paced_until - BURST;
             return 0;
         }
         let burst = u32::try_from(bytes_per_rtt * BURST / self.rtt.smoothed());
-        free.min(burst.unwrap_or(u32::MAX).max(2 * self.path.mss))
+        free.min(burst.unwrap_or(u32::MAX).max(2 * self.mss()))
     }
 
     /// Somewhat above the window, so that pacing spreads it out but never limits it.
     fn paced_bytes_per_rtt(&self) -> Option<u64> {
         let window = u64::from(self.congestion.window());
-        let is_paced = self.rtt.min >= MIN_PACED_RTT && window > 10 * u64::from(self.path.mss);
+        let is_paced = self.rtt.min >= MIN_PACED_RTT && window > 10 * u64::from(self.mss());
         is_paced.then(|| match self.congestion.in_slow_start() {
             true => 2 * window,
             false => window + window / 4,
@@ -242,33 +315,31 @@ impl Sender {
             return None;
         }
         let mut unsent = Span {
-            start: self.next,
+            start: self.snd_nxt,
             end: self.end(),
         };
         let holds_tail = !nodelay && !self.is_closed() && !self.recovery.owes_segment;
         if holds_tail && self.short_end.is_some() {
-            unsent.end = unsent.end - unsent.len() % self.path.mss;
+            unsent.end = unsent.end - unsent.len() % self.mss();
         }
         self.fit(unsent, allowed, false)
     }
 
-    /// With nothing new to send, a probe repeats the last segment.
-    fn plan_probe(&self) -> Option<Plan> {
+    /// With nothing new to send, a loss probe repeats the last segment (RFC 8985, 7.3).
+    fn plan_loss_probe(&self) -> Option<Plan> {
         if !self.recovery.owes_segment {
             return None;
         }
         let mut last = self.board.last_in_flight()?;
-        last.start = last
-            .start
-            .max(last.end.min(self.data_end()) - self.path.mss);
-        self.fit(last, self.path.mss, true)
+        last.start = last.start.max(last.end.min(self.data_end()) - self.mss());
+        self.fit(last, self.mss(), true)
     }
 
     /// The start of `wanted`, as far as `allowed` and the peer's window go.
-    fn fit(&self, wanted: Span, allowed: u32, resent: bool) -> Option<Plan> {
-        let (start, mss) = (wanted.start, self.path.mss);
+    fn fit(&self, wanted: Span, allowed: u32, is_resend: bool) -> Option<Plan> {
+        let (start, mss) = (wanted.start, self.mss());
         let data_len = wanted.end.min(self.data_end()).since(start);
-        let window = (self.unacked + self.window).since(start);
+        let window = (self.snd_una + self.snd_wnd).since(start);
         let mut len = data_len.min(allowed).min(window);
         // A runt goes only if no acknowledgement is coming that could make room for more.
         if len < data_len && (len >= mss || self.board.in_flight() > 0 || len == allowed) {
@@ -283,37 +354,53 @@ impl Sender {
         (span.len() > 0).then_some(Plan {
             span,
             control,
-            resent,
+            is_resend,
+            mss,
+            cwr: false,
         })
     }
 
-    /// The data of a packet, and the size to cut it into, or 0 if it is one segment.
+    /// The data of a packet.
     #[inline]
-    pub(crate) fn payload(&self, start: Seq, len: u32) -> ([&[u8]; 2], u16) {
-        let segment_size = if len > self.mss() { self.mss() } else { 0 };
-        let data = self.queue.get(start.since(self.unacked), len);
-        (data, segment_size.try_into().unwrap_or(u16::MAX))
+    pub(crate) fn payload(&self, start: Seq, len: u32) -> [&[u8]; 2] {
+        self.queue.get(start.since(self.snd_una), len)
     }
 
     pub(crate) fn mss(&self) -> u32 {
-        self.path.mss
+        self.path.mss()
+    }
+
+    /// The length of a data segment's IP and TCP headers.
+    pub(crate) fn headers_len(&self) -> u16 {
+        self.path.headers_len()
+    }
+
+    /// Nothing more can be sent for now.
+    pub(crate) fn on_exhausted(&mut self) {
+        self.recovery.owes_segment = false;
     }
 
     pub(crate) fn on_sent(&mut self, now: Micros, plan: &Plan) {
         let len = plan.span.len();
-        if !plan.resent {
-            self.next = plan.span.end;
-            if !len.is_multiple_of(self.path.mss) {
-                self.short_end = Some(self.next);
+        if plan.is_resend {
+            self.path.on_resent(now, plan.span);
+        } else {
+            self.snd_nxt = plan.span.end;
+            self.recovery.owes_cwr &= !plan.cwr;
+            if plan.mss > self.mss() {
+                self.path.on_probe_sent(plan.span);
+            } else if !len.is_multiple_of(self.mss()) {
+                self.short_end = Some(self.snd_nxt);
             }
         }
         if let Some(bytes_per_rtt) = self.paced_bytes_per_rtt() {
             let duration = u64::from(len) * self.rtt.smoothed() / bytes_per_rtt;
             self.paced_until = self.paced_until.max(now) + duration;
         }
-        self.board.on_sent(now, plan.span, plan.resent);
-        (self.used, self.sent_at) = (self.board.in_flight(), now);
-        self.watch(now, plan);
+        self.board.on_sent(now, plan.span, plan.is_resend);
+        self.used = self.board.in_flight();
+        self.sent_at = now;
+        self.arm_timers(now, plan);
     }
 
     pub(crate) fn set_link_mss(&mut self, mss: u16) {

@@ -21,14 +21,21 @@ impl Rtt {
     pub(crate) fn sample(&mut self, now: Micros, sample: Micros) {
         let sample = sample.clamp(1, MAX_TIMEOUT);
         if self.smoothed == 0 {
-            (self.smoothed, self.deviation, self.min) = (sample, sample / 2, sample);
+            self.smoothed = sample;
+            self.deviation = sample / 2;
+            self.min = sample;
         } else {
             self.deviation = (3 * self.deviation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
         if sample <= self.min || now > self.min_at + MIN_LIFETIME {
-            (self.min, self.min_at) = (sample, now);
+            self.min = sample;
+            self.min_at = now;
         }
+    }
+
+    pub(crate) fn measured(&self) -> Option<Micros> {
+        (self.smoothed != 0).then_some(self.smoothed)
     }
 
     /// The average, or before any sample a guess.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::reordering::ReorderingWindow;
 use super::rtt::Rtt;
 use crate::seq::{Seq, Span};
 use crate::time::{Micros, NEVER};
@@ -27,12 +28,13 @@ struct Record {
 }
 
 /// What one acknowledgement revealed.
-#[derive(Default)]
 pub(super) struct Delivery {
+    /// RACK.fack before it: whatever else it delivers below this came out of order.
+    fack: Seq,
     pub(super) bytes: u32,
     rtt: Option<Micros>,
     /// A retransmission may have caused it, long after the rest had arrived (Karn's rule).
-    is_ambiguous: bool,
+    pub(super) is_ambiguous: bool,
     /// Something that was given up for lost arrived without being sent again.
     pub(super) loss_was_false: bool,
 }
@@ -53,11 +55,29 @@ pub(super) struct Scoreboard {
     /// The serial and end of the last packet sent that is known to have arrived.
     newest: (u64, Seq),
     newest_rtt: Micros,
-    /// How many quarters of a round trip to allow for reordering; 0 until any is seen.
-    reordering: u8,
+    /// RACK.fack, the end of the furthest data that is known to have arrived.
+    fack: Seq,
+    pub(super) reordering: ReorderingWindow,
 }
 
 impl Scoreboard {
+    pub(super) fn new(snd_una: Seq) -> Self {
+        Self {
+            fack: snd_una,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn begin_delivery(&self) -> Delivery {
+        Delivery {
+            fack: self.fack,
+            bytes: 0,
+            rtt: None,
+            is_ambiguous: false,
+            loss_was_false: false,
+        }
+    }
+
     pub(super) fn in_flight(&self) -> u32 {
         self.totals[Fate::InFlight as usize]
     }
@@ -121,7 +141,8 @@ impl Scoreboard {
         match self.records.get_mut(index) {
             Some(record) if record.span.start < at => {
                 let mut rest = *record;
-                (record.span.end, rest.span.start) = (at, at);
+                record.span.end = at;
+                rest.span.start = at;
                 self.records.insert(index + 1, rest);
                 index + 1
             }
@@ -133,7 +154,8 @@ impl Scoreboard {
         while let Some(first) = self.records.front_mut().filter(|r| r.span.start < ack) {
             let mut record = *first;
             if ack < first.span.end {
-                (record.span.end, first.span.start) = (ack, ack);
+                record.span.end = ack;
+                first.span.start = ack;
             } else {
                 self.records.pop_front();
             }
@@ -164,6 +186,7 @@ impl Scoreboard {
         }
         delivery.bytes += record.span.len();
         delivery.is_ambiguous |= record.resent;
+        self.fack = self.fack.max(record.span.end);
         let elapsed = now - record.sent_at;
         if record.resent && elapsed < rtt.min {
             // Too soon: it was the first copy that arrived.
@@ -172,9 +195,13 @@ impl Scoreboard {
         if !record.resent {
             delivery.rtt = Some(delivery.rtt.map_or(elapsed, |other| other.min(elapsed)));
             delivery.loss_was_false |= record.fate == Fate::Lost;
+            if record.span.end < delivery.fack {
+                (self.reordering).on_late_arrival(elapsed.saturating_sub(self.newest_rtt));
+            }
         }
         if !self.was_overtaken(record) {
-            (self.newest, self.newest_rtt) = ((record.serial, record.span.end), elapsed);
+            self.newest = (record.serial, record.span.end);
+            self.newest_rtt = elapsed;
         }
     }
 
@@ -189,18 +216,9 @@ impl Scoreboard {
         record.fate = fate;
     }
 
-    /// Data was sent again needlessly, so the path may reorder.
-    pub(super) fn tolerate_reordering(&mut self) {
-        self.reordering = self.reordering.saturating_add(1);
-    }
-
     /// Marks as lost what was overtaken long enough ago, and returns when to look again.
-    /// `is_plain` says that the evidence is strong, unless the path is known to reorder.
-    pub(super) fn detect_losses(&mut self, now: Micros, rtt: &Rtt, is_plain: bool) -> Micros {
-        let allowance = match self.reordering {
-            0 if is_plain => 0,
-            quarters => (rtt.min / 4 * Micros::from(quarters.max(1))).min(rtt.smoothed()),
-        };
+    pub(super) fn detect_losses(&mut self, now: Micros, rtt: &Rtt, is_loss_likely: bool) -> Micros {
+        let allowance = self.reordering.duration(rtt, is_loss_likely);
         let mut again_at = NEVER;
         for index in 0..self.records.len() {
             let record = &self.records[index];

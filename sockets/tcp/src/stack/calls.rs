@@ -31,8 +31,8 @@ impl<T: Default> Tcp<T> {
             return Err(Error::OutOfMemory);
         }
         let last = self.time_wait.take(&flow);
-        let initial = self.secret.initial_seq(self.shared.now, &flow, last);
-        let connection = Connection::connect(&mut self.shared, flow, options, initial)?;
+        let origin = self.secret.origin(self.shared.now, &flow, last);
+        let connection = Connection::open(&self.shared, flow, options, origin, None);
         let index = self.insert(connection, context, Holder::Owner);
         Ok(self.id(index))
     }
@@ -76,7 +76,7 @@ impl<T: Default> Tcp<T> {
         self.reading(id, |connection, shared| connection.read_with(shared, f))
     }
 
-    /// Queues as much of `data` as there is room for.
+    /// Queues as much of `data` as there is room and memory for.
     pub fn write(&mut self, id: ConnectionId, data: &[u8]) -> Result<usize, Error> {
         self.writing(id, |connection, shared| connection.write(shared, data))
     }
@@ -100,7 +100,7 @@ impl<T: Default> Tcp<T> {
         self.get(id).is_none_or(Connection::is_readable)
     }
 
-    /// Whether a write would give anything but [`Error::WouldBlock`].
+    /// Whether a write would give anything but [`Error::WouldBlock`], if there is memory for it.
     pub fn is_writable(&self, id: ConnectionId) -> bool {
         self.get(id).is_none_or(Connection::is_writable)
     }
@@ -139,7 +139,22 @@ impl<T: Default> Tcp<T> {
     /// Changes the connection's options, with immediate effect.
     pub fn set_options(&mut self, id: ConnectionId, options: Options) {
         if self.held(id).is_ok() {
-            self.visit(id.index, |connection, _| connection.options = options);
+            self.visit(id.index, |connection, shared| {
+                connection.set_options(shared, options)
+            });
+        }
+    }
+
+    /// Whether the next data will be acknowledged without waiting for a reply to carry that.
+    pub fn quickack(&self, id: ConnectionId) -> bool {
+        self.get(id).is_none_or(Connection::quickack)
+    }
+
+    /// Sends any delayed acknowledgement and stops delaying them, or starts to. As with Linux's
+    /// `TCP_QUICKACK`, the traffic that follows may change that again.
+    pub fn set_quickack(&mut self, id: ConnectionId, on: bool) {
+        if self.held(id).is_ok() {
+            self.visit(id.index, |connection, _| connection.set_quickack(on));
         }
     }
 
@@ -166,7 +181,7 @@ impl<T: Default> Tcp<T> {
     /// Closes every listener and connection, as the exit of a process does. From then on the
     /// memory limit resets none, so the caller must bound its wait for them.
     pub fn close_all(&mut self) {
-        self.shed_at = NEVER;
+        self.relieve_at = NEVER;
         for id in self.listeners.ids() {
             self.close_listener(id);
         }
@@ -182,7 +197,7 @@ impl<T: Default> Tcp<T> {
     /// The connection, unless its owner has closed it.
     fn held(&mut self, id: ConnectionId) -> Result<(&mut Connection, &mut Shared), Error> {
         match self.entries.get_mut(id.index) {
-            Some(entry) if entry.serial == id.serial && !entry.connection.is_orphan => {
+            Some(entry) if entry.serial == id.serial && !entry.connection.is_orphan() => {
                 Ok((&mut entry.connection, &mut self.shared))
             }
             _ => Err(Error::NotConnected),
@@ -199,6 +214,7 @@ impl<T: Default> Tcp<T> {
         if connection.owes_ack() {
             self.mark_dirty(id.index);
         }
+        self.changed.insert(id.index);
         Ok(result)
     }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::Tcp;
-use crate::connection::Turn;
+use crate::connection::{Reply, Turn};
 use crate::segment::Outgoing;
 use crate::time::NEVER;
-use crate::{Blocked, Link, Options};
+use crate::{Blocked, Link};
 
 impl<T: Default> Tcp<T> {
     /// Runs the timers that are due, and sends until there is nothing left or the link is full.
@@ -20,6 +20,8 @@ impl<T: Default> Tcp<T> {
                 continue;
             };
             entry.is_dirty = false;
+            // Whatever changes a connection, but for reading and its end, also earns it a turn.
+            self.changed.insert(id.index);
             let turn = self.contain(id.index, |entry, shared| {
                 (entry.connection).transmit(shared, link, &mut entry.context)
             });
@@ -48,7 +50,7 @@ impl<T: Default> Tcp<T> {
 
     /// When [`Self::transmit`] next has a timer to run.
     pub fn deadline(&self) -> Option<Duration> {
-        let buffers = (self.shared.host.buffers.deadline()).min(self.shared.host.chunks.deadline());
+        let buffers = self.shared.pool.deadline();
         let deadline = (self.timers.deadline().min(self.time_wait.deadline())).min(buffers);
         (deadline != NEVER).then(|| Duration::from_micros(deadline))
     }
@@ -65,11 +67,10 @@ impl<T: Default> Tcp<T> {
 
     fn run_timers(&mut self) {
         let now = self.shared.now;
-        self.shared.host.buffers.trim(now);
-        self.shared.host.chunks.trim(now);
+        self.shared.pool.trim(now);
         self.time_wait.expire(now);
-        if self.shared.is_short_of_memory() && now >= self.shed_at {
-            self.shed_orphans();
+        if self.shared.pool.is_under_pressure() && now >= self.relieve_at {
+            self.relieve_pressure();
         }
         while let Some(index) = self.timers.pop(now) {
             if self.entries[index].connection.deadline() <= now {
@@ -84,8 +85,8 @@ impl<T: Default> Tcp<T> {
 
     /// Returns whether the link has room for more.
     fn send_replies(&mut self, link: &mut impl Link<T>) -> bool {
-        while let Some((flow, header)) = self.shared.replies.front() {
-            match Outgoing::bare(flow, Options::default().ttl, header).send(link, None) {
+        while let Some(Reply { flow, ip, header }) = self.shared.replies.front() {
+            match Outgoing::bare(flow, *ip, header).send(link, None) {
                 Ok(()) => {}
                 Err(Blocked::Full) => return false,
                 Err(_) => self.shared.counters.replies_dropped += 1,

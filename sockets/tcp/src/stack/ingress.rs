@@ -7,20 +7,33 @@ use smoltcp::wire::TcpPacket;
 
 use super::{Holder, Tcp};
 use crate::connection::Connection;
-use crate::handshake::{self, COOKIE_LIFETIME};
+use crate::handshake::{self, COOKIE_LIFETIME, Origin};
 use crate::segment::{Control, Header, Segment};
 use crate::seq::Seq;
 use crate::time_wait::Record;
-use crate::{Flow, IcmpError};
+use crate::{Flow, IcmpError, Options};
 
 /// As much of a TCP header as an ICMP error is sure to quote.
 const QUOTED_LEN: usize = 8;
 
 impl<T: Default> Tcp<T> {
-    /// Handles a unicast segment whose checksum is good.
+    /// Handles a unicast segment whose checksum is good, as if its packet had no ECN mark.
     pub fn receive(&mut self, now: Duration, source: IpAddr, destination: IpAddr, segment: &[u8]) {
+        self.receive_with_tos(now, source, destination, 0, segment);
+    }
+
+    /// Handles a unicast segment whose checksum is good. `tos` is the TOS or traffic class byte of
+    /// its packet.
+    pub fn receive_with_tos(
+        &mut self,
+        now: Duration,
+        source: IpAddr,
+        destination: IpAddr,
+        tos: u8,
+        segment: &[u8],
+    ) {
         self.set_time(now);
-        let Some((flow, segment)) = Segment::parse(source, destination, segment) else {
+        let Some((flow, segment)) = Segment::parse(source, destination, tos, segment) else {
             self.shared.counters.malformed += 1;
             return;
         };
@@ -68,7 +81,7 @@ impl<T: Default> Tcp<T> {
         let entry = &self.entries[index];
         if let Holder::HalfOpen(listener) = entry.holder
             && !self.listeners.all[listener].takes_connection()
-            && entry.connection.is_completed_by(segment)
+            && entry.connection.is_completed_by(self.shared.now, segment)
         {
             self.shared.counters.backlog_full += 1;
             return;
@@ -78,25 +91,30 @@ impl<T: Default> Tcp<T> {
         });
     }
 
+    /// RFC 9293, 3.10.7.4, for TIME-WAIT.
     fn on_time_wait(&mut self, flow: &Flow, record: Record, segment: &Segment<'_>) {
-        let header = &segment.header;
+        let (header, now) = (&segment.header, self.shared.now);
+        let is_outdated = (record.timestamps).is_some_and(|stamps| stamps.rejects(now, header));
+        let is_newer = (record.timestamps).is_some_and(|stamps| stamps.is_newer(header));
         match (header.control, header.ack) {
-            // It cannot be from the old connection (RFC 1122, 4.2.2.13).
-            (Control::Syn, None) if header.seq >= record.theirs => {
+            // It cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
+            (Control::Syn, None) if is_newer || header.seq >= record.rcv_nxt && !is_outdated => {
                 return self.on_stranger(flow, segment, Some(record));
             }
-            (Control::Rst, _) if header.seq == record.theirs => return,
+            (Control::Rst, _) if header.seq == record.rcv_nxt => return,
             // Answering a segment that takes up no sequence number could start a loop.
             _ if segment.span().len() == 0 || header.control == Control::Rst => {}
             _ => {
-                let ack = Header::new(Control::None, record.ours, Some(record.theirs), 0);
-                self.shared.reply(flow, ack);
+                let mut ack = Header::new(Control::None, record.snd_nxt, Some(record.rcv_nxt), 0);
+                ack.timestamps = record.timestamps.map(|stamps| stamps.option(now));
+                self.shared.reply(flow, record.ip, ack);
             }
         }
         self.shared.counters.unacceptable += 1;
-        self.time_wait.insert(self.shared.now, *flow, record);
+        self.time_wait.insert(now, *flow, record);
     }
 
+    /// RFC 9293, 3.10.7.1 and 3.10.7.2: the states CLOSED and LISTEN.
     fn on_stranger(&mut self, flow: &Flow, segment: &Segment<'_>, last: Option<Record>) {
         let (header, now) = (&segment.header, self.shared.now);
         let listener = self.listeners.find(flow.local);
@@ -110,7 +128,10 @@ impl<T: Default> Tcp<T> {
             (Some(_), _, None) => self.shared.counters.no_connection += 1,
             _ => {
                 self.shared.counters.no_connection += 1;
-                self.shared.reply(flow, segment.refusal());
+                if !self.shared_ports.contains(&flow.local.port()) {
+                    let ip = Options::default().ip_fields();
+                    self.shared.reply(flow, ip, segment.refusal());
+                }
             }
         }
     }
@@ -118,19 +139,27 @@ impl<T: Default> Tcp<T> {
     fn on_syn(&mut self, index: usize, flow: &Flow, syn: &Header, last: Option<Record>) {
         let (now, is_full) = (self.shared.now, self.is_full());
         let listener = &mut self.listeners.all[index];
-        if !listener.takes_syn() {
+        if listener.is_draining {
+            self.shared.counters.no_connection += 1;
+        } else if !listener.takes_syn() {
             self.shared.counters.backlog_full += 1;
         } else if is_full {
             self.shared.counters.out_of_memory += 1;
         } else if listener.needs_cookie() {
             listener.cookies_until = now + COOKIE_LIFETIME;
-            let cookie = self.secret.cookie(now, flow, syn);
-            let answer = handshake::syn(&self.shared.config, flow, cookie, Some(syn));
-            self.shared.reply(flow, answer);
+            let options = listener.options;
+            let origin = self
+                .secret
+                .cookie_origin(flow, self.secret.cookie(now, flow, syn));
+            let mut answer =
+                handshake::syn(now, &self.shared.config, &options, flow, origin, Some(syn));
+            // A cookie has no bit left to recall ECN.
+            answer.ece = false;
+            self.shared.reply(flow, options.ip_fields(), answer);
             self.shared.counters.cookies_sent += 1;
         } else {
-            let initial = self.secret.initial_seq(now, flow, last);
-            self.open_half(index, flow, initial, syn);
+            let origin = self.secret.origin(now, flow, last);
+            self.open_half(index, flow, origin, syn);
         }
     }
 
@@ -144,17 +173,17 @@ impl<T: Default> Tcp<T> {
             }
             Some(syn) => {
                 self.shared.counters.cookies_accepted += 1;
-                let index = self.open_half(listener, flow, cookie, &syn);
+                let origin = self.secret.cookie_origin(flow, cookie);
+                let index = self.open_half(listener, flow, origin, &syn);
                 self.deliver(index, segment);
             }
         }
     }
 
-    fn open_half(&mut self, index: usize, flow: &Flow, initial: Seq, syn: &Header) -> usize {
+    fn open_half(&mut self, index: usize, flow: &Flow, origin: Origin, syn: &Header) -> usize {
         let listener = &mut self.listeners.all[index];
         listener.half_open += 1;
-        let connection =
-            Connection::answer(&mut self.shared, *flow, listener.options, initial, syn);
+        let connection = Connection::open(&self.shared, *flow, listener.options, origin, Some(syn));
         self.insert(connection, T::default(), Holder::HalfOpen(index))
     }
 }

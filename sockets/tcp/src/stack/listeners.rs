@@ -24,6 +24,7 @@ pub(super) struct Listener {
     queue: VecDeque<ConnectionId>,
     /// Until when a cookie that we sent may come back. At other times none can be guessed.
     pub(super) cookies_until: Micros,
+    pub(super) is_draining: bool,
 }
 
 impl Listener {
@@ -79,9 +80,13 @@ impl Listeners {
     ) -> Option<Event<T>> {
         let listener = &mut self.all[index];
         listener.half_open -= 1;
-        listener.queue.push_back(opened?);
+        listener.queue.extend(opened);
+        let is_news = match opened {
+            Some(_) => listener.queue.len() == 1,
+            None => listener.is_draining && listener.half_open == 0,
+        };
         let serial = listener.serial;
-        (listener.queue.len() == 1).then_some(Event::Acceptable(ListenerId { index, serial }))
+        is_news.then_some(Event::Acceptable(ListenerId { index, serial }))
     }
 
     pub(super) fn ids(&self) -> Vec<ListenerId> {
@@ -113,6 +118,7 @@ impl<T: Default> Tcp<T> {
             half_open: 0,
             queue: VecDeque::new(),
             cookies_until: 0,
+            is_draining: false,
         };
         if port == 0 {
             return Err(Error::InvalidInput);
@@ -155,6 +161,30 @@ impl<T: Default> Tcp<T> {
         if let Some(listener) = self.listeners.get_mut(listener) {
             listener.options = options;
         }
+    }
+
+    /// Drops new SYNs from now on, without an answer, so that their senders try again and reach
+    /// whoever listens next. Handshakes under way still complete, and can be accepted.
+    pub fn drain_listener(&mut self, listener: ListenerId) {
+        if let Some(listener) = self.listeners.get_mut(listener) {
+            listener.is_draining = true;
+        }
+    }
+
+    /// Whether closing the listener would reset nothing. While it drains, [`Event::Acceptable`]
+    /// also tells that its last handshake has failed. Cookies leave no trace, and do not count.
+    pub fn is_drained(&self, id: ListenerId) -> bool {
+        let listener = (self.listeners.all.get(id.index)).filter(|l| l.serial == id.serial);
+        listener.is_none_or(|listener| listener.half_open == 0 && listener.queue.is_empty())
+    }
+
+    /// Says whether another stack has connections on this local port too. If so, a segment for a
+    /// connection that is unknown here is dropped, where it would be answered with a reset.
+    pub fn set_port_shared(&mut self, port: u16, is_shared: bool) {
+        match is_shared {
+            true => self.shared_ports.insert(port),
+            false => self.shared_ports.remove(&port),
+        };
     }
 
     /// Stops listening, and resets the connections that were not accepted.

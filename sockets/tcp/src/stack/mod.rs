@@ -4,20 +4,22 @@ mod calls;
 mod egress;
 mod ingress;
 mod listeners;
-mod orphans;
+mod pressure;
+mod status;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use slab::Slab;
 
 use self::listeners::Listeners;
+use self::status::Changed;
+pub use self::status::{Change, Status};
 use crate::connection::{Connection, Shared};
-use crate::engine::Phase;
 use crate::handshake::Secret;
 use crate::time::{Micros, micros};
-use crate::time_wait::{Record, TimeWait};
+use crate::time_wait::TimeWait;
 use crate::wheel::Wheel;
 use crate::{Config, Counters, Error, Flow};
 
@@ -63,7 +65,7 @@ pub enum State {
 /// A change that the stack's owner may be waiting for.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event<T> {
-    /// The listener's queue is no longer empty.
+    /// The listener's queue is no longer empty, or it is draining and has no handshake left.
     Acceptable(ListenerId),
     /// Failure and shutdown set both flags.
     Ready {
@@ -123,16 +125,19 @@ pub struct Tcp<T> {
     /// The connection of the last segment, which is likely to be that of the next.
     recent: usize,
     listeners: Listeners,
+    /// The local ports on which another stack may have connections too.
+    shared_ports: BTreeSet<u16>,
     time_wait: TimeWait,
     timers: Wheel,
-    /// The earliest time for the next [`Self::shed_orphans`].
-    shed_at: Micros,
+    /// The earliest time for the next [`Self::relieve_pressure`].
+    relieve_at: Micros,
     /// Connections that may have something to send, in the order of their turns.
     dirty: VecDeque<ConnectionId>,
     unresolved: Vec<ConnectionId>,
     /// Connections with news for the owner.
     ready: VecDeque<ConnectionId>,
     events: VecDeque<Event<T>>,
+    changed: Changed,
 }
 
 impl<T: Default> Tcp<T> {
@@ -146,13 +151,15 @@ impl<T: Default> Tcp<T> {
             flows: HashMap::new(),
             recent: 0,
             listeners: Listeners::default(),
+            shared_ports: BTreeSet::new(),
             time_wait: TimeWait::default(),
             timers: Wheel::new(),
-            shed_at: 0,
+            relieve_at: 0,
             dirty: VecDeque::new(),
             unresolved: Vec::new(),
             ready: VecDeque::new(),
             events: VecDeque::new(),
+            changed: Changed::default(),
         }
     }
 
@@ -189,7 +196,7 @@ impl<T: Default> Tcp<T> {
 
     /// Has every connection repeat at once what it is waiting on, after an outage of the link.
     pub fn prompt_all(&mut self) {
-        self.visit_all(|connection, _| connection.prompt());
+        self.visit_all(Connection::prompt);
     }
 
     /// Resets the connections that `doomed` picks, and fails them with `error`.
@@ -324,12 +331,12 @@ impl<T: Default> Tcp<T> {
         if std::mem::take(&mut entry.is_routed) {
             self.flows.remove(&flow);
             self.timers.cancel(id.index);
-            if entry.connection.phase() == Phase::TimeWait {
-                let (ours, theirs) = entry.connection.positions();
-                (self.time_wait).insert(self.shared.now, flow, Record { ours, theirs });
+            self.changed.insert(id.index);
+            if let Some(record) = entry.connection.time_wait_record() {
+                self.time_wait.insert(self.shared.now, flow, record);
             }
         }
-        if entry.connection.is_orphan || holder == Holder::Nobody {
+        if entry.connection.is_orphan() || holder == Holder::Nobody {
             entry.connection.discard_unread(&mut self.shared);
             let context = self.entries.remove(id.index).context;
             self.shared.connections = self.entries.len();

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet};
 
-use crate::segment::{Header, Outgoing, Segment};
+use crate::segment::{Header, IpFields, Outgoing, Segment};
 use crate::{Blocked, Config, Flow, IcmpError, Link, Packet, Tcp};
 
 const fn ms(count: u64) -> Duration {
@@ -43,7 +43,7 @@ fn reverse(flow: Flow) -> Flow {
 #[derive(Clone, Debug)]
 struct Wired {
     flow: Flow,
-    ttl: u8,
+    ip: IpFields,
     header: Header,
     data: Vec<u8>,
     segment_size: u16,
@@ -53,23 +53,29 @@ impl Wired {
     /// Parses the packet, and checks its IP header on the way.
     fn new(packet: &Packet<'_>) -> Self {
         let bytes = packet.parts().concat();
-        let (from, to, ttl, tcp): (IpAddr, IpAddr, _, _) = if packet.flow.local.is_ipv4() {
+        let (from, to, ttl, tos, tcp): (IpAddr, IpAddr, _, _, _) = if packet.flow.local.is_ipv4() {
             let ip = Ipv4Packet::new_checked(&bytes[..]).unwrap();
             assert!(ip.verify_checksum() && ip.dont_frag());
             let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
-            (from, to, ip.hop_limit(), ip.payload())
+            (
+                from,
+                to,
+                ip.hop_limit(),
+                ip.dscp() << 2 | ip.ecn(),
+                ip.payload(),
+            )
         } else {
             let ip = Ipv6Packet::new_checked(&bytes[..]).unwrap();
             let (from, to) = (ip.src_addr().into(), ip.dst_addr().into());
-            (from, to, ip.hop_limit(), ip.payload())
+            (from, to, ip.hop_limit(), ip.traffic_class(), ip.payload())
         };
-        let (flow, segment) = Segment::parse(from, to, tcp).unwrap();
+        let (flow, segment) = Segment::parse(from, to, tos, tcp).unwrap();
         assert_eq!(reverse(flow), *packet.flow);
         let data = packet.payload.concat();
         assert_eq!(segment.payload, data);
         Self {
             flow: *packet.flow,
-            ttl,
+            ip: IpFields { ttl, tos },
             header: segment.header,
             data,
             segment_size: packet.offload.segment_size,
@@ -87,7 +93,7 @@ impl Wired {
             }
         }
         let mut kept = Keep(Vec::new());
-        let mut outgoing = Outgoing::bare(&self.flow, self.ttl, &self.header);
+        let mut outgoing = Outgoing::bare(&self.flow, self.ip, &self.header);
         outgoing.payload[0] = &self.data;
         outgoing.send(&mut kept, None).unwrap();
         kept.0
@@ -101,7 +107,8 @@ impl Wired {
 
     fn deliver(&self, now: Duration, to: &mut Tcp<()>) {
         let bytes = self.bytes();
-        to.receive(now, self.flow.local.ip(), self.flow.remote.ip(), &bytes);
+        let Flow { local, remote } = self.flow;
+        to.receive_with_tos(now, local.ip(), remote.ip(), self.ip.tos, &bytes);
     }
 }
 

@@ -312,7 +312,9 @@ impl Network {
         let (scenario, busy_until) = (&self.scenario, &mut self.sides[side].busy_until);
         *busy_until = self.now.max(*busy_until) + scenario.packet_time;
         let at = *busy_until + scenario.delay;
-        if usize::from(packet.flow.header_len()) + packet.data.len() > scenario.path_mtu {
+        if scenario.path_mtu != usize::MAX
+            && usize::from(packet.flow.header_len()) - 20 + packet.bytes().len() > scenario.path_mtu
+        {
             if scenario.sends_icmp {
                 self.schedule(at, side, Happening::TooBig(packet));
             }

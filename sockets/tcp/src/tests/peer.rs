@@ -52,7 +52,7 @@ impl Peer {
         let (seq, ack) = (self.start + offset, self.stack_start + acked);
         Wired {
             flow: reverse(self.flow),
-            ttl: 64,
+            ip: Options::default().ip_fields(),
             header: Header::new(control, seq, Some(ack), self.window),
             data: data.to_vec(),
             segment_size: 0,

@@ -24,7 +24,7 @@ fn only_a_second_short_segment_waits_and_not_with_nodelay() {
     bench.set(id, |options| (options.nodelay, options.ttl) = (true, 9));
     let packets = bench.output();
     assert_eq!(
-        (peer.ranges(&packets), packets[0].ttl),
+        (peer.ranges(&packets), packets[0].ip.ttl),
         (vec![(1500, 1501)], 9)
     );
 }
