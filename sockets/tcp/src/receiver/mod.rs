@@ -35,6 +35,8 @@ pub(crate) struct Receiver {
     pub(crate) rcv_nxt: Seq,
     /// RCV.NXT + RCV.WND, as last announced.
     window_end: Seq,
+    /// The furthest that it has been. A peer may not have heard that the window was taken back.
+    furthest_window_end: Seq,
     /// Last.ACK.sent of RFC 7323.
     pub(crate) last_ack_sent: Seq,
     /// Whether RCV.NXT has passed the peer's FIN.
@@ -65,6 +67,7 @@ impl Receiver {
             reassembly: None,
             rcv_nxt: Seq(0),
             window_end: Seq(0),
+            furthest_window_end: Seq(0),
             last_ack_sent: Seq(0),
             has_fin: false,
             window_shift: 0,
@@ -83,6 +86,7 @@ impl Receiver {
         self.rcv_nxt = agreement.irs + 1;
         self.last_ack_sent = self.rcv_nxt;
         self.window_end = self.rcv_nxt + u32::from(agreement.rcv_wnd);
+        self.furthest_window_end = self.window_end;
         self.window_shift = agreement.rcv_shift;
         self.sack = agreement.sack;
         self.mss = agreement
@@ -116,7 +120,8 @@ impl Receiver {
     /// The test of RFC 9293, 3.10.7.4, first step. As on Linux, a segment passes if it only touches
     /// the window: otherwise two ends that both retransmit or probe might never hear each other.
     pub(crate) fn is_acceptable(&self, span: Span) -> bool {
-        span.start.is_within(self.last_ack_sent, self.window_end)
+        span.start
+            .is_within(self.last_ack_sent, self.furthest_window_end)
             || self.last_ack_sent.is_within(span.start, span.end)
     }
 
@@ -246,7 +251,7 @@ impl Receiver {
     fn pass_fin(&mut self, pool: &mut Pool) {
         self.has_fin = true;
         self.rcv_nxt += 1;
-        self.window_end = self.window_end.max(self.rcv_nxt);
+        self.set_window_end(self.window_end.max(self.rcv_nxt));
         self.drop_held_data(pool);
     }
 
@@ -325,9 +330,14 @@ impl Receiver {
     }
 
     fn on_header_sent(&mut self) {
-        self.window_end = self.next_window_end();
+        self.set_window_end(self.next_window_end());
         self.last_ack_sent = self.rcv_nxt;
         self.ack_at = NEVER;
+    }
+
+    fn set_window_end(&mut self, end: Seq) {
+        self.window_end = end;
+        self.furthest_window_end = self.furthest_window_end.max(end);
     }
 
     pub(crate) fn on_timer(&mut self, now: Micros) {

@@ -49,8 +49,10 @@ impl Sender {
         let (now, header) = (shared.now, &segment.header);
         let advances = ack > self.snd_una;
         let old_window = self.snd_wnd;
-        // RFC 9293, 3.10.7.4: an older segment must not overrule the window of a newer one.
-        if advances || ack == self.snd_una && header.seq >= self.snd_wl1 {
+        // RFC 9293, 3.10.7.4: an older segment must not overrule the window of a newer one. But
+        // any may open a closed window: a peer whose own was taken back uses lower numbers again.
+        let is_current = header.seq >= self.snd_wl1 || old_window == 0;
+        if advances || ack == self.snd_una && is_current {
             self.snd_wnd = u32::from(header.window) << self.window_shift;
             self.snd_wl1 = header.seq;
             self.max_snd_wnd = self.max_snd_wnd.max(self.snd_wnd);

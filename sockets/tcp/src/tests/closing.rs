@@ -67,6 +67,27 @@ fn data_for_a_closed_connection_is_answered_with_a_reset() {
 }
 
 #[test]
+fn a_request_that_is_repeated_after_we_closed_still_gets_its_answer() {
+    for (fin_first, fin_again) in [(false, false), (false, true), (true, true)] {
+        let (mut bench, peer, id) = Bench::connected();
+        let request = |has_fin| {
+            let control = if has_fin { Control::Fin } else { Control::Psh };
+            peer.segment(control, 0, 0, b"request")
+        };
+        bench.inject(request(fin_first));
+        bench.read(id).unwrap();
+        bench.tcp.write(id, b"answer").unwrap();
+        bench.tcp.close(id);
+        let _lost = bench.output();
+        bench.inject(request(fin_again));
+        let packets = bench.wait(secs(1));
+        assert!(!controls(&packets).contains(&Control::Rst));
+        assert!(packets.iter().any(|packet| packet.data == b"answer"));
+        assert_eq!(peer.acked(&packets), Some(7 + u32::from(fin_again)));
+    }
+}
+
+#[test]
 fn shutting_down_reads_stops_only_the_waiting() {
     let (mut bench, peer, id) = Bench::connected();
     bench.tcp.shutdown(id, Shutdown::Read).unwrap();

@@ -1,10 +1,13 @@
 //! Tests of the whole crate on a virtual clock: against a scripted peer, and against itself.
 
 mod closing;
-mod guards;
-mod memory_limit;
+mod deploys;
+mod extensions;
+mod hostile;
+mod memory;
 mod network;
 mod opening;
+mod outages;
 mod peer;
 mod simulation;
 mod transfer;

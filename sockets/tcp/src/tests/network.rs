@@ -2,17 +2,34 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::{Ring, Wired, config, flow, ms, secs};
-use crate::segment::Control;
+use crate::segment::{Control, ECN_CAPABLE, ECN_MASK};
 use crate::seq::count;
 use crate::{Config, ConnectionId, Counters, Error, Event, IcmpError, Options, Tcp};
 
 /// The pattern's period, which divides no buffer or segment size.
 const PERIOD: usize = 65_521;
+
+/// What an outage does with packets.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Interruption {
+    /// They all arrive at its end.
+    Holds,
+    Drops,
+    /// The rings have no room.
+    Refuses,
+}
+
+#[derive(Clone)]
+pub(super) struct Outage {
+    pub(super) kind: Interruption,
+    pub(super) during: Range<Duration>,
+}
 
 #[derive(Clone)]
 pub(super) struct Scenario {
@@ -38,6 +55,9 @@ pub(super) struct Scenario {
     pub(super) strips_sack: bool,
     pub(super) path_mtu: usize,
     pub(super) sends_icmp: bool,
+    /// The chance that a packet which allows it is marked for congestion.
+    pub(super) marking: f64,
+    pub(super) outage: Option<Outage>,
 }
 
 impl Default for Scenario {
@@ -60,6 +80,8 @@ impl Default for Scenario {
             strips_sack: false,
             path_mtu: usize::MAX,
             sends_icmp: false,
+            marking: 0.0,
+            outage: None,
         }
     }
 }
@@ -179,13 +201,22 @@ impl Network {
             self.transmit(side);
             self.dispatch_events(side);
             let Side { tcp, .. } = &self.sides[side];
-            let retry = (tcp.wants_transmit()).then(|| self.now + self.scenario.packet_time);
+            let room_at = self.outage_end(Interruption::Refuses);
+            let room_at = room_at.unwrap_or(self.now + self.scenario.packet_time);
+            let retry = tcp.wants_transmit().then_some(room_at);
+            assert!(tcp.memory_used() <= self.scenario.config.memory_limit);
             let arrival = self.agenda.keys().next().map(|(at, _)| *at);
             next = ([next, retry, arrival, tcp.deadline()].into_iter().flatten()).min();
         }
         self.now = next.unwrap_or(self.now).max(self.now);
         assert!(self.now < secs(36_000), "{}: endless", self.scenario.seed);
         next.is_some()
+    }
+
+    /// When the outage ends, if there is one of this kind now.
+    fn outage_end(&self, kind: Interruption) -> Option<Duration> {
+        let outage = self.scenario.outage.as_ref()?;
+        (outage.kind == kind && outage.during.contains(&self.now)).then_some(outage.during.end)
     }
 
     fn schedule(&mut self, at: Duration, side: usize, happening: Happening) {
@@ -297,6 +328,9 @@ impl Network {
         let free = (self.scenario.packet_time * self.scenario.ring).saturating_sub(queued);
         let room = free.as_nanos() / self.scenario.packet_time.as_nanos();
         let mut ring = Ring::new(room.try_into().unwrap());
+        if self.outage_end(Interruption::Refuses).is_some() {
+            ring.room = 0;
+        }
         self.sides[side].tcp.transmit(self.now, &mut ring);
         for mut packet in ring.packets {
             packet.header.offer.sack &= !self.scenario.strips_sack;
@@ -308,10 +342,17 @@ impl Network {
         }
     }
 
-    fn carry(&mut self, side: usize, packet: Wired) {
+    fn carry(&mut self, side: usize, mut packet: Wired) {
+        if self.outage_end(Interruption::Drops).is_some() {
+            return;
+        }
+        if packet.ip.tos == ECN_CAPABLE && self.random.f64() < self.scenario.marking {
+            packet.ip.tos = ECN_MASK;
+        }
+        let leaves_at = self.outage_end(Interruption::Holds).unwrap_or_default();
         let (scenario, busy_until) = (&self.scenario, &mut self.sides[side].busy_until);
         *busy_until = self.now.max(*busy_until) + scenario.packet_time;
-        let at = *busy_until + scenario.delay;
+        let at = leaves_at.max(*busy_until) + scenario.delay;
         if scenario.path_mtu != usize::MAX
             && usize::from(packet.flow.header_len()) - 20 + packet.bytes().len() > scenario.path_mtu
         {

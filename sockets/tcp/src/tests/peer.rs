@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Ring, Wired, config, flow, ms, reverse};
-use crate::segment::{Control, Header, Offer};
+use crate::segment::{Control, Header, Offer, TimestampsOption};
 use crate::seq::{Seq, Span, count};
 use crate::{Config, ConnectionId, Error, Event, Flow, IcmpError, ListenerId, Options, Tcp};
 
@@ -29,6 +29,9 @@ pub(super) struct Peer {
     /// The sequence number of the peer's first byte, and of the stack's.
     pub(super) start: Seq,
     pub(super) stack_start: Seq,
+    /// Its timestamp, if it sends them, and the one of the stack's that it echoes.
+    pub(super) clock: Option<u32>,
+    pub(super) echo: u32,
 }
 
 impl Peer {
@@ -45,15 +48,20 @@ impl Peer {
             window: u16::MAX,
             start: PEER_INITIAL + 1,
             stack_start: Seq(0),
+            clock: None,
+            echo: 0,
         }
     }
 
     pub(super) fn segment(&self, control: Control, offset: u32, acked: u32, data: &[u8]) -> Wired {
         let (seq, ack) = (self.start + offset, self.stack_start + acked);
+        let mut header = Header::new(control, seq, Some(ack), self.window);
+        let echo = self.echo;
+        header.timestamps = self.clock.map(|value| TimestampsOption { value, echo });
         Wired {
             flow: reverse(self.flow),
             ip: Options::default().ip_fields(),
-            header: Header::new(control, seq, Some(ack), self.window),
+            header,
             data: data.to_vec(),
             segment_size: 0,
         }
@@ -141,7 +149,9 @@ impl Bench {
 
     /// Runs a handshake with a round trip of 1 ms.
     pub(super) fn handshake(&mut self, peer: &mut Peer) {
-        peer.stack_start = self.exchange(peer.syn())[0].header.seq + 1;
+        let answer = self.exchange(peer.syn())[0].header;
+        peer.stack_start = answer.seq + 1;
+        peer.echo = answer.timestamps.map_or(0, |option| option.value);
         self.now += ms(1);
         self.inject(peer.ack(0));
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::network::Scenario;
 use super::{config, ms, secs};
+use crate::Ecn;
 
 fn random_scenario(seed: u64) -> Scenario {
     let mut random = fastrand::Rng::with_seed(seed);
@@ -11,8 +12,12 @@ fn random_scenario(seed: u64) -> Scenario {
     config.receive_buffer = 1 << random.u32(12..=22);
     config.send_buffer = 1 << random.u32(12..=22);
     config.max_packet_len = [0, 9000, u16::MAX][random.usize(..3)];
+    config.timestamps = random.bool();
+    config.ecn = [Ecn::Off, Ecn::Request][random.usize(..2)];
+    config.memory_limit = [20_000, 300_000, 1 << 30, 1 << 30][random.usize(..4)];
     let mut chance = |most: f64| random.f64() * most * f64::from(random.u8(..2));
-    let [loss, duplication, reordering, stall] = [0.1, 0.1, 0.3, 0.1].map(&mut chance);
+    let [loss, duplication, reordering, stall, marking] =
+        [0.1, 0.1, 0.3, 0.1, 0.2].map(&mut chance);
     let large_frames = random.u8(..4) == 0;
     Scenario {
         seed,
@@ -35,6 +40,8 @@ fn random_scenario(seed: u64) -> Scenario {
             false => usize::MAX,
         },
         sends_icmp: random.bool(),
+        marking,
+        outage: None,
     }
 }
 
@@ -100,17 +107,40 @@ fn a_long_clean_path_opens_its_windows() {
 
 #[test]
 fn reordering_is_not_mistaken_for_loss_for_long() {
-    let run = |reordering| {
-        let scenario = Scenario {
-            reordering,
+    for (delay, timestamps) in [(ms(5), true), (ms(5), false), (ms(1) / 5, true)] {
+        let run = |reordering| {
+            let mut scenario = Scenario {
+                reordering,
+                delay,
+                lengths: [10 << 20, 0],
+                ..Scenario::default()
+            };
+            scenario.config.timestamps = timestamps;
+            scenario.run().duration
+        };
+        let clean = run(0.0);
+        for reordering in [0.02, 0.3] {
+            let reordered = run(reordering);
+            assert!(reordered < 2 * clean, "{reordered:?} against {clean:?}");
+        }
+    }
+}
+
+#[test]
+fn marks_slow_a_sender_without_any_retransmission() {
+    let run = |marking| {
+        let mut scenario = Scenario {
+            marking,
             delay: ms(5),
-            lengths: [10 << 20, 0],
+            lengths: [4 << 20, 0],
             ..Scenario::default()
         };
-        scenario.run().duration
+        scenario.config.ecn = Ecn::Request;
+        scenario.run()
     };
-    let (clean, reordered) = (run(0.0), run(0.02));
-    assert!(reordered < 4 * clean, "{reordered:?} against {clean:?}");
+    let (clean, marked) = (run(0.0), run(0.01));
+    assert!(marked.duration > 3 * clean.duration);
+    assert_eq!(marked.counters.retransmissions, 0);
 }
 
 #[test]

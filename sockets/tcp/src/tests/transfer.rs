@@ -170,6 +170,36 @@ fn holes_and_duplicates_are_reported() {
 }
 
 #[test]
+fn each_duplicate_is_reported_even_beyond_a_hole() {
+    let (mut bench, peer, _) = Bench::connected();
+    let span = |offset, len| Some(Span::new(peer.start + offset, len));
+    bench.inject(peer.data(0, &[1; 10]));
+    bench.exchange(peer.data(20, &[1; 20]));
+    for offset in [0, 30] {
+        bench.inject(peer.data(offset, &[1; 10]));
+    }
+    let acks = bench.output();
+    assert_eq!(acks[0].header.sacks, [span(0, 10), span(20, 20), None]);
+    assert_eq!(acks[1].header.sacks, [span(30, 10), span(20, 20), None]);
+}
+
+#[test]
+fn two_reductions_in_a_row_are_both_undone_by_late_dsacks() {
+    let (mut bench, peer, id) = Bench::connected();
+    for start in [0, 5000] {
+        bench.send(id, 5000);
+        bench.now += ms(1);
+        let repair = bench.exchange(peer.sack(start, &[(start + 1000, start + 5000)]));
+        assert_eq!(peer.ranges(&repair), [(start, start + 1000)]);
+        bench.exchange(peer.ack(start + 5000));
+    }
+    for start in [0, 5000] {
+        bench.inject(peer.sack(10_000, &[(start, start + 1000)]));
+    }
+    assert_eq!(peer.ranges(&bench.send(id, 20_000)), [(10_000, 20_000)]);
+}
+
+#[test]
 fn an_acknowledgement_waits_for_a_reply_only_in_a_conversation() {
     let (mut bench, peer, id) = Bench::connected();
     assert_eq!(peer.acked(&bench.exchange(peer.data(0, b"a"))), Some(1));
@@ -235,7 +265,8 @@ fn an_icmp_error_must_quote_data_in_flight_and_cannot_shrink_segments_far() {
     assert_eq!(bench.output()[0].segment_size, 536);
     bench.inject(peer.ack(MSS));
     bench.wait(secs(601));
-    assert_eq!(u32::from(bench.send(id, 2 * MSS)[0].segment_size), MSS);
+    let probe = &bench.send(id, 2 * MSS)[0];
+    assert_eq!((probe.data.len(), probe.segment_size), (1000, 0));
 }
 
 #[test]

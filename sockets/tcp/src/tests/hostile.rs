@@ -1,4 +1,4 @@
-//! Faults of smoltcp on its own, and hostile input.
+//! Peers that overrun, forge or contradict themselves.
 
 use std::net::Shutdown;
 
@@ -16,7 +16,7 @@ fn with_buffer(size: usize) -> Bench {
 
 #[test]
 fn data_beyond_the_window_is_dropped() {
-    // With its first segment last, all of it goes through the engine.
+    // With its first segment last, all of it waits for reassembly.
     for first in [0, 1] {
         let (mut bench, mut peer) = (with_buffer(1 << 16), Peer::new(1));
         let id = bench.accept(&mut peer);
@@ -30,7 +30,7 @@ fn data_beyond_the_window_is_dropped() {
 }
 
 #[test]
-fn more_holes_than_the_engine_can_track_are_acknowledged_and_filled() {
+fn more_holes_than_can_be_tracked_are_acknowledged_and_filled() {
     let (mut bench, peer, id) = Bench::connected();
     let stream: Vec<u8> = (0..200).collect();
     let byte = |offset: u32| peer.data(offset, &stream[offset as usize..][..1]);
@@ -208,6 +208,7 @@ fn no_peer_causes_a_panic_or_keeps_a_closed_connection_alive() {
         let (mut bench, mut peer) = (with_buffer(1 << random.u32(12..18)), Peer::new(1));
         peer.offer.mss = Some(random.u16(..) >> random.u32(..16));
         peer.offer.sack = random.u8(..4) > 0;
+        peer.clock = random.bool().then_some(0);
         let id = match random.u8(..8) {
             0 => bench.connect(&mut peer),
             _ => bench.accept(&mut peer),
@@ -227,12 +228,21 @@ fn no_peer_causes_a_panic_or_keeps_a_closed_connection_alive() {
                     .map(drop),
                 _ => Ok(()),
             };
+            peer.clock = peer
+                .clock
+                .map(|clock| clock.wrapping_add_signed(random.i32(-3..20)));
             bench.inject(hostile_segment(&mut random, &peer, seq, ack));
         }
         assert_eq!(bench.tcp.counters().panics, 0, "seed {seed}");
+        let is_silent = bench.wait(secs(1)).is_empty() && bench.wait(secs(121)).is_empty();
+        assert!(
+            !is_silent || bench.tcp.is_flushed(id),
+            "seed {seed}: no timer runs"
+        );
         bench.tcp.close(id);
         bench.wait(secs(300));
         assert!(bench.was_released(), "seed {seed}");
+        assert_eq!(bench.tcp.memory_used(), 0, "seed {seed}");
     }
 }
 
