@@ -96,6 +96,8 @@ struct Region {
 /// Lends chunks. Their pages together never exceed the limit.
 pub(crate) struct Pool {
     limit: usize,
+    /// Three quarters of the limit.
+    pressure_from: usize,
     /// The charges of the chunks that are lent, and of those that are warm.
     lent_len: usize,
     warm_len: usize,
@@ -110,6 +112,7 @@ impl Pool {
     pub(crate) fn new(limit: usize) -> Self {
         Self {
             limit,
+            pressure_from: limit - limit / 4,
             lent_len: 0,
             warm_len: 0,
             warm: VecDeque::new(),
@@ -128,9 +131,8 @@ impl Pool {
         self.limit - self.lent_len
     }
 
-    /// Whether three quarters of the limit are in use.
     pub(crate) fn is_under_pressure(&self) -> bool {
-        self.available() <= self.limit / 4
+        self.lent_len >= self.pressure_from
     }
 
     /// A chunk with room for at least `len` bytes, unless the limit or the kernel refuses.

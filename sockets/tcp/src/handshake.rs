@@ -65,12 +65,13 @@ pub(crate) fn syn(
 }
 
 /// What the two SYNs have settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Agreement {
     /// IRS, the sequence number of the peer's SYN.
     pub(crate) irs: Seq,
     /// The first windows, which are never scaled (RFC 7323, 2.2).
-    pub(crate) snd_wnd: u16,
-    pub(crate) rcv_wnd: u16,
+    pub(crate) snd_wnd: u32,
+    pub(crate) rcv_wnd: u32,
     /// Snd.Wind.Shift and Rcv.Wind.Shift.
     pub(crate) snd_shift: u8,
     pub(crate) rcv_shift: u8,
@@ -89,8 +90,8 @@ impl Agreement {
         let is_request = theirs.ack.is_none();
         Self {
             irs: theirs.seq,
-            snd_wnd: theirs.window,
-            rcv_wnd: ours.window,
+            snd_wnd: theirs.window.into(),
+            rcv_wnd: ours.window.into(),
             snd_shift,
             rcv_shift,
             peer_mss: theirs.offer.mss,
@@ -99,6 +100,19 @@ impl Agreement {
             timestamps: ours.timestamps.is_some() && theirs.timestamps.is_some(),
             ecn: ours.ece && theirs.ece && theirs.cwr == is_request,
         }
+    }
+
+    /// The answer of ours that leads to this agreement, but for its timestamps.
+    pub(crate) fn syn_ack(&self, iss: Seq) -> Header {
+        let window = self.rcv_wnd.try_into().unwrap_or(u16::MAX);
+        let mut header = Header::new(Control::Syn, iss, Some(self.irs + 1), window);
+        header.ece = self.ecn;
+        header.offer = Offer {
+            mss: Some(self.link_mss),
+            window_shift: (self.rcv_shift > 0 || self.snd_shift > 0).then_some(self.rcv_shift),
+            sack: self.sack,
+        };
+        header
     }
 
     /// The options that every segment carries, at the expense of its data (RFC 6691).

@@ -33,6 +33,7 @@ mod state;
 mod time;
 mod time_wait;
 mod timestamps;
+mod unaccepted;
 mod wheel;
 
 #[cfg(test)]
@@ -44,3 +45,4 @@ pub use link::{Blocked, Flow, Link, Packet};
 pub use settings::{Config, Ecn, Keepalive, Options};
 pub use stack::{Change, ConnectionId, Event, ListenerId, State, Status, Tcp};
 pub use state::TcpState;
+pub use unaccepted::Unaccepted;

@@ -30,19 +30,35 @@ impl Queue {
     }
 
     /// Appends as much of `data` as there is memory for, and returns how much that is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, pool: &mut Pool, data: &[u8]) -> usize {
         let end = self.start + self.len;
-        let mut len = data.len();
-        if self.chunks.is_empty() && end + len <= SHORT_LEN {
+        if self.chunks.is_empty() && end + data.len() <= SHORT_LEN {
             self.short.truncate(end);
             self.short.extend_from_slice(data);
+        } else if let Some(space) = self.chunk_space(end, data.len()) {
+            space.copy_from_slice(data);
         } else {
-            len = self.make_room(pool, len);
-            self.write(self.len, &data[..len]);
+            return self.grow_and_push(pool, data);
         }
+        self.len += data.len();
+        data.len()
+    }
+
+    #[inline(never)]
+    fn grow_and_push(&mut self, pool: &mut Pool, data: &[u8]) -> usize {
+        let len = self.make_room(pool, data.len());
+        self.write(self.len, &data[..len]);
         self.len += len;
         len
+    }
+
+    /// `len` bytes from `at` on, if they lie in what one chunk already has.
+    fn chunk_space(&mut self, at: usize, len: usize) -> Option<&mut [u8]> {
+        let chunk = self.chunks.get_mut(at / CHUNK_LEN)?;
+        chunk
+            .bytes_mut()
+            .get_mut(at % CHUNK_LEN..at % CHUNK_LEN + len)
     }
 
     /// Lends `f` between 1 and `room` bytes, if there is memory, and appends as many as it says.

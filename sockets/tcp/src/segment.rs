@@ -9,7 +9,7 @@ use smoltcp::wire::TcpOption;
 use usnet_packet::{Checksum, Offload, protocol};
 
 use crate::seq::{Seq, Span, count};
-use crate::{Blocked, Flow, Link, Packet};
+use crate::{Flow, Packet};
 
 /// A TCP header without options.
 const BARE_LEN: usize = 20;
@@ -36,7 +36,7 @@ pub(crate) const ECN_MASK: u8 = 0b11;
 pub(crate) const ECN_CAPABLE: u8 = 0b10;
 
 /// TSval and TSecr (RFC 7323, 3.2).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TimestampsOption {
     pub(crate) value: u32,
     pub(crate) echo: u32,
@@ -258,48 +258,65 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// A segment to send.
+/// The IP and TCP headers of a segment to send.
 pub(crate) struct Outgoing<'a> {
-    pub(crate) flow: &'a Flow,
-    pub(crate) ip: IpFields,
-    pub(crate) header: &'a Header,
-    pub(crate) payload: [&'a [u8]; 2],
-    pub(crate) segment_size: u16,
+    flow: &'a Flow,
+    /// Either IP header ends where the TCP header starts.
+    bytes: [u8; IPV6_LEN + BARE_LEN + MAX_OPTIONS_LEN],
+    start: usize,
+    end: usize,
 }
 
 impl<'a> Outgoing<'a> {
-    pub(crate) fn bare(flow: &'a Flow, ip: IpFields, header: &'a Header) -> Self {
+    /// For `len` bytes of data.
+    pub(crate) fn new(flow: &'a Flow, ip: IpFields, header: &Header, len: usize) -> Self {
+        let mut outgoing = Self::blank(flow);
+        outgoing.emit(ip, header, len);
+        outgoing
+    }
+
+    #[inline]
+    pub(crate) fn blank(flow: &'a Flow) -> Self {
         Self {
             flow,
-            ip,
-            header,
-            payload: [&[]; 2],
-            segment_size: 0,
+            bytes: [0; _],
+            start: 0,
+            end: 0,
         }
     }
 
-    pub(crate) fn send<T>(
-        &self,
-        link: &mut impl Link<T>,
-        context: Option<&mut T>,
-    ) -> Result<(), Blocked> {
-        // Either IP header ends where the TCP header starts.
-        let mut headers = [0; IPV6_LEN + BARE_LEN + MAX_OPTIONS_LEN];
-        let (ip, tcp) = headers.split_at_mut(IPV6_LEN);
-        let options_len = self.header.emit_options(&mut tcp[BARE_LEN..]);
-        self.header.emit(self.flow, options_len, tcp);
+    /// Writes the headers for `len` bytes of data.
+    #[inline(always)]
+    pub(crate) fn emit(&mut self, fields: IpFields, header: &Header, len: usize) {
+        let (ip, tcp) = self.bytes.split_at_mut(IPV6_LEN);
+        let options_len = header.emit_options(&mut tcp[BARE_LEN..]);
+        header.emit(self.flow, options_len, tcp);
         let tcp_len = BARE_LEN + options_len;
-        let ip_len = self.emit_ip(tcp_len + self.payload[0].len() + self.payload[1].len(), ip);
-        let packet = Packet {
+        self.start = IPV6_LEN - Self::emit_ip(self.flow, fields, tcp_len + len, ip);
+        self.end = IPV6_LEN + tcp_len;
+    }
+
+    /// Makes the headers serve for another segment of the same length.
+    pub(crate) fn set_seq(&mut self, seq: Seq) {
+        self.bytes[IPV6_LEN..][4..8].copy_from_slice(&seq.0.to_be_bytes());
+    }
+
+    /// The link cuts the data into segments of `segment_size`, unless that is 0.
+    #[inline]
+    pub(crate) fn packet<'b>(&'b self, payload: [&'b [u8]; 2], segment_size: u16) -> Packet<'b> {
+        Packet {
             flow: self.flow,
-            headers: &headers[IPV6_LEN - ip_len..IPV6_LEN + tcp_len],
-            payload: self.payload,
+            headers: &self.bytes[self.start..self.end],
+            payload,
             offload: Offload {
                 checksum: Checksum::Pending,
-                segment_size: self.segment_size,
+                segment_size,
             },
-        };
-        link.send(context, &packet)
+        }
+    }
+
+    pub(crate) fn without_data(&self) -> Packet<'_> {
+        self.packet([&[]; 2], 0)
     }
 
     /// Writes the IP header for `len` bytes of TCP at the end of `bytes`, and returns its length.
@@ -308,9 +325,9 @@ impl<'a> Outgoing<'a> {
         clippy::cast_possible_truncation,
         reason = "packets are planned to fit"
     )]
-    fn emit_ip(&self, len: usize, bytes: &mut [u8]) -> usize {
-        let IpFields { ttl, tos } = self.ip;
-        match (self.flow.local.ip(), self.flow.remote.ip()) {
+    fn emit_ip(flow: &Flow, fields: IpFields, len: usize, bytes: &mut [u8]) -> usize {
+        let IpFields { ttl, tos } = fields;
+        match (flow.local.ip(), flow.remote.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut words = [
                     0x4500_0000 | u32::from(tos) << 16 | (IPV4_LEN + len) as u32,
@@ -321,7 +338,7 @@ impl<'a> Outgoing<'a> {
                     to.to_bits(),
                 ];
                 let sum: u64 = words.iter().copied().map(u64::from).sum();
-                words[2] |= (0xffff - sum % 0xffff) as u32 % 0xffff;
+                words[2] |= 0xfffe - ((sum - 1) % 0xffff) as u32;
                 let words = words.map(u32::to_be_bytes);
                 bytes[IPV6_LEN - IPV4_LEN..].copy_from_slice(words.as_flattened());
                 IPV4_LEN

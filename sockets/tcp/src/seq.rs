@@ -46,6 +46,23 @@ impl PartialOrd for Seq {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.0.wrapping_sub(other.0).cast_signed().cmp(&0))
     }
+
+    // Spelt out, since through `partial_cmp` each costs several more instructions.
+    fn lt(&self, other: &Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+
+    fn le(&self, other: &Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() <= 0
+    }
+
+    fn gt(&self, other: &Self) -> bool {
+        !self.le(other)
+    }
+
+    fn ge(&self, other: &Self) -> bool {
+        !self.lt(other)
+    }
 }
 
 impl Add<u32> for Seq {
@@ -105,7 +122,11 @@ impl Span {
     }
 }
 
-/// A length in memory as a length in sequence space. No buffer is large enough to saturate.
+/// A length in memory as a length in sequence space.
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "no queue or packet is that long"
+)]
 pub(crate) fn count(len: usize) -> u32 {
-    u32::try_from(len).unwrap_or(u32::MAX)
+    len as u32
 }

@@ -51,6 +51,10 @@ impl TimeWait {
             .find_map(|records| records.remove(flow))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.young.len() + self.old.len()
+    }
+
     pub(crate) fn deadline(&self) -> Micros {
         match self.young.is_empty() && self.old.is_empty() {
             true => NEVER,

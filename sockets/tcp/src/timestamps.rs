@@ -28,6 +28,12 @@ impl Timestamps {
         }
     }
 
+    /// Carries on where another stack, with another clock, left off.
+    pub(crate) fn resume(now: Micros, last: TimestampsOption) -> Self {
+        let offset = last.value.wrapping_sub((now / MILLISECOND) as u32);
+        Self::new(now, offset, last.echo)
+    }
+
     fn clock(&self, now: Micros) -> Seq {
         Seq(self.offset) + (now / MILLISECOND) as u32
     }

@@ -48,12 +48,19 @@ impl Wheel {
 
     /// Makes `key` fire no later than `at`. An earlier setting stands: most deadlines only ever
     /// recede, and one needless firing is cheaper than moving the timer for every packet.
+    #[inline]
     pub(crate) fn set_by(&mut self, key: usize, at: Micros) {
+        if self.timers.get(key).is_none_or(|timer| at < timer.at) {
+            self.set(key, at);
+        }
+    }
+
+    fn set(&mut self, key: usize, at: Micros) {
         if key >= self.timers.len() {
             self.timers.resize(key + 1, UNSET);
         }
-        if at < self.timers[key].at {
-            self.cancel(key);
+        self.cancel(key);
+        if at != NEVER {
             self.insert(key, at);
         }
     }

@@ -87,7 +87,7 @@ impl Connection {
     }
 
     fn check_writable(&mut self, shared: &Shared) -> Result<(), Error> {
-        self.sender.allowance = shared.allowance();
+        self.sender.tune(shared.allowance());
         if self.is_write_closed() {
             Err(self.error.take().unwrap_or(Error::BrokenPipe))
         } else if self.is_writable() {

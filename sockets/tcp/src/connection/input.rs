@@ -23,6 +23,7 @@ impl Connection {
             _ => true,
         };
         if is_synchronized && let Some(ack) = self.screen(shared, segment) {
+            shared.counters.memory_pressure += u64::from(shared.pool.is_under_pressure());
             self.note_arrival(shared.now, segment);
             self.process_ack(shared, ack, segment);
             if segment.span().len() > 0 && !self.is_over() {
@@ -99,11 +100,10 @@ impl Connection {
         } else if was_window_closed && self.waits_on_closed_window() {
             self.waiting_since = NEVER;
         }
-        self.sender.allowance = shared.allowance();
-        shared.counters.memory_pressure += u64::from(self.sender.allowance.is_some());
-        if self.writer_waits && self.sender.has_ample_room() {
-            self.writer_waits = false;
-            self.news.writable = true;
+        if self.writer_waits {
+            self.sender.tune(shared.allowance());
+            self.writer_waits = !self.sender.has_ample_room();
+            self.news.writable |= !self.writer_waits;
         }
     }
 
@@ -124,7 +124,7 @@ impl Connection {
                 return self.abort(shared, Error::ConnectionReset);
             }
         }
-        (self.receiver).tune(now, self.sender.rtt.smoothed(), self.sender.allowance);
+        (self.receiver).tune(now, self.sender.rtt.smoothed(), shared.allowance());
         let arrival = self.receiver.receive(now, &mut shared.pool, segment);
         self.news.readable |= self.receiver.rcv_nxt != before;
         if self.receiver.has_fin {

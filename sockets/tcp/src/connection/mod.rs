@@ -1,6 +1,7 @@
 //! One connection: its transmission control block, and how it begins and ends.
 
 mod calls;
+mod handover;
 mod input;
 mod opening;
 mod output;
@@ -60,8 +61,10 @@ impl Shared {
     }
 
     /// How much one queue may hold, if the stack is short of memory.
+    #[inline]
     fn allowance(&self) -> Option<u32> {
-        let share = || count((self.pool.available() / SHARES).max(GUARANTEED_LEN));
+        let share =
+            || count((self.pool.available() / SHARES).clamp(GUARANTEED_LEN, u32::MAX as usize));
         self.pool.is_under_pressure().then(share)
     }
 
@@ -197,7 +200,7 @@ impl Connection {
             rtt: self.sender.rtt.measured().map(Duration::from_micros),
             unacknowledged: self.sender.queued(),
             unread: self.receiver.unread(),
-            send_buffer: self.sender.capacity(),
+            send_buffer: self.sender.capacity,
             receive_buffer: self.receiver.buffer_size(),
             mss: self.sender.mss(),
         }

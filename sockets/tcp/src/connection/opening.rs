@@ -5,7 +5,7 @@ use crate::handshake::{self, Agreement, Origin};
 use crate::receiver::DUE;
 use crate::segment::{Control, Header, Outgoing, Segment};
 use crate::time::{MILLISECOND, Micros, NEVER};
-use crate::{Blocked, Error, TcpState};
+use crate::{Blocked, Error, Packet, TcpState};
 
 /// How soon to repeat a SYN that met what was left of an earlier connection.
 const STALE_PEER_RETRY: Micros = MILLISECOND;
@@ -40,7 +40,7 @@ impl Connection {
     pub(super) fn send_syn_if_due(
         &mut self,
         now: Micros,
-        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {
         let Some(opening) = self.opening.as_mut().filter(|opening| opening.is_due) else {
             return Ok(());
@@ -54,7 +54,7 @@ impl Connection {
         }
         // Set first, so that a SYN which the link holds back is tried again too.
         opening.resend_at = now + self.sender.rtt.timeout(opening.sends);
-        send(Outgoing::bare(&self.flow, self.options.ip_fields(), &syn))?;
+        send(&Outgoing::new(&self.flow, self.options.ip_fields(), &syn, 0).without_data())?;
         opening.sends = opening.sends.saturating_add(1);
         opening.sent_at = now;
         opening.is_due = false;
@@ -64,17 +64,20 @@ impl Connection {
     /// Sets both halves up by what the two SYNs say.
     pub(super) fn synchronize(&mut self, shared: &Shared, ours: &Header, theirs: &Header) {
         let link_mss = handshake::link_mss(&shared.config, &self.flow);
-        let agreement = Agreement::between(ours, theirs, link_mss);
-        self.receiver.synchronize(&agreement);
-        self.sender.synchronize(&self.flow, &agreement);
-        self.uses_ecn = agreement.ecn;
+        self.apply(&Agreement::between(ours, theirs, link_mss));
         match (&mut self.timestamps, theirs.timestamps) {
             (Some(timestamps), Some(option)) => timestamps.set_recent(shared.now, option.value),
             _ => self.timestamps = None,
         }
     }
 
-    fn establish(&mut self, now: Micros) {
+    pub(super) fn apply(&mut self, agreement: &Agreement) {
+        self.receiver.synchronize(agreement);
+        self.sender.synchronize(&self.flow, agreement);
+        self.uses_ecn = agreement.ecn;
+    }
+
+    pub(super) fn establish(&mut self, now: Micros) {
         // Karn's rule: the answer to a repeated SYN measures nothing.
         if let Some(opening) = self.opening.take().filter(|opening| opening.sends == 1) {
             self.sender.rtt.sample(now, now - opening.sent_at);
@@ -82,6 +85,7 @@ impl Connection {
         self.state = TcpState::Established;
         self.news.writable = true;
         self.soft_error = None;
+        self.challenge_at = 0;
         self.heard_at = now;
         self.waiting_since = NEVER;
     }

@@ -6,7 +6,7 @@ use crate::segment::{Control, ECN_CAPABLE, Header, Outgoing};
 use crate::sender::Plan;
 use crate::seq::Seq;
 use crate::time::Micros;
-use crate::{Blocked, Error, Link};
+use crate::{Blocked, Error, Link, Packet};
 
 /// After sending this many bytes, a connection lets the others go first.
 const TURN_LEN: u32 = 64 << 10;
@@ -26,14 +26,12 @@ impl Connection {
         context: &mut T,
     ) -> Result<Turn, Blocked> {
         let mut complaint = None;
-        let turn = self.take_turn(shared, |outgoing| {
-            match outgoing.send(link, Some(context)) {
-                Err(Blocked::Unreachable(error)) => {
-                    complaint = Some(error);
-                    Ok(())
-                }
-                other => other,
+        let turn = self.take_turn(shared, |packet| match link.send(Some(context), packet) {
+            Err(Blocked::Unreachable(error)) => {
+                complaint = Some(error);
+                Ok(())
             }
+            other => other,
         });
         if let Some(error) = complaint {
             self.on_unreachable(shared, error);
@@ -47,7 +45,7 @@ impl Connection {
     fn take_turn(
         &mut self,
         shared: &mut Shared,
-        mut send: impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        mut send: impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<Turn, Blocked> {
         let now = shared.now;
         if self.is_over() {
@@ -68,7 +66,7 @@ impl Connection {
     fn send_segments(
         &mut self,
         shared: &mut Shared,
-        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<Turn, Blocked> {
         // Data segments have no room for SACK blocks.
         if self.receiver.has_sacks() {
@@ -81,12 +79,7 @@ impl Connection {
         if self.owes_probe {
             // An old sequence number gets an answer from any live peer, whatever its window.
             let header = self.header(shared.now, self.sender.snd_una - 1);
-            send(Outgoing::bare(
-                &self.flow,
-                self.options.ip_fields(),
-                &header,
-            ))?;
-            self.receiver.on_ack_sent();
+            self.send_without_data(&header, send)?;
             self.owes_probe = false;
         }
         Ok(Turn::Done)
@@ -95,7 +88,7 @@ impl Connection {
     fn send_data(
         &mut self,
         shared: &mut Shared,
-        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<Turn, Blocked> {
         let now = shared.now;
         let max_len = (shared.config.max_packet_len).saturating_sub(self.sender.headers_len());
@@ -128,8 +121,9 @@ impl Connection {
         shared: &mut Shared,
         plan: &mut Plan,
         packet_len: u32,
-        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {
+        let packet_len = packet_len.max(plan.mss);
         let mut header = self.header(shared.now, plan.span.start);
         header.cwr = plan.cwr;
         let mut ip = self.options.ip_fields();
@@ -138,21 +132,22 @@ impl Connection {
         if self.uses_ecn && !plan.is_resend && left > 0 {
             ip.tos |= ECN_CAPABLE;
         }
+        let mut outgoing = Outgoing::blank(&self.flow);
         loop {
-            let len = left.min(packet_len.max(plan.mss));
+            let len = left.min(packet_len);
             left -= len;
             if left == 0 {
                 header.control = plan.control;
             }
+            // The packets between the first and the last differ only in their sequence number.
+            match left == 0 || header.seq == plan.span.start {
+                true => outgoing.emit(ip, &header, len as usize),
+                false => outgoing.set_seq(header.seq),
+            }
             let segment_size = if len > plan.mss { plan.mss } else { 0 };
-            let outgoing = Outgoing {
-                flow: &self.flow,
-                ip,
-                header: &header,
-                payload: self.sender.payload(header.seq, len),
-                segment_size: segment_size.try_into().unwrap_or(u16::MAX),
-            };
-            send(outgoing).inspect_err(|_| plan.span.end = header.seq)?;
+            let segment_size = segment_size.try_into().unwrap_or(u16::MAX);
+            let packet = outgoing.packet(self.sender.payload(header.seq, len), segment_size);
+            send(&packet).inspect_err(|_| plan.span.end = header.seq)?;
             shared.counters.retransmissions += u64::from(plan.is_resend);
             if left == 0 {
                 return Ok(());
@@ -164,17 +159,22 @@ impl Connection {
     fn send_ack_if_due(
         &mut self,
         shared: &Shared,
-        send: &mut impl FnMut(Outgoing<'_>) -> Result<(), Blocked>,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {
         if self.receiver.ack_at == DUE {
             let header = self.acknowledgement(shared.now);
-            send(Outgoing::bare(
-                &self.flow,
-                self.options.ip_fields(),
-                &header,
-            ))?;
-            self.receiver.on_ack_sent();
+            self.send_without_data(&header, send)?;
         }
+        Ok(())
+    }
+
+    fn send_without_data(
+        &mut self,
+        header: &Header,
+        send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
+    ) -> Result<(), Blocked> {
+        send(&Outgoing::new(&self.flow, self.options.ip_fields(), header, 0).without_data())?;
+        self.receiver.on_ack_sent();
         Ok(())
     }
 

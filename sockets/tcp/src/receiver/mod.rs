@@ -42,8 +42,8 @@ pub(crate) struct Receiver {
     /// Whether RCV.NXT has passed the peer's FIN.
     pub(crate) has_fin: bool,
 
-    window_shift: u8,
-    sack: bool,
+    pub(crate) window_shift: u8,
+    pub(crate) sack: bool,
     /// The most data that one of the peer's segments can hold.
     mss: u32,
     buffer_size: BufferSize,
@@ -85,7 +85,7 @@ impl Receiver {
     pub(crate) fn synchronize(&mut self, agreement: &Agreement) {
         self.rcv_nxt = agreement.irs + 1;
         self.last_ack_sent = self.rcv_nxt;
-        self.window_end = self.rcv_nxt + u32::from(agreement.rcv_wnd);
+        self.window_end = self.rcv_nxt + agreement.rcv_wnd;
         self.furthest_window_end = self.window_end;
         self.window_shift = agreement.rcv_shift;
         self.sack = agreement.sack;
@@ -93,6 +93,22 @@ impl Receiver {
             .link_mss
             .saturating_sub(agreement.options_len())
             .into();
+    }
+
+    /// Takes what another stack had received. The window then starts after it. Returns whether
+    /// there was memory for it all.
+    pub(crate) fn restore(&mut self, pool: &mut Pool, data: &[u8], has_fin: bool) -> bool {
+        let len = count(data.len()) + u32::from(has_fin);
+        self.rcv_nxt += len;
+        self.last_ack_sent = self.rcv_nxt;
+        self.set_window_end(self.window_end + len);
+        self.has_fin = has_fin;
+        self.queue.push(pool, data) == data.len()
+    }
+
+    /// RCV.WND.
+    pub(crate) fn rcv_wnd(&self) -> u32 {
+        self.window_end.since(self.rcv_nxt)
     }
 
     pub(crate) fn unread(&self) -> u32 {
@@ -364,7 +380,7 @@ impl Receiver {
 
     /// Makes a window update due if the window would double.
     fn announce_room(&mut self) {
-        let old = self.window_end.since(self.rcv_nxt);
+        let old = self.rcv_wnd();
         if old <= self.buffer_size.current / 2 && !self.has_fin {
             let new = self.next_window_end().since(self.rcv_nxt);
             if new > old && new / 2 >= old {

@@ -12,7 +12,7 @@ mod undo;
 use self::cubic::Cubic;
 use self::path::Path;
 use self::recovery::Recovery;
-use self::rtt::Rtt;
+use self::rtt::{MIN_TIMEOUT, Rtt};
 use self::scoreboard::Scoreboard;
 use self::timers::Timers;
 use crate::buffers::Pool;
@@ -45,11 +45,10 @@ pub(crate) struct Plan {
 
 pub(crate) struct Sender {
     queue: Queue,
-    /// The bounds of [`Self::capacity`] while there is memory enough.
+    /// How much may be queued, and its bounds while there is memory enough.
+    pub(crate) capacity: u32,
     min_queue: u32,
     max_queue: u32,
-    /// What the queue may hold, if the stack was short of memory at the last write or segment.
-    pub(crate) allowance: Option<u32>,
     /// Whether a write found no memory, and nothing has been acknowledged since.
     is_starved: bool,
     /// SND.UNA, the first sequence number that is not acknowledged, where the queue starts. The SYN
@@ -66,7 +65,7 @@ pub(crate) struct Sender {
     snd_wl1: Seq,
     /// MAX.SND.WND of RFC 5961.
     pub(crate) max_snd_wnd: u32,
-    window_shift: u8,
+    pub(crate) window_shift: u8,
     sack: bool,
 
     path: Path,
@@ -90,7 +89,7 @@ impl Sender {
             queue: Queue::default(),
             min_queue: 0,
             max_queue: 0,
-            allowance: None,
+            capacity: 0,
             is_starved: false,
             snd_una: iss + 1,
             snd_nxt: iss + 1,
@@ -118,6 +117,7 @@ impl Sender {
     pub(crate) fn set_buffer_size(&mut self, fixed: Option<u32>, max: u32) {
         self.min_queue = fixed.unwrap_or(MIN_QUEUE.min(max));
         self.max_queue = fixed.unwrap_or(max);
+        self.capacity = self.min_queue;
     }
 
     pub(crate) fn synchronize(&mut self, flow: &Flow, agreement: &Agreement) {
@@ -125,21 +125,21 @@ impl Sender {
         self.congestion = Cubic::new(self.mss());
         self.window_shift = agreement.snd_shift;
         self.sack = agreement.sack;
-        self.snd_wnd = agreement.snd_wnd.into();
+        self.snd_wnd = agreement.snd_wnd;
         self.snd_wl1 = agreement.irs;
         self.max_snd_wnd = self.snd_wnd;
     }
 
-    /// How much may be queued: two windows, so that one is ready while the other is in flight.
-    pub(crate) fn capacity(&self) -> u32 {
-        if let Some(allowance) = self.allowance {
-            return allowance.min(self.min_queue);
-        }
-        let in_use = self.congestion.window().min(self.max_snd_wnd);
-        in_use
-            .saturating_mul(2)
-            .max(self.min_queue)
-            .min(self.max_queue)
+    /// Sets the capacity to two windows, so that one is ready while the other is in flight, or else
+    /// to the `allowance` of a stack that is short of memory.
+    pub(crate) fn tune(&mut self, allowance: Option<u32>) {
+        self.capacity = match allowance {
+            Some(allowance) => allowance.min(self.min_queue),
+            None => {
+                let window = self.congestion.window().min(self.max_snd_wnd);
+                (2 * window).max(self.min_queue).min(self.max_queue)
+            }
+        };
     }
 
     pub(crate) fn queued(&self) -> u32 {
@@ -149,13 +149,13 @@ impl Sender {
     pub(crate) fn room(&self) -> u32 {
         match self.is_starved {
             true => 0,
-            false => self.capacity().saturating_sub(self.queue.len()),
+            false => self.capacity.saturating_sub(self.queue.len()),
         }
     }
 
     /// Whether there is enough room to be worth waking a writer.
     pub(crate) fn has_ample_room(&self) -> bool {
-        self.room() >= self.capacity() / 3
+        self.room() >= self.capacity / 3
     }
 
     /// Queues as much of `data`, which is not empty, as there is room and memory for.
@@ -277,9 +277,10 @@ impl Sender {
 
     /// RFC 5681, 4.1.
     fn restart_after_idle(&mut self, now: Micros) {
-        let (idle, timeout) = (now - self.sent_at, self.rtt.timeout(0));
-        if idle > timeout {
-            self.congestion.after_idle(idle / timeout, self.mss());
+        let idle = now - self.sent_at;
+        if idle > MIN_TIMEOUT && idle > self.rtt.timeout(0) {
+            self.congestion
+                .after_idle(idle / self.rtt.timeout(0), self.mss());
         }
     }
 
@@ -302,8 +303,11 @@ impl Sender {
 
     /// Somewhat above the window, so that pacing spreads it out but never limits it.
     fn paced_bytes_per_rtt(&self) -> Option<u64> {
+        if self.rtt.min < MIN_PACED_RTT {
+            return None;
+        }
         let window = u64::from(self.congestion.window());
-        let is_paced = self.rtt.min >= MIN_PACED_RTT && window > 10 * u64::from(self.mss());
+        let is_paced = window > 10 * u64::from(self.mss());
         is_paced.then(|| match self.congestion.in_slow_start() {
             true => 2 * window,
             false => window + window / 4,
@@ -336,6 +340,7 @@ impl Sender {
     }
 
     /// The start of `wanted`, as far as `allowed` and the peer's window go.
+    #[inline]
     fn fit(&self, wanted: Span, allowed: u32, is_resend: bool) -> Option<Plan> {
         let (start, mss) = (wanted.start, self.mss());
         let data_len = wanted.end.min(self.data_end()).since(start);
@@ -368,6 +373,10 @@ impl Sender {
 
     pub(crate) fn mss(&self) -> u32 {
         self.path.mss()
+    }
+
+    pub(crate) fn agreed_mss(&self) -> u16 {
+        self.path.agreed_mss()
     }
 
     /// The length of a data segment's IP and TCP headers.

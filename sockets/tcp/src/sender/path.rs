@@ -68,6 +68,11 @@ impl Path {
         self.mss.into()
     }
 
+    /// The MSS that both ends allow, as a SYN states it.
+    pub(super) fn agreed_mss(&self) -> u16 {
+        self.ceiling + self.options_len
+    }
+
     pub(super) fn headers_len(&self) -> u16 {
         self.headers_len
     }

@@ -3,7 +3,7 @@
 use crate::time::{MILLISECOND, Micros, SECOND};
 
 /// Linux's margin over the round trip, which covers a delayed acknowledgement.
-const MIN_MARGIN: Micros = 200 * MILLISECOND;
+pub(super) const MIN_TIMEOUT: Micros = 200 * MILLISECOND;
 const MAX_TIMEOUT: Micros = 120 * SECOND;
 /// How long a minimum stands, in case the path has become longer.
 const MIN_LIFETIME: Micros = 300 * SECOND;
@@ -50,7 +50,7 @@ impl Rtt {
     pub(crate) fn timeout(&self, backoff: u8) -> Micros {
         let base = match self.smoothed {
             0 => SECOND,
-            smoothed => smoothed + MIN_MARGIN.max(4 * self.deviation),
+            smoothed => smoothed + MIN_TIMEOUT.max(4 * self.deviation),
         };
         (base << backoff.min(16)).min(MAX_TIMEOUT)
     }

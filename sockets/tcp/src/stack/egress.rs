@@ -86,7 +86,7 @@ impl<T: Default> Tcp<T> {
     /// Returns whether the link has room for more.
     fn send_replies(&mut self, link: &mut impl Link<T>) -> bool {
         while let Some(Reply { flow, ip, header }) = self.shared.replies.front() {
-            match Outgoing::bare(flow, *ip, header).send(link, None) {
+            match link.send(None, &Outgoing::new(flow, *ip, header, 0).without_data()) {
                 Ok(()) => {}
                 Err(Blocked::Full) => return false,
                 Err(_) => self.shared.counters.replies_dropped += 1,

@@ -178,33 +178,35 @@ impl<T: Default> Tcp<T> {
         listener.is_none_or(|listener| listener.half_open == 0 && listener.queue.is_empty())
     }
 
-    /// Says whether another stack has connections on this local port too. If so, a segment for a
-    /// connection that is unknown here is dropped, where it would be answered with a reset.
-    pub fn set_port_shared(&mut self, port: u16, is_shared: bool) {
-        match is_shared {
-            true => self.shared_ports.insert(port),
-            false => self.shared_ports.remove(&port),
-        };
-    }
-
     /// Stops listening, and resets the connections that were not accepted.
     pub fn close_listener(&mut self, id: ListenerId) {
         if self.listeners.get_mut(id).is_none() {
             return;
         }
-        let mut listener = self.listeners.all.remove(id.index);
-        self.listeners.by_port.retain(|_, indices| {
-            indices.retain(|&index| index != id.index);
-            !indices.is_empty()
-        });
-        if listener.half_open > 0 {
-            (listener.queue).extend(self.ids(|entry| entry.holder == Holder::HalfOpen(id.index)));
-        }
-        for ConnectionId { index, .. } in listener.queue {
-            self.entries[index].holder = Holder::Nobody;
+        for ConnectionId { index, .. } in self.disown_unaccepted(id) {
             self.visit(index, |connection, shared| {
                 connection.abort(shared, Error::ConnectionAborted);
             });
         }
+        self.listeners.all.remove(id.index);
+        self.listeners.by_port.retain(|_, indices| {
+            indices.retain(|&index| index != id.index);
+            !indices.is_empty()
+        });
+    }
+
+    /// Takes from the listener its queued and half-open connections, which the caller must end.
+    pub(super) fn disown_unaccepted(&mut self, id: ListenerId) -> VecDeque<ConnectionId> {
+        let Some(listener) = self.listeners.get_mut(id) else {
+            return VecDeque::new();
+        };
+        let mut unaccepted = std::mem::take(&mut listener.queue);
+        if std::mem::take(&mut listener.half_open) > 0 {
+            unaccepted.extend(self.ids(|entry| entry.holder == Holder::HalfOpen(id.index)));
+        }
+        for id in &unaccepted {
+            self.entries[id.index].holder = Holder::Nobody;
+        }
+        unaccepted
     }
 }

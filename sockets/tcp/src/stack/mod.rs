@@ -2,6 +2,7 @@
 
 mod calls;
 mod egress;
+mod handover;
 mod ingress;
 mod listeners;
 mod pressure;
@@ -293,7 +294,7 @@ impl<T: Default> Tcp<T> {
     }
 
     /// Brings the tables in line with a connection that has changed. Returns whether it is live.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, index: usize) -> bool {
         let entry = &mut self.entries[index];
         let (connection, serial) = (&entry.connection, entry.serial);

@@ -89,6 +89,11 @@ impl<T: Default> Tcp<T> {
         Some(Change { index, status })
     }
 
+    /// How many connections are in TIME-WAIT.
+    pub fn time_wait_len(&self) -> usize {
+        self.time_wait.len()
+    }
+
     /// How much counts against [`Config::memory_limit`](crate::Config::memory_limit).
     pub fn memory_used(&self) -> usize {
         self.shared.pool.resident()

@@ -3,7 +3,7 @@
 use super::peer::{Bench, Peer, controls};
 use super::{ms, secs};
 use crate::segment::Control;
-use crate::{Change, Event, TcpState};
+use crate::{Change, Config, Error, Event, TcpState, Unaccepted};
 
 #[test]
 fn a_draining_listener_finishes_its_handshakes_and_begins_none() {
@@ -36,6 +36,80 @@ fn a_shared_port_never_resets_the_connections_of_others() {
     assert_eq!(bench.tcp.counters().no_connection, 4);
     bench.tcp.set_port_shared(80, false);
     assert_eq!(controls(&bench.exchange(stranger.ack(0))), [Control::Rst]);
+}
+
+/// A stack with another secret and another clock.
+fn successor() -> Bench {
+    let mut bench = Bench::with(Config::new([9; 16]));
+    bench.now += secs(12_345);
+    bench
+}
+
+#[test]
+fn unaccepted_connections_carry_on_in_another_stack() {
+    let (mut old, mut new) = (Bench::new(), successor());
+    let [mut finished, mut talking, mut half_open] = [1, 2, 3].map(Peer::new);
+    talking.clock = Some(5);
+    old.handshake(&mut finished);
+    old.exchange(finished.segment(Control::Fin, 0, 0, b"all"));
+    old.handshake(&mut talking);
+    old.inject(talking.data(0, b"so"));
+    let syn_ack = old.exchange(half_open.syn()).pop().unwrap().header;
+    half_open.stack_start = syn_ack.seq + 1;
+    for unaccepted in old.tcp.export_unaccepted(old.now, old.listener) {
+        let copy = Unaccepted::from_bytes(&unaccepted.to_bytes()).unwrap();
+        assert_eq!(copy, unaccepted);
+        new.tcp.import(new.now, copy).unwrap();
+        assert_eq!(
+            new.tcp.import(new.now, unaccepted),
+            Err(Error::AddrNotAvailable)
+        );
+    }
+    old.tcp.close_listener(old.listener);
+    assert!(old.wait(secs(100)).is_empty());
+
+    let first = new.output();
+    assert_eq!(
+        controls(&first),
+        [Control::None, Control::None, Control::Syn]
+    );
+    assert_eq!(first[1].header.timestamps.unwrap().value, talking.echo + 1);
+    assert_eq!(
+        (first[2].header.seq, first[2].header.offer),
+        (syn_ack.seq, syn_ack.offer)
+    );
+    assert_eq!(new.events(), [Event::Acceptable(new.listener)]);
+    new.inject(talking.data(2, b"me"));
+    new.inject(half_open.data(0, b"late"));
+    for (peer, request) in [
+        (finished, &b"all"[..]),
+        (talking, b"some"),
+        (half_open, b"late"),
+    ] {
+        let (id, flow) = new.tcp.accept(new.listener).unwrap();
+        assert_eq!((flow, &new.read(id).unwrap()[..]), (peer.flow, request));
+        assert_eq!(new.tcp.is_read_closed(id), flow == finished.flow);
+        assert_eq!(peer.ranges(&new.send(id, 5000)), [(0, 5000)]);
+    }
+}
+
+#[test]
+fn a_damaged_record_is_refused_or_harmless() {
+    let mut old = Bench::new();
+    old.handshake(&mut Peer::new(1));
+    let intact = old.tcp.export_unaccepted(old.now, old.listener)[0].to_bytes();
+    assert_eq!(Unaccepted::from_bytes(&intact[..intact.len() - 1]), None);
+    for bit in 0..8 * intact.len() {
+        let (mut bytes, mut new) = (intact.clone(), successor());
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        let imported = Unaccepted::from_bytes(&bytes).map(|record| new.tcp.import(new.now, record));
+        assert!(bit >= 8 || imported.is_none());
+        if let Ok((id, _)) = new.tcp.accept(new.listener) {
+            new.send(id, 5000);
+        }
+        new.wait(secs(1));
+        assert_eq!(new.tcp.counters().panics, 0);
+    }
 }
 
 fn changes(bench: &mut Bench) -> Vec<Change> {

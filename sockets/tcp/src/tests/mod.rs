@@ -87,19 +87,9 @@ impl Wired {
 
     /// The TCP header and data.
     fn bytes(&self) -> Vec<u8> {
-        struct Keep(Vec<u8>);
-        impl Link<()> for Keep {
-            fn send(&mut self, _: Option<&mut ()>, packet: &Packet<'_>) -> Result<(), Blocked> {
-                let ip_len = usize::from(packet.flow.header_len()) - 20;
-                self.0 = [&packet.headers[ip_len..], packet.payload[0]].concat();
-                Ok(())
-            }
-        }
-        let mut kept = Keep(Vec::new());
-        let mut outgoing = Outgoing::bare(&self.flow, self.ip, &self.header);
-        outgoing.payload[0] = &self.data;
-        outgoing.send(&mut kept, None).unwrap();
-        kept.0
+        let outgoing = Outgoing::new(&self.flow, self.ip, &self.header, self.data.len());
+        let ip_len = usize::from(self.flow.header_len()) - 20;
+        [&outgoing.without_data().headers[ip_len..], &self.data].concat()
     }
 
     /// Tells its sender of an ICMP error about it.
