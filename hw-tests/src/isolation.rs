@@ -39,7 +39,9 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
     if is_inside() {
         settle().expect("cannot prepare the test's namespaces");
         body();
-        process::exit(PASSED);
+        // SAFETY: it only ends the process. `exit` would have the socket library wait for the daemon
+        // that the test has ended.
+        unsafe { libc::_exit(PASSED) };
     }
     if env::var_os(HALFWAY).is_some() {
         process::exit(run_copy().unwrap().into());

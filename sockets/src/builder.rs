@@ -7,14 +7,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use rustix::io::Errno;
-use usnet_channel::ServiceEnd;
 use usnet_channel::control::Shard;
 
+use crate::device::{Cable, Device, Port};
 use crate::engine::Interest;
-use crate::engine::device::Device;
 use crate::error::Error;
 use crate::runtime::Mode;
-use crate::runtime::poller::Token;
 use crate::settings::{Attachment, Settings};
 use crate::stack::Stack;
 
@@ -112,15 +110,27 @@ impl StackBuilder {
 
     /// Starts the stack.
     pub fn build(self) -> io::Result<Stack> {
-        let stack = Stack::start(self.0)?;
-        let settings = &stack.runtime().settings;
-        match &settings.attachment {
-            Attachment::Daemon(_) => {}
-            Attachment::Tap(name) => plug(&stack, name, Device::tap(name, settings)?)?,
-            Attachment::Macvtap(name) => plug(&stack, name, Device::macvtap(name, settings)?)?,
+        let [stack] = Stack::start([self.0])?;
+        match &stack.runtime().settings.attachment {
+            Attachment::Daemon(_) | Attachment::Memory => {}
+            Attachment::Tap(name) => plug(&stack, name, Port::tap(name)?)?,
+            Attachment::Macvtap(name) => plug(&stack, name, Port::macvtap(name)?)?,
         }
         stack.reach_link()?;
         Ok(stack)
+    }
+
+    /// Starts this stack and `other`, joined by a cable in memory as in [`Stack::pair`]. Each needs
+    /// an [address](Self::address). Both last until the last socket of either is dropped.
+    pub fn build_pair(self, other: Self) -> io::Result<(Stack, Stack)> {
+        let stacks = Stack::start([self, other].map(|builder| Settings {
+            attachment: Attachment::Memory,
+            ..builder.0
+        }))?;
+        for (stack, cable) in stacks.iter().zip(Cable::pair()?) {
+            plug(stack, "a pair of stacks", Port::memory(cable))?;
+        }
+        Ok(stacks.into())
     }
 
     /// Starts `count` stacks that share no lock, for a thread each.
@@ -134,14 +144,10 @@ impl StackBuilder {
     }
 }
 
-fn plug(stack: &Stack, name: &str, (device, channel): (Device, ServiceEnd)) -> io::Result<()> {
+fn plug(stack: &Stack, name: &str, port: Port) -> io::Result<()> {
     let runtime = stack.runtime();
-    runtime.bell.add(&device, Token::Bell, false)?;
-    runtime.reconfigure(|engine| {
-        let routes = device.routes();
-        engine.plug(channel, Some(device));
-        engine.set_routes(routes);
-    });
+    let (device, channel) = Device::new(port, &runtime.settings)?;
+    runtime.plug(device, channel)?;
     let patience = Mode::Block(Some(DHCP_PATIENCE));
     let leased = runtime.run(patience, Interest::Anything, |engine| {
         match engine.awaits_lease() {

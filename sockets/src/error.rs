@@ -52,6 +52,9 @@ pub enum Error {
     /// A thread cannot be pinned as the settings ask.
     #[error("this process may run on none of the CPUs {0:?}; choose others, or none")]
     Cpus(Vec<usize>),
+    /// The daemon is there, but has not answered in time.
+    #[error("usnetd does not answer; see whether it is stopped or starved of processor time")]
+    DaemonSilent,
     /// A forked child used its parent's socket or stack.
     #[error("this socket belongs to the parent process; open sockets after the fork")]
     Forked,
@@ -68,7 +71,7 @@ impl From<Error> for io::Error {
             Error::Variable { .. } | Error::Settings(_) | Error::Cpus(_) => {
                 io::ErrorKind::InvalidInput
             }
-            Error::NoLease(_) | Error::Dns { .. } => io::ErrorKind::TimedOut,
+            Error::NoLease(_) | Error::Dns { .. } | Error::DaemonSilent => io::ErrorKind::TimedOut,
             Error::Forked => io::ErrorKind::Unsupported,
             Error::InsideClosure => io::ErrorKind::Deadlock,
         };

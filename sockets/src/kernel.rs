@@ -4,19 +4,19 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use socket2::{Domain, SockFilter, Socket, Type};
 use usnet_channel::control::{Code, Rule};
 use usnet_packet::protocol;
 
-use crate::address::on_wire;
-use crate::control::{Claim, Lease, is_refusal};
 use crate::engine::source_ports::random_port;
-use crate::engine::{Direction, Engine, Interest};
+use crate::engine::{Claim, Direction, Engine, Interest, Lease};
 use crate::error::{Error, would_block};
-use crate::runtime::Mode;
+use crate::family::on_wire;
 use crate::runtime::poller::Token;
+use crate::runtime::{Mode, PATIENCE};
 use crate::stack::Stack;
 
 /// How many random ports of an own address are tried before all count as taken.
@@ -71,8 +71,8 @@ impl Stack {
         }
         match bound.kernel.bind(&address.into()) {
             Err(error) if on_link && is_denied(&error) => {
-                let (rule, runtime) = (self.rule(protocol, &bound, address), self.runtime());
-                let (kernel, lease) = runtime.control().claim_granted(runtime, rule)?;
+                let rule = self.rule(protocol, &bound, address);
+                let (kernel, lease) = self.runtime().claim_granted(rule)?;
                 self.confine(&kernel)?;
                 (bound.kernel, bound.lease) = (kernel, Some(lease));
             }
@@ -145,8 +145,8 @@ impl Stack {
     fn claim_port(&self, rule: Rule, proof: &Arc<Socket>) -> io::Result<Option<Arc<Lease>>> {
         let runtime = self.runtime();
         let wanted = vec![(Claim::Port(rule), Some(proof.clone()))];
-        match (runtime.control().claim(runtime, wanted), rule.address) {
-            (Err(error), Some(address)) if is_refusal(&error, Code::NoSuchAddress) => {
+        match (runtime.claim(wanted, PATIENCE), rule.address) {
+            (Err(error), Some(address)) if error.is_refusal(Code::NoSuchAddress) => {
                 self.allow_other_interface(address).map(|()| None)
             }
             (leases, _) => Ok(leases?.pop()),
@@ -184,24 +184,23 @@ impl Stack {
     }
 
     /// Reserves and claims a batch of source ports for TCP.
-    pub(crate) fn add_source_ports(&self) -> io::Result<()> {
+    pub(crate) fn add_source_ports(&self, patience: Duration) -> io::Result<()> {
         let runtime = self.runtime();
         let count = runtime.inspect(|engine| engine.source_ports.next_batch_len());
         let mut reserved = vec![reserve_port()?];
         // A smaller batch does when descriptors or ports run short.
         reserved.extend((1..count).map_while(|_| reserve_port().ok()));
-        let ports: Vec<_> = reserved.iter().filter_map(|(rule, _)| rule.port).collect();
         let wanted = reserved.into_iter();
         let wanted = wanted.map(|(rule, socket)| (Claim::Port(rule), Some(Arc::new(socket))));
-        let leases = runtime.control().claim(runtime, wanted.collect())?;
+        let leases = runtime.claim(wanted.collect(), patience)?;
         let now = runtime.clock();
         let expiry = runtime.inspect(|engine| {
-            for (port, lease) in ports.into_iter().zip(leases) {
-                engine.source_ports.add(now, port, lease);
+            for lease in leases {
+                engine.source_ports.add(now, lease);
             }
             engine.source_ports.expire(now)
         });
-        runtime.chores.schedule(expiry.unwrap_or(now));
+        runtime.schedule_upkeep(expiry.unwrap_or(now));
         Ok(())
     }
 

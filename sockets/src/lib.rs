@@ -21,12 +21,13 @@
 mod address;
 mod blocking;
 mod builder;
-mod control;
 mod counters;
+mod device;
 #[cfg(feature = "dns")]
 mod dns;
 mod engine;
 mod error;
+mod family;
 #[cfg(any(feature = "mio", feature = "tokio"))]
 mod forward;
 mod ip;

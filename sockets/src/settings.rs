@@ -16,6 +16,8 @@ pub(crate) enum Attachment {
     Daemon(PathBuf),
     Tap(String),
     Macvtap(String),
+    /// The other stack of a pair.
+    Memory,
 }
 
 #[derive(Clone, Debug)]
@@ -96,6 +98,8 @@ impl Settings {
         let addresses = self.addresses.iter().map(IpNet::addr);
         Err(Error::Settings(if self.dhcp && !alone {
             "DHCP needs a TAP or macvtap of its own; behind usnetd, run a DHCP client on usnet0"
+        } else if matches!(self.attachment, Attachment::Memory) && self.addresses.is_empty() {
+            "each stack of a pair needs an address"
         } else if alone && !self.dhcp && self.addresses.is_empty() {
             "a TAP or macvtap of its own needs an address or DHCP"
         } else if self.shard.is_some() && !self.shares_addresses() {

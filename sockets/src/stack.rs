@@ -1,6 +1,6 @@
 //! A network stack, and the global one behind `bind` and `connect`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -13,7 +13,10 @@ use usnet_channel::control;
 
 use crate::address::{ToSocketAddrs, first_success};
 use crate::builder::StackBuilder;
+use crate::engine::Engine;
 use crate::runtime::Runtime;
+use crate::runtime::event_loop::HasRuntime;
+use crate::runtime::process::ProcessLocal;
 use crate::settings::Settings;
 use crate::userspace::{TcpListener, TcpStream, UdpSocket};
 
@@ -29,19 +32,30 @@ use crate::userspace::{TcpListener, TcpStream, UdpSocket};
 /// # std::io::Result::Ok(())
 /// ```
 #[derive(Clone)]
-pub struct Stack(Arc<Owner>);
+pub struct Stack(Arc<Shared>);
 
-struct Owner {
+struct Shared {
     runtime: Arc<Runtime>,
-    background: Option<JoinHandle<()>>,
     /// Whether the stack has ever had a link. From then on it never falls back to the kernel.
     has_link: AtomicBool,
-    /// The global stack of a forked child, if this is its parent's.
-    heir: OnceLock<Stack>,
+    /// This stack, or both of a pair, which end together.
+    _running: Arc<[Running]>,
+}
+
+/// Ends a stack when it is dropped.
+struct Running {
+    runtime: Arc<Runtime>,
+    background: Option<JoinHandle<()>>,
 }
 
 // Only the thread's handle is not, and only the drop touches that.
-impl RefUnwindSafe for Owner {}
+impl RefUnwindSafe for Running {}
+
+#[derive(Default)]
+struct Global {
+    stack: OnceLock<Stack>,
+    starting: Mutex<()>,
+}
 
 impl Stack {
     /// The stack of the whole process, set up by the `USNET_*` environment variables on first use.
@@ -53,22 +67,21 @@ impl Stack {
 
     /// The global stack, which may not have reached the daemon: loopback sockets do without.
     pub(crate) fn implicit() -> io::Result<&'static Self> {
-        static GLOBAL: OnceLock<Stack> = OnceLock::new();
-        static STARTING: Mutex<()> = Mutex::new(());
-        let mut global = &GLOBAL;
-        while let Some(stack) = global.get() {
-            if !stack.runtime().is_inherited() {
-                return Ok(stack);
-            }
-            global = &stack.0.heir;
+        static GLOBAL: ProcessLocal<Global> = ProcessLocal::new();
+        let global = GLOBAL.get();
+        if let Some(stack) = global.stack.get() {
+            return Ok(stack);
         }
-        let _starting = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(stack) = global.get() {
+        let _starting = global
+            .starting
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(stack) = global.stack.get() {
             return Ok(stack);
         }
         let variable = |name: &str| Some(env::var_os(name)?.to_string_lossy().into_owned());
-        let stack = Self::start(Settings::from_variables(variable)?)?;
-        Ok(global.get_or_init(|| stack))
+        let [stack] = Self::start([Settings::from_variables(variable)?])?;
+        Ok(global.stack.get_or_init(|| stack))
     }
 
     /// The settings of a new stack. Of the environment, only `USNET_SOCKET` counts.
@@ -76,16 +89,43 @@ impl Stack {
         StackBuilder::default()
     }
 
-    pub(crate) fn start(settings: Settings) -> io::Result<Self> {
-        settings.check()?;
-        let runtime = Runtime::new(settings)?;
-        let wanted = runtime.settings.background_thread;
-        Ok(Self(Arc::new(Owner {
-            background: wanted.then(|| runtime.spawn_background()).transpose()?,
-            runtime,
-            has_link: AtomicBool::new(false),
-            heir: OnceLock::new(),
-        })))
+    /// Two stacks that are joined by a cable in memory, for tests. They need no privilege and no
+    /// daemon, and reach nothing but each other and the kernel's loopback.
+    ///
+    /// The first has `192.0.2.1` and `2001:db8::1`, and the second `192.0.2.2` and `2001:db8::2`.
+    /// [`StackBuilder::build_pair`] takes other addresses and settings.
+    ///
+    /// ```
+    /// use std::io::Write;
+    ///
+    /// let (server, client) = usnet_sockets::Stack::pair()?;
+    /// let listener = server.tcp_listen("0.0.0.0:80")?;
+    /// client.tcp_connect("192.0.2.1:80")?.write_all(b"hello")?;
+    /// assert_eq!(std::io::read_to_string(listener.accept()?.0)?, "hello");
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let host = |number: u8| {
+            let v4 = Ipv4Addr::new(192, 0, 2, number);
+            let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into());
+            (Self::builder())
+                .address(IpNet::new_assert(v4.into(), 24))
+                .address(IpNet::new_assert(v6.into(), 64))
+        };
+        host(1).build_pair(host(2))
+    }
+
+    /// Starts stacks that last until the last of them is dropped.
+    pub(crate) fn start<const N: usize>(settings: [Settings; N]) -> io::Result<[Self; N]> {
+        let running = settings.into_iter().map(Running::start);
+        let running: Arc<[Running]> = running.collect::<io::Result<_>>()?;
+        Ok(std::array::from_fn(|index| {
+            Self(Arc::new(Shared {
+                runtime: running[index].runtime.clone(),
+                has_link: AtomicBool::new(false),
+                _running: running.clone(),
+            }))
+        }))
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {
@@ -100,7 +140,7 @@ impl Stack {
         if self.0.has_link.load(Ordering::Acquire) {
             return Ok(true);
         }
-        match runtime.control().attach(runtime) {
+        match runtime.attach() {
             Ok(()) => self.0.has_link.store(true, Ordering::Release),
             Err(control::Error::Unreachable { source, .. })
                 if runtime.settings.kernel_fallback
@@ -139,7 +179,7 @@ impl Stack {
 
     /// The addresses on which the stack receives from the link.
     pub fn addresses(&self) -> Vec<IpNet> {
-        (self.runtime()).inspect(|engine| engine.ip.routes().addresses.clone())
+        self.report(|engine| engine.ip.routes().addresses.clone())
     }
 
     /// Receives, sends and runs timers until a socket may have become ready, or the time is up.
@@ -158,12 +198,20 @@ impl Stack {
 
     /// How many packets the stack has dropped outside TCP, by reason.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.runtime().inspect(|engine| engine.ip.counters.named())
+        self.report(|engine| engine.ip.counters.named())
     }
 
     /// What TCP has dropped, sent again and defended against.
     pub fn tcp_counters(&self) -> usnet_tcp::Counters {
-        self.runtime().inspect(|engine| *engine.tcp.counters())
+        self.report(|engine| *engine.tcp.counters())
+    }
+
+    /// A forked child's copy of a stack has nothing to report.
+    fn report<T: Default>(&self, look: impl FnOnce(&mut Engine) -> T) -> T {
+        match self.runtime().is_inherited() {
+            true => T::default(),
+            false => self.runtime().inspect(look),
+        }
     }
 }
 
@@ -176,7 +224,25 @@ impl fmt::Debug for Stack {
     }
 }
 
-impl Drop for Owner {
+impl HasRuntime for Stack {
+    fn runtime(&self) -> &Runtime {
+        &self.0.runtime
+    }
+}
+
+impl Running {
+    fn start(settings: Settings) -> io::Result<Self> {
+        settings.check()?;
+        let runtime = Runtime::new(settings)?;
+        let wanted = runtime.settings.background_thread;
+        Ok(Self {
+            background: wanted.then(|| runtime.spawn_background()).transpose()?,
+            runtime,
+        })
+    }
+}
+
+impl Drop for Running {
     fn drop(&mut self) {
         if self.runtime.is_inherited() {
             return mem::forget((self.runtime.clone(), self.background.take()));

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::question::{Question, Reply};
-use crate::address::unspecified;
 use crate::error::would_block;
+use crate::family::unspecified;
 use crate::userspace::{TcpStream, UdpSocket};
 
 /// Without EDNS a server sends at most 512 bytes, but some send more.

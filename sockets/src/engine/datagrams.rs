@@ -8,8 +8,8 @@ use slab::Slab;
 use usnet_channel::{Buffer, DEFAULT_PAGES, PAGE_SIZE, Pool};
 use usnet_packet::Layout;
 
-use crate::address::unspecified;
 use crate::counters::Dropped;
+use crate::family::unspecified;
 use crate::ip::wire::{self, DEFAULT_TTL};
 use crate::ip::{Ip, Path};
 

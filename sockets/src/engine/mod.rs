@@ -1,8 +1,6 @@
 //! The protocol state of one stack. It takes its time as an argument and never blocks.
 
 pub(crate) mod datagrams;
-pub(crate) mod device;
-mod dhcp;
 pub(crate) mod observers;
 pub(crate) mod source_ports;
 mod waiters;
@@ -18,13 +16,13 @@ use usnet_channel::{Buffer, Pool, ServiceEnd};
 use usnet_packet::{Offload, protocol};
 use usnet_tcp::{Blocked, Event, IcmpError, ListenerId, Packet, Tcp};
 
+pub(crate) use crate::ip::lease::{Claim, Lease, Lessor};
 pub(crate) use waiters::{Direction, Interest};
 
-use crate::control::Lease;
+use crate::device::Device;
 use crate::ip::routes::Routes;
 use crate::ip::{Input, Ip, Path, Report};
 use datagrams::Datagrams;
-use device::Device;
 use source_ports::SourcePorts;
 use waiters::{BothWays, Slot, Waiters};
 
@@ -64,7 +62,7 @@ impl usnet_tcp::Link<Connection> for Ip {
     fn send(&mut self, owner: Option<&mut Connection>, packet: &Packet<'_>) -> Result<(), Blocked> {
         match owner {
             Some(connection) => self.send_tcp(&mut connection.path, packet),
-            None => self.send_tcp(&mut Path::default(), packet),
+            None => self.send_tcp_reply(packet),
         }
     }
 }
@@ -119,6 +117,13 @@ impl Engine {
         self.ip.channel = Some(channel);
         self.ip.alone = device.is_some();
         self.device = device;
+        self.adopt_device_network();
+    }
+
+    fn adopt_device_network(&mut self) {
+        if let Some((network, gateways)) = self.device.as_ref().map(Device::network) {
+            self.set_routes(Routes::new(&network, Some(&network.addresses), &gateways));
+        }
     }
 
     /// Gives up the channel. Connections wait for the next one; datagrams are lost meanwhile.
@@ -140,15 +145,17 @@ impl Engine {
             self.tcp.set_mtu(routes.mtu);
         }
         self.ip.set_routes(routes);
-        self.stir();
+        self.note_activity();
     }
 
     /// Handles a batch of frames. Returns whether there were any.
     pub(crate) fn receive(&mut self) -> bool {
-        if let Some(device) = &mut self.device
-            && let Some(routes) = device.receive(self.ip.now, &mut self.ip.counters)
-        {
-            self.set_routes(routes);
+        if let Some(device) = &mut self.device {
+            if self.ip.channel.as_mut().is_some_and(ServiceEnd::has_frames) {
+                device.defer();
+            } else if device.receive(self.ip.now, &mut self.ip.counters) {
+                self.adopt_device_network();
+            }
         }
         let (mut count, mut bytes) = (0, 0);
         while count < RECEIVE_BUDGET
@@ -163,7 +170,7 @@ impl Engine {
         }
         if count > 0 {
             // An event loop's driver is woken first, so that the tasks after it form a batch.
-            self.stir();
+            self.note_activity();
             self.deliver_events();
         }
         count > 0
@@ -201,7 +208,7 @@ impl Engine {
     pub(crate) fn transmit(&mut self) {
         if self.ip.resume() {
             self.waiting_for_room.wake(&mut self.woken);
-            self.stir();
+            self.note_activity();
         }
         if self.ip.take_news() {
             self.tcp.retry_unresolved();
@@ -212,7 +219,7 @@ impl Engine {
             device.transmit(self.ip.now, &mut self.ip.counters);
         }
         if self.deliver_events() {
-            self.stir();
+            self.note_activity();
         }
     }
 
@@ -231,9 +238,10 @@ impl Engine {
                     readable,
                     writable,
                 } => {
-                    let Some(Connection { waiters, .. }) = self.tcp.context(id) else {
+                    let Some(Connection { waiters, path, .. }) = self.tcp.context(id) else {
                         continue;
                     };
+                    path.note_progress();
                     if readable {
                         waiters.readers.wake(&mut self.woken);
                     }
@@ -250,7 +258,7 @@ impl Engine {
         any
     }
 
-    fn stir(&mut self) {
+    fn note_activity(&mut self) {
         self.activity += 1;
         self.waiting_for_anything.wake(&mut self.woken);
     }
@@ -259,13 +267,13 @@ impl Engine {
         if let Some(slot) = self.slots.get_mut(slot) {
             slot.kernel_ready = true;
             slot.wake(&mut self.woken);
-            self.stir();
+            self.note_activity();
         }
     }
 
     pub(crate) fn wake_readers(&mut self, slot: usize) {
         self.slots[slot].wake_readers(&mut self.woken);
-        self.stir();
+        self.note_activity();
     }
 
     pub(crate) fn free_slot(&mut self, slot: usize) {
@@ -288,10 +296,9 @@ impl Engine {
         self.ip.arm() && !self.device.as_ref().is_some_and(Device::has_more)
     }
 
-    /// Whether peers have all that was written, or can no longer get it.
+    /// Whether peers have all that was written.
     pub(crate) fn is_flushed(&mut self) -> bool {
-        let sent = !self.tcp.wants_transmit() && self.tcp.all_flushed() && self.ip.is_drained();
-        sent || self.ip.channel.is_none()
+        !self.tcp.wants_transmit() && self.tcp.all_flushed() && self.ip.is_drained()
     }
 
     pub(crate) fn register(&mut self, interest: Interest, waker: &Waker) {

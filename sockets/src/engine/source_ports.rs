@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use usnet_channel::control::MAX_RULES;
 
-use crate::control::Lease;
+use super::Lease;
 
 /// Linux's default range, for addresses that the kernel does not have.
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
@@ -40,7 +40,8 @@ impl SourcePorts {
         self.0.len().clamp(SMALLEST_BATCH, MAX_RULES)
     }
 
-    pub(crate) fn add(&mut self, now: Duration, number: u16, lease: Arc<Lease>) {
+    pub(crate) fn add(&mut self, now: Duration, lease: Arc<Lease>) {
+        let Some(number) = lease.port() else { return };
         self.0.push_back(Port {
             number,
             lease,

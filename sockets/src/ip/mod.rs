@@ -3,6 +3,7 @@
 mod discovery;
 mod icmp;
 mod input;
+pub(crate) mod lease;
 mod neighbours;
 mod output;
 pub(crate) mod routes;
@@ -10,21 +11,26 @@ pub(crate) mod wire;
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_channel::{Buffer, ServiceEnd, Wait};
-use usnet_packet::Offload;
+use usnet_packet::{Layout, Offload};
 
 pub(crate) use icmp::Report;
 pub(crate) use input::Input;
 pub(crate) use output::{Outgoing, Path};
 
 use crate::counters::{Counters, Dropped};
+use lease::Lease;
 use neighbours::{Due, Neighbours};
 use routes::Routes;
 
 /// The most bytes that wait for room on the channel, and the most that wait for neighbours.
 const QUEUE_LIMIT: usize = 2 << 20;
+
+/// How long the switch gets to take a closed socket's last frames, if others keep the channel busy.
+const LINGER: Duration = Duration::from_millis(20);
 
 /// The IP layer of one stack.
 #[derive(Default)]
@@ -52,6 +58,8 @@ pub(crate) struct Ip {
     refused: usize,
     /// Path MTUs learnt from errors about UDP, and when to forget them.
     path_mtus: HashMap<IpAddr, (u16, Duration)>,
+    /// The ports of closed sockets whose last frames are on the channel, and when to let them go.
+    lingering: VecDeque<(Duration, Arc<Lease>)>,
     next_id: u16,
     /// When the next ICMP error may be sent.
     error_credit: Duration,
@@ -61,9 +69,19 @@ pub(crate) struct Ip {
 struct Frames {
     queue: VecDeque<Vec<u8>>,
     bytes: usize,
+    /// The ports of closed sockets that sent some of these.
+    leases: Vec<Arc<Lease>>,
 }
 
 impl Frames {
+    fn has_datagram_from(&self, port: Option<u16>) -> bool {
+        self.queue.iter().any(|frame| {
+            let layout = Layout::parse(frame, frame.len()).ok();
+            let ports = layout.and_then(|it| wire::ports(frame.get(it.transport_offset()..)?));
+            ports.map(|(source, _)| source) == port
+        })
+    }
+
     fn push(&mut self, frame: Vec<u8>) {
         self.bytes += frame.len();
         self.queue.push_back(frame);
@@ -114,6 +132,7 @@ impl Ip {
     /// Forgets the channel, and returns it.
     pub(crate) fn detach(&mut self) -> Option<ServiceEnd> {
         self.routes.link_up = false;
+        self.lingering.clear();
         self.channel.take()
     }
 
@@ -146,13 +165,43 @@ impl Ip {
         if let Some(channel) = &mut self.channel {
             channel.flush();
         }
+        if !self.lingering.is_empty() {
+            self.end_lingering();
+        }
+    }
+
+    /// Keeps the port of a UDP socket that has closed for as long as its datagrams have yet to pass
+    /// the switch, which would refuse them otherwise.
+    pub(crate) fn keep_until_sent(&mut self, lease: &Arc<Lease>) {
+        for frames in self.unresolved.values_mut().chain([&mut self.backlog]) {
+            if frames.has_datagram_from(lease.port()) {
+                frames.leases.push(lease.clone());
+            }
+        }
+        if (self.channel.as_mut()).is_some_and(|channel| !channel.is_drained()) {
+            self.lingering.push_back((self.now + LINGER, lease.clone()));
+        }
+    }
+
+    fn end_lingering(&mut self) {
+        let is_drained = self.channel.as_mut().is_none_or(ServiceEnd::is_drained);
+        while (self.lingering.front()).is_some_and(|(until, _)| is_drained || *until <= self.now) {
+            self.lingering.pop_front();
+        }
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         self.channel.as_ref()?;
         match self.news {
             true => Some(Duration::ZERO),
-            false => self.neighbours.deadline(),
+            false => {
+                let lingering = self.lingering.front().map(|(until, _)| *until);
+                self.neighbours
+                    .deadline()
+                    .into_iter()
+                    .chain(lingering)
+                    .min()
+            }
         }
     }
 
@@ -213,6 +262,10 @@ impl Ip {
             channel.send(buffer, Offload::NONE);
             self.backlog.pop();
         }
+        if self.backlog.queue.is_empty() {
+            let until = self.now + LINGER;
+            (self.lingering).extend(self.backlog.leases.drain(..).map(|lease| (until, lease)));
+        }
     }
 
     fn probe(&mut self, neighbour: IpAddr) {
@@ -238,5 +291,7 @@ impl Ip {
             wire::write_macs(&mut frame, self.routes.mac, mac);
             self.enqueue(frame);
         }
+        self.backlog.leases.extend(waiting.leases);
+        self.send_backlog();
     }
 }

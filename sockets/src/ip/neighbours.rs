@@ -1,4 +1,8 @@
 //! The neighbour cache, for ARP and IPv6 neighbour discovery alike. Each neighbour has its own timer.
+//!
+//! The times are Linux's. An unknown neighbour gets three seconds to answer, and a known one that is
+//! due for a check gets eight, during which its address stays in use. A failure concerns only those
+//! who were waiting: the next packet asks afresh.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -12,16 +16,19 @@ const CAPACITY: usize = 4096;
 const REACHABLE_TIME: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PROBES: u8 = 3;
+/// `DELAY_FIRST_PROBE_TIME` and `MAX_UNICAST_SOLICIT` together. We ask during the delay too, since
+/// the switch passes on the announcements of only those neighbours that a service asks about.
+const MAX_CHECKS: u8 = 5 + 3;
 
 /// What is known of a neighbour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lookup {
     /// Its address, which may be used without asking again until the given time.
     Found(Mac, Duration),
+    /// The same, while it is being asked whether that address still holds.
+    Doubted(Mac, Duration),
     /// It is being asked.
     Pending,
-    /// It was asked a moment ago and did not answer.
-    Failed,
 }
 
 /// What a timer asks of the caller.
@@ -36,8 +43,10 @@ struct Entry {
     mac: Option<Mac>,
     /// Probes sent since the last answer, while it is being asked.
     probes: Option<u8>,
-    /// When the next probe is due, or else when the answer or failure goes stale.
+    /// When the next probe is due, or else when the answer goes stale.
     until: Duration,
+    /// When it was last given up on, or zero.
+    failed_at: Duration,
 }
 
 #[derive(Default)]
@@ -59,9 +68,9 @@ impl Neighbours {
             entry.until = now;
         }
         let found = match (entry.mac, entry.probes) {
-            (Some(mac), _) => Lookup::Found(mac, entry.until),
-            (None, Some(_)) => Lookup::Pending,
-            (None, None) => Lookup::Failed,
+            (Some(mac), None) => Lookup::Found(mac, entry.until),
+            (Some(mac), Some(_)) => Lookup::Doubted(mac, entry.until),
+            (None, _) => Lookup::Pending,
         };
         if stale && self.fresh.len() < CAPACITY {
             self.fresh.push_back(address);
@@ -69,6 +78,18 @@ impl Neighbours {
             self.entries.remove(&address);
         }
         found
+    }
+
+    /// Whether a neighbour is unknown, and has been given up on after `since`.
+    pub(crate) fn has_failed_since(&self, address: IpAddr, since: Duration) -> bool {
+        (self.entries.get(&address)).is_some_and(|it| it.mac.is_none() && it.failed_at > since)
+    }
+
+    /// Ends a check, because a connection through the neighbour makes progress (RFC 4861, section 7.3.1).
+    pub(crate) fn confirm(&mut self, now: Duration, address: IpAddr) {
+        if let Some(mac) = self.entries.get(&address).and_then(|entry| entry.mac) {
+            self.learn(now, address, mac, false);
+        }
     }
 
     /// Records an answer, for an unknown neighbour only if `create`. Returns whether its address changed.
@@ -112,12 +133,13 @@ impl Neighbours {
             let Some(probes) = entry.probes.filter(|_| entry.until <= now) else {
                 continue;
             };
-            entry.until = now + PROBE_INTERVAL;
-            if probes == MAX_PROBES {
+            if probes == entry.mac.map_or(MAX_PROBES, |_| MAX_CHECKS) {
                 entry.mac = None;
                 entry.probes = None;
+                entry.failed_at = now;
                 return Some(Due::GaveUp(address));
             }
+            entry.until = now + PROBE_INTERVAL;
             entry.probes = Some(probes + 1);
             self.timers.push_back((entry.until, address));
             return Some(Due::Probe(address));
@@ -133,6 +155,7 @@ impl Neighbours {
             mac: None,
             probes: None,
             until: Duration::ZERO,
+            failed_at: Duration::ZERO,
         })
     }
 
@@ -181,18 +204,23 @@ mod tests {
             assert_eq!(cache.next_due(seconds(time)), None);
         }
         assert_eq!(cache.next_due(seconds(3)), Some(Due::GaveUp(host(1))));
-        assert_eq!(cache.lookup(seconds(3), host(1)), Lookup::Failed);
-        assert_eq!(cache.lookup(seconds(4), host(1)), Lookup::Pending);
+        assert_eq!(cache.lookup(seconds(3), host(1)), Lookup::Pending);
+        assert_eq!(cache.next_due(seconds(3)), Some(Due::Probe(host(1))));
+        assert!(cache.has_failed_since(host(1), seconds(0)));
+        assert!(!cache.has_failed_since(host(1), seconds(3)));
     }
 
     #[test]
-    fn a_stale_address_is_used_while_it_is_checked() {
+    fn a_stale_address_is_used_for_the_eight_seconds_of_its_check() {
         let mut cache = Neighbours::default();
         cache.learn(seconds(0), host(1), MAC, true);
         assert_eq!(cache.deadline(), None);
-        let found = cache.lookup(seconds(31), host(1));
-        assert!(matches!(found, Lookup::Found(MAC, _)));
-        assert_eq!(cache.next_due(seconds(31)), Some(Due::Probe(host(1))));
+        for time in (31..39).map(seconds) {
+            let found = cache.lookup(time, host(1));
+            assert!(matches!(found, Lookup::Doubted(MAC, _)));
+            assert_eq!(cache.next_due(time), Some(Due::Probe(host(1))));
+        }
+        assert_eq!(cache.next_due(seconds(39)), Some(Due::GaveUp(host(1))));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use smoltcp::wire::TcpPacket;
 use usnet_channel::{Buffer, ServiceEnd};
 use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
 use usnet_tcp::{Blocked, Error, Packet};
@@ -21,10 +22,37 @@ const MAX_WAITING: usize = 256;
 
 /// A remembered next hop, which spares each packet the route and neighbour look-ups.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Path {
-    mac: Mac,
-    generation: u64,
-    until: Duration,
+pub(crate) enum Path {
+    #[default]
+    Unknown,
+    Known {
+        mac: Mac,
+        generation: u64,
+        until: Duration,
+        is_doubted: bool,
+    },
+    /// The neighbour was doubted, and the connection has made progress since.
+    Confirmed,
+    /// The neighbour is being asked, and its failure will be reported.
+    Waiting { since: Duration },
+    /// Data was lost to a failure, so the connection's timers run. The neighbour is now asked
+    /// without a break, and the connection resumes with its answer, however far it has backed off.
+    Insisting,
+}
+
+impl Path {
+    /// Takes note that the peer has sent new data, or acknowledged ours.
+    pub(crate) fn note_progress(&mut self) {
+        if matches!(
+            self,
+            Self::Known {
+                is_doubted: true,
+                ..
+            }
+        ) {
+            *self = Self::Confirmed;
+        }
+    }
 }
 
 /// What a UDP datagram's headers say.
@@ -66,21 +94,42 @@ impl Outgoing {
 
 impl Ip {
     /// The MAC address to which packets for `destination` go. `path` must always be for that one.
+    #[inline]
     fn resolve(&mut self, destination: IpAddr, path: &mut Path) -> Result<Mac, Blocked> {
-        if path.generation == self.generation && self.now < path.until {
-            return Ok(path.mac);
+        match *path {
+            Path::Known {
+                mac,
+                generation,
+                until,
+                ..
+            } if generation == self.generation && self.now < until => Ok(mac),
+            _ => self.resolve_anew(destination, path),
         }
+    }
+
+    fn resolve_anew(&mut self, destination: IpAddr, path: &mut Path) -> Result<Mac, Blocked> {
         let hop = (self.routes.reply_hop(destination))
             .ok_or(Blocked::Unreachable(Error::NetworkUnreachable))?;
-        let (mac, until) = match self.look_up(hop) {
-            Lookup::Found(mac, until) => (mac, until),
-            Lookup::Pending => return Err(Blocked::Unresolved),
-            Lookup::Failed => return Err(Blocked::Unreachable(Error::HostUnreachable)),
+        match *path {
+            Path::Confirmed => self.neighbours.confirm(self.now, hop),
+            Path::Waiting { since } if self.neighbours.has_failed_since(hop, since) => {
+                *path = Path::Unknown;
+                return Err(Blocked::Unreachable(Error::HostUnreachable));
+            }
+            _ => {}
+        }
+        let found = self.look_up(hop);
+        let (Lookup::Found(mac, until) | Lookup::Doubted(mac, until)) = found else {
+            if !matches!(path, Path::Waiting { .. } | Path::Insisting) {
+                *path = Path::Waiting { since: self.now };
+            }
+            return Err(Blocked::Unresolved);
         };
-        *path = Path {
+        *path = Path::Known {
             mac,
             generation: self.generation,
             until,
+            is_doubted: matches!(found, Lookup::Doubted(..)),
         };
         Ok(mac)
     }
@@ -124,7 +173,18 @@ impl Ip {
         if self.channel.is_none() {
             return Err(Blocked::Full);
         }
-        let (from, to) = (self.routes.mac, self.resolve(destination, path)?);
+        let to = match self.resolve(destination, path) {
+            // An open connection hears of no error, which it might report long after the outage.
+            Err(Blocked::Unreachable(Error::HostUnreachable)) if !is_syn(packet) => {
+                self.counters.count(Dropped::NoNeighbour);
+                if packet.ip_len() > packet.headers.len() {
+                    *path = Path::Insisting;
+                }
+                return Ok(());
+            }
+            result => result?,
+        };
+        let from = self.routes.mac;
         let sent = self.send_with(ETHERNET_LEN + packet.ip_len(), packet.offload, |frame| {
             wire::write_ethernet(frame, from, to, destination);
             let mut at = ETHERNET_LEN;
@@ -134,6 +194,22 @@ impl Ip {
             }
         });
         if sent { Ok(()) } else { Err(Blocked::Full) }
+    }
+
+    /// Sends a segment that no connection would repeat, such as a reset or a SYN cookie. It waits
+    /// here if its neighbour is unknown.
+    pub(crate) fn send_tcp_reply(&mut self, packet: &Packet<'_>) -> Result<(), Blocked> {
+        let result = self.send_tcp(&mut Path::Unknown, packet);
+        if result != Err(Blocked::Unresolved) {
+            return result;
+        }
+        let destination = packet.flow.remote.ip();
+        let mut frame = vec![0; ETHERNET_LEN];
+        wire::write_ethernet(&mut frame, [0; 6], [0; 6], destination);
+        frame.extend(packet.parts().concat());
+        wire::finish_checksum(&mut frame);
+        self.send_finished(destination, frame);
+        Ok(())
     }
 
     /// Sends a datagram, or loses it as a network may. Fails with `WouldBlock` if there is no room.
@@ -255,14 +331,13 @@ impl Ip {
             return self.counters.count(Dropped::NoRoute);
         };
         match self.look_up(hop) {
-            Lookup::Found(mac, _) => {
+            Lookup::Found(mac, _) | Lookup::Doubted(mac, _) => {
                 for mut frame in frames {
                     wire::write_macs(&mut frame, self.routes.mac, mac);
                     self.enqueue(frame);
                 }
             }
             Lookup::Pending => self.hold(hop, frames),
-            Lookup::Failed => self.counters.count(Dropped::NoNeighbour),
         }
     }
 
@@ -281,6 +356,11 @@ impl Ip {
         self.unresolved_bytes += bytes;
         frames.into_iter().for_each(|frame| held.push(frame));
     }
+}
+
+fn is_syn(packet: &Packet<'_>) -> bool {
+    let ip_header_len = if packet.flow.local.is_ipv4() { 20 } else { 40 };
+    TcpPacket::new_unchecked(&packet.headers[ip_header_len..]).syn()
 }
 
 fn send(channel: &mut ServiceEnd, mut buffer: Buffer, mut offload: Offload, offloads: bool) {

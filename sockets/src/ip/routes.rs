@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use usnet_channel::{Network, Route};
 
 use super::wire::Mac;
-use crate::address::unspecified;
+use crate::family::unspecified;
 
 /// How a destination is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,14 +11,15 @@ use rustix::event::{PollFd, PollFlags};
 use super::event::Event;
 use super::queue::Queue;
 use super::{Events, Registry};
-use crate::runtime::event_loop::{Driver, Turn};
+use crate::runtime::event_loop::{EventLoop, Turn};
+use crate::runtime::process::ProcessLocal;
 use crate::stack::Stack;
 
 /// How long a loop that is busy with the stack's sockets goes without asking about the kernel's.
 const KERNEL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// A socket that registers is shown only a [`Registry`], and finds the rest of the `Poll` here.
-static POLLS: RwLock<Vec<Arc<Shared>>> = RwLock::new(Vec::new());
+static POLLS: ProcessLocal<RwLock<Vec<Arc<Shared>>>> = ProcessLocal::new();
 
 struct Shared {
     epoll: RawFd,
@@ -29,7 +30,7 @@ struct Shared {
 
 /// The queue for sockets of `stack`, if `registry` is that of a [`Poll`].
 pub(super) fn queue_of(registry: &Registry, stack: &Stack) -> Option<Arc<Queue>> {
-    let polls = POLLS.read().unwrap_or_else(PoisonError::into_inner);
+    let polls = POLLS.get().read().unwrap_or_else(PoisonError::into_inner);
     let poll = (polls.iter()).find(|poll| poll.epoll == registry.as_raw_fd())?;
     poll.stack.get_or_init(|| stack.clone());
     Some(poll.queue.clone())
@@ -46,7 +47,7 @@ pub struct Poll {
     crowded_out: bool,
     shared: Arc<Shared>,
     waker: Waker,
-    driver: Option<Driver>,
+    event_loop: Option<EventLoop<Stack>>,
 }
 
 impl Poll {
@@ -58,14 +59,14 @@ impl Poll {
             queue: queue.clone(),
             stack: OnceLock::new(),
         });
-        (POLLS.write().unwrap_or_else(PoisonError::into_inner)).push(shared.clone());
+        (POLLS.get().write().unwrap_or_else(PoisonError::into_inner)).push(shared.clone());
         Ok(Self {
             kernel,
             kernel_due: Instant::now(),
             crowded_out: false,
             shared,
             waker: queue.into(),
-            driver: None,
+            event_loop: None,
         })
     }
 
@@ -84,18 +85,21 @@ impl Poll {
         let mut now = Instant::now();
         let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
         loop {
-            if self.driver.is_none() {
-                self.driver = self.shared.stack.get().cloned().map(Driver::new);
+            if self.event_loop.is_none() {
+                self.event_loop = self.shared.stack.get().cloned().map(EventLoop::new);
             }
-            let turn = self.driver.as_mut().map_or(Ok(Turn::Tired), Driver::turn)?;
+            let turn = self
+                .event_loop
+                .as_mut()
+                .map_or(Ok(Turn::Sleep), EventLoop::turn)?;
             let left = deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(now));
             self.collect(events, now, left.is_zero())?;
             if !events.is_empty() || left.is_zero() {
                 return Ok(());
             }
-            match (turn, &self.driver) {
+            match (turn, &self.event_loop) {
                 (Turn::Busy, _) => {}
-                (Turn::Idle, Some(driver)) => driver.give_way(),
+                (Turn::Idle, Some(event_loop)) => event_loop.yield_now(),
                 _ => self.sleep(left, now),
             }
             now = Instant::now();
@@ -135,8 +139,8 @@ impl Poll {
                 kernel_ready = !sources[0].revents().is_empty();
             });
         };
-        match &self.driver {
-            Some(driver) => driver.sleep(&self.waker, sleep),
+        match &self.event_loop {
+            Some(event_loop) => event_loop.sleep(&self.waker, sleep),
             None => sleep(None, Duration::MAX),
         }
         if kernel_ready {
@@ -147,7 +151,7 @@ impl Poll {
 
 impl Drop for Poll {
     fn drop(&mut self) {
-        let mut polls = POLLS.write().unwrap_or_else(PoisonError::into_inner);
+        let mut polls = POLLS.get().write().unwrap_or_else(PoisonError::into_inner);
         polls.retain(|poll| !Arc::ptr_eq(poll, &self.shared));
     }
 }

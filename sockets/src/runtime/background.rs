@@ -6,8 +6,9 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::driver::Pause;
 use super::poller::Token;
-use super::{Leader, Runtime, State, TICK, process};
+use super::{Runtime, TICK, process};
 
 impl Runtime {
     pub(crate) fn spawn_background(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
@@ -32,70 +33,43 @@ impl Runtime {
     }
 
     pub(crate) fn stop_background(&self) {
-        self.lock().stopping = true;
-        self.events.interrupt();
+        let mut state = self.lock();
+        let (driver, io) = self.driver(&mut state);
+        driver.stop_background(io);
     }
 
     fn run_background(&self) {
-        let (mut ready, mut wake_at, mut ticking) = (Vec::new(), Duration::ZERO, false);
+        let mut ready = Vec::new();
+        let mut pause = Pause::Until(Duration::ZERO);
         loop {
+            let wake_at = match pause {
+                Pause::Tick => self.next_tick(),
+                Pause::Until(time) => time,
+            };
+            let timeout = wake_at.min(self.upkeep.due()).saturating_sub(self.clock());
             ready.clear();
-            let timeout = wake_at.min(self.chores.due()).saturating_sub(self.clock());
             self.events.wait(timeout, &mut ready);
-            if ready.contains(&Token::Control) || self.chores.due() <= self.clock() {
-                self.control().do_chores(self);
+            if ready.contains(&Token::Control) || self.upkeep.due() <= self.clock() {
+                self.do_upkeep(self.lock_control());
             }
-            if ticking && ready.is_empty() && self.clock() < self.next_tick() {
-                wake_at = self.next_tick();
+            // While calls keep coming, the lock is left to them.
+            if pause == Pause::Tick && ready.is_empty() && self.clock() < self.next_tick() {
                 continue;
             }
-            let mut state = self.relock();
-            if state.stopping {
-                return;
-            }
             ready.retain(|&token| token != Token::Control);
-            wake_at = self.stand_in(&mut state, &mut ready);
-            ticking = state.ticking && !wake_at.is_zero();
+            let mut state = self.lock_now();
+            self.dispatch(&mut state, &ready);
+            let calls_continue = state.engine.now() < self.next_tick();
+            let (driver, io) = self.driver(&mut state);
+            match driver.stand_in(ready.contains(&Token::Bell), calls_continue, io) {
+                Some(next) => pause = next,
+                None => return,
+            }
             self.unlock(state);
         }
     }
 
     fn next_tick(&self) -> Duration {
-        Duration::from_nanos(self.last_turn.load(Ordering::Relaxed)) + TICK
-    }
-
-    /// Does what the callers have left undone, and returns when to look again.
-    fn stand_in(&self, state: &mut State, ready: &mut Vec<Token>) -> Duration {
-        let (rang, next_tick) = (ready.contains(&Token::Bell), self.next_tick());
-        self.dispatch(state, ready);
-        // A sleeping leader must find its own wake-up there.
-        if rang && !matches!(state.leader, Leader::Asleep { .. }) {
-            self.bell.wait(Duration::ZERO, ready);
-            state.disarm();
-        }
-        state.ticking = state.engine.now() < next_tick;
-        state.looping &= state.ticking;
-        state.background_wakes = Duration::MAX;
-        let leaderless = state.leader == Leader::Nobody;
-        if leaderless {
-            state.engine.receive();
-            state.engine.transmit();
-            state.background_wakes = state.engine.deadline();
-        } else {
-            // An event loop may have left a batch behind.
-            state.engine.transmit();
-            self.cover(state);
-        }
-        if leaderless && state.needs_doorbell() {
-            if !self.watch(state) {
-                return Duration::ZERO;
-            }
-        } else if rang {
-            self.set_watching(state, false);
-        }
-        match state.ticking {
-            true => next_tick,
-            false => state.background_wakes,
-        }
+        Duration::from_nanos(self.last_call.load(Ordering::Relaxed)) + TICK
     }
 }

@@ -5,20 +5,32 @@ use std::task::Waker;
 use std::thread;
 use std::time::Duration;
 
-use super::favourite::Favourite;
+use super::driver::Lead;
+use super::poller::Poller;
 use super::sleeper::Sleeper;
-use super::{Guard, Leader, Runtime, State};
+use super::streak::Streak;
+use super::{Guard, Runtime, State};
 use crate::engine::{Engine, Interest};
 use crate::error::would_block;
 
 /// One thread's wait, across the wake-ups that turn out to be for nothing.
-pub(super) struct Waiting<'a> {
+struct Waiting<'a> {
     sleeper: &'a Sleeper,
     waker: &'a Waker,
     deadline: Duration,
-    leading: bool,
     idle_since: Duration,
-    favourite: Favourite,
+    streak: Streak,
+}
+
+/// Calls for a stand-in if a caller's closure panics, since that thread may have been the leader.
+struct WakeOnPanic<'a>(&'a Poller);
+
+impl Drop for WakeOnPanic<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.interrupt();
+        }
+    }
 }
 
 impl Runtime {
@@ -35,72 +47,67 @@ impl Runtime {
             sleeper: &sleeper,
             waker: &waker,
             deadline: now.saturating_add(timeout.unwrap_or(Duration::MAX)),
-            leading: false,
             idle_since: now,
-            favourite: Favourite::default(),
+            streak: Streak::default(),
         };
+        let _stand_in = WakeOnPanic(&self.events);
         loop {
             state.engine.register(interest, &waker);
             state = self.wait(state, &mut waiting);
-            // The lead is given up first, in case the attempt panics in a caller's closure.
-            if std::mem::take(&mut waiting.leading) {
-                state.leader = Leader::Nobody;
-            }
             let result = attempt(&mut state.engine);
             if !would_block(&result) || state.engine.now() >= waiting.deadline {
-                state.engine.unregister(interest, &waker);
-                if state.leader == Leader::Nobody {
-                    let state = &mut *state;
-                    state.engine.woken.append(&mut state.successors);
-                }
+                let State { engine, driver, .. } = &mut *state;
+                engine.unregister(interest, &waker);
+                driver.stop_waiting(&mut engine.woken);
                 return (state, result);
             }
         }
     }
 
-    /// Returns once the thread was woken or its time is up.
+    /// Returns, without the lead, once the thread was woken or its time is up.
     fn wait<'a>(&'a self, mut state: Guard<'a>, waiting: &mut Waiting<'_>) -> Guard<'a> {
+        let mut lead = None;
         while !state.engine.take_woken(waiting.waker)
             && !waiting.sleeper.take_wake()
             && state.engine.now() < waiting.deadline
         {
-            if state.leader == Leader::Nobody {
-                state.leader = Leader::Awake;
-                waiting.leading = true;
-                state.disarm();
-            }
+            let (driver, io) = self.driver(&mut state);
+            lead = lead.or_else(|| driver.try_lead(io));
             state.engine.transmit();
             if state.engine.take_woken(waiting.waker) {
                 break;
             }
-            if waiting.leading && self.should_resign(&state, waiting) {
-                (state.leader, waiting.leading) = (Leader::Nobody, false);
+            if let Some(lead) = lead.take_if(|_| self.should_resign(&state, waiting)) {
+                state.driver.resign(lead);
             }
-            state = match waiting.leading {
-                true => self.lead(state, waiting),
-                false => self.follow(state, waiting),
+            state = match &lead {
+                Some(lead) => self.lead(state, lead, waiting),
+                None => self.follow(state, waiting),
             };
+        }
+        if let Some(lead) = lead {
+            state.driver.resign(lead);
         }
         state
     }
 
-    /// The background thread must be there to cover until the favourite waits again. That costs
-    /// system calls around each sleep, so it pays only while waits are short enough to spin.
+    /// The background thread must stand in until the busy thread waits again. That costs system
+    /// calls around each sleep, so it pays only while waits are short enough to spin.
     fn should_resign(&self, state: &State, waiting: &mut Waiting<'_>) -> bool {
         let now = state.engine.now();
         self.settings.background_thread
-            && state.parked > 0
+            && state.driver.has_followers()
             && (self.settings.busy_poll || state.spin.goes_on(now, now))
-            && waiting.favourite.should_lead(&state.engine.woken)
+            && waiting.streak.extend(&state.engine.woken)
     }
 
     /// Yields or sleeps, and then receives. What that calls for is sent after the caller's attempt.
-    fn lead<'a>(&'a self, mut state: Guard<'a>, waiting: &mut Waiting<'_>) -> Guard<'a> {
+    fn lead<'a>(&'a self, state: Guard<'a>, lead: &Lead, waiting: &mut Waiting<'_>) -> Guard<'a> {
         let now = state.engine.now();
-        state = if self.settings.busy_poll || state.spin.goes_on(waiting.idle_since, now) {
-            self.give_way(state)
+        let mut state = if self.settings.busy_poll || state.spin.goes_on(waiting.idle_since, now) {
+            self.yield_now(state)
         } else {
-            self.sleep(state, waiting)
+            self.sleep(state, lead, waiting)
         };
         if self.receive(&mut state) {
             let now = state.engine.now();
@@ -111,58 +118,41 @@ impl Runtime {
     }
 
     /// Lets other threads have the lock and the core.
-    pub(super) fn give_way<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+    pub(super) fn yield_now<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
         let before = state.engine.now();
         self.unlock(state);
         thread::yield_now();
-        let mut state = self.relock();
+        let mut state = self.lock_now();
         let now = state.engine.now();
         state.spin.yielded(before, now);
         state
     }
 
-    fn sleep<'a>(&'a self, mut state: Guard<'a>, waiting: &Waiting<'_>) -> Guard<'a> {
-        let mut until = waiting.deadline.min(state.engine.deadline());
-        if !self.settings.background_thread {
-            until = until.min(self.chores.due());
-        }
+    fn sleep<'a>(&'a self, mut state: Guard<'a>, lead: &Lead, waiting: &Waiting<'_>) -> Guard<'a> {
+        let until = waiting.deadline.min(self.next_duty(&state));
         let timeout = until.saturating_sub(state.engine.now());
+        let (driver, io) = self.driver(&mut state);
+        let may_sleep = !timeout.is_zero() && driver.fall_asleep(lead, until, io);
+        self.unlock(state);
         let mut ready = Vec::new();
-        state.armed = Some(state.engine.ip.wait());
-        if state.engine.arm() && !timeout.is_zero() {
-            state.leader = Leader::Asleep { until };
-            self.set_watching(&mut state, false);
-            self.unlock(state);
+        if may_sleep {
             (waiting.sleeper).poll(&self.bell, || self.bell.wait(timeout, &mut ready));
-        } else {
-            self.unlock(state);
         }
-        let mut state = self.relock();
-        state.leader = Leader::Awake;
-        state.engine.ip.disarm();
-        state.armed = None;
+        let mut state = self.lock_now();
+        let (driver, io) = self.driver(&mut state);
+        driver.wake_up(lead, io);
         self.dispatch(&mut state, &ready);
         state
     }
 
     fn follow<'a>(&'a self, mut state: Guard<'a>, waiting: &Waiting<'_>) -> Guard<'a> {
         let timeout = waiting.deadline.saturating_sub(state.engine.now());
-        let is_known = |successor: &Waker| successor.will_wake(waiting.waker);
-        if !self.settings.background_thread && !state.successors.iter().any(is_known) {
-            state.successors.push(waiting.waker.clone());
-        }
-        state.parked += 1;
-        self.cover(&mut state);
+        let (driver, io) = self.driver(&mut state);
+        driver.follow(waiting.waker, io);
         self.unlock(state);
         (waiting.sleeper).park((waiting.deadline != Duration::MAX).then_some(timeout));
-        let mut state = self.relock();
-        state.parked -= 1;
-        state
-    }
-
-    pub(super) fn relock(&self) -> Guard<'_> {
-        let mut state = self.lock();
-        state.engine.set_time(self.clock());
+        let mut state = self.lock_now();
+        state.driver.stop_following();
         state
     }
 }

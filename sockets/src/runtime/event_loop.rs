@@ -1,6 +1,6 @@
 //! Lets an event loop's own thread drive the engine.
 //!
-//! After a [`Driver::turn`], non-blocking calls form a batch: they read no clock and make no system
+//! After a [`EventLoop::turn`], non-blocking calls form a batch: they read no clock and make no system
 //! call, and what they send leaves together. The loop takes another turn when it has served its
 //! sockets. Should it not, the background thread takes over within a tick.
 
@@ -14,9 +14,13 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Leader, Mode, Runtime};
+use super::{Mode, Runtime, State};
 use crate::engine::{Engine, Interest};
-use crate::stack::Stack;
+
+/// Whatever keeps a stack running.
+pub(crate) trait HasRuntime {
+    fn runtime(&self) -> &Runtime;
+}
 
 /// What a turn found.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,19 +30,19 @@ pub(crate) enum Turn {
     /// Nothing, but it is worth looking again.
     Idle,
     /// Nothing, for so long that the loop should sleep.
-    Tired,
+    Sleep,
 }
 
-/// One event loop's hold on a stack.
-pub(crate) struct Driver {
-    stack: Stack,
+/// One event loop's hold on a stack, which `S` keeps alive.
+pub(crate) struct EventLoop<S> {
+    stack: S,
     /// The engine's activity at the last turn.
     seen: u64,
     idle_since: Option<Duration>,
 }
 
-impl Driver {
-    pub(crate) fn new(stack: Stack) -> Self {
+impl<S: HasRuntime> EventLoop<S> {
+    pub(crate) fn new(stack: S) -> Self {
         Self {
             stack,
             seen: 0,
@@ -50,15 +54,9 @@ impl Driver {
     pub(crate) fn turn(&mut self) -> io::Result<Turn> {
         let runtime = self.stack.runtime();
         runtime.check_caller()?;
-        let mut state = runtime.relock();
-        if state.leader == Leader::Nobody {
-            state.disarm();
-        }
-        state.looping = runtime.settings.background_thread;
-        if state.looping && !std::mem::replace(&mut state.ticking, true) {
-            runtime.events.interrupt();
-        }
-        state.batched = 0;
+        let mut state = runtime.lock_now();
+        let (driver, io) = runtime.driver(&mut state);
+        driver.begin_turn(io);
         state.engine.transmit();
         runtime.receive(&mut state);
 
@@ -72,25 +70,26 @@ impl Driver {
             let since = *self.idle_since.get_or_insert(now);
             match runtime.settings.busy_poll || state.spin.goes_on(since, now) {
                 true => Turn::Idle,
-                false => Turn::Tired,
+                false => Turn::Sleep,
             }
         };
-        runtime.cover(&mut state);
+        let (driver, io) = runtime.driver(&mut state);
+        driver.ensure_attended(io);
         runtime.unlock(state);
         Ok(turn)
     }
 
     /// Lets other threads have the core, between two idle turns.
-    pub(crate) fn give_way(&self) {
+    pub(crate) fn yield_now(&self) {
         let runtime = self.stack.runtime();
-        runtime.unlock(runtime.give_way(runtime.relock()));
+        runtime.unlock(runtime.yield_now(runtime.lock_now()));
     }
 
     /// Leaves the engine to the background thread, and has `waker` woken when a turn is due.
     pub(crate) fn rest(&self, waker: &Waker) {
         let runtime = self.stack.runtime();
-        let mut state = runtime.relock();
-        (state.looping, state.has_tasks) = (false, true);
+        let mut state = runtime.lock_now();
+        state.driver.end_turns();
         match state.engine.activity() == self.seen {
             true => state.engine.register(Interest::Anything, waker),
             false => state.engine.woken.push(waker.clone()),
@@ -101,46 +100,43 @@ impl Driver {
     /// Has the calling thread `sleep`, which must end when `waker` is woken.
     ///
     /// If no other thread leads, `sleep` is given the doorbell and a time limit, and must end for
-    /// those too. Frames then wake the loop itself, with no background thread in between.
+    /// those too. Frames then wake the loop itself, with no background thread in between. A turn
+    /// must follow.
     pub(crate) fn sleep(
         &self,
         waker: &Waker,
         sleep: impl FnOnce(Option<BorrowedFd<'_>>, Duration),
     ) {
         let runtime = self.stack.runtime();
-        let mut state = runtime.relock();
-        let alone = !runtime.settings.background_thread;
-        (state.looping, state.has_tasks) = (false, true);
+        let mut state = runtime.lock_now();
+        state.driver.end_turns();
         state.engine.transmit();
-        if state.leader != Leader::Nobody {
-            if alone && !state.successors.iter().any(|known| known.will_wake(waker)) {
-                state.successors.push(waker.clone());
+        let until = runtime.next_duty(&state);
+        let timeout = until.saturating_sub(state.engine.now());
+        let (driver, io) = runtime.driver(&mut state);
+        if let Some(lead) = driver.try_lead(io) {
+            let (driver, io) = runtime.driver(&mut state);
+            if !timeout.is_zero() && driver.fall_asleep(&lead, until, io) {
+                runtime.unlock(state);
+                sleep(Some(runtime.bell.as_fd()), timeout);
+                let mut ready = Vec::new();
+                runtime.bell.wait(Duration::ZERO, &mut ready);
+                state = runtime.lock_now();
+                let (driver, io) = runtime.driver(&mut state);
+                driver.wake_up(&lead, io);
+                runtime.dispatch(&mut state, &ready);
             }
-            runtime.cover(&mut state);
+            state.driver.resign(lead);
+        } else {
+            let (driver, io) = runtime.driver(&mut state);
+            driver.follow(waker, io);
             runtime.unlock(state);
-            return sleep(None, Duration::MAX);
+            sleep(None, Duration::MAX);
+            state = runtime.lock();
+            state.driver.stop_following();
         }
-
-        let mut until = state.engine.deadline();
-        if alone {
-            until = until.min(runtime.chores.due());
-        }
-        let (timeout, mut ready) = (until.saturating_sub(state.engine.now()), Vec::new());
-        state.armed = Some(state.engine.ip.wait());
-        if state.engine.arm() && !timeout.is_zero() {
-            state.leader = Leader::Asleep { until };
-            runtime.set_watching(&mut state, false);
-            runtime.unlock(state);
-            sleep(Some(runtime.bell.as_fd()), timeout);
-            runtime.bell.wait(Duration::ZERO, &mut ready);
-            state = runtime.relock();
-            state.leader = Leader::Nobody;
-        }
-        state.engine.ip.disarm();
-        state.armed = None;
-        runtime.dispatch(&mut state, &ready);
-        let successors = std::mem::take(&mut state.successors);
-        state.engine.woken.extend(successors);
+        let State { engine, driver, .. } = &mut *state;
+        driver.stop_waiting(&mut engine.woken);
         runtime.unlock(state);
     }
 }
@@ -150,9 +146,9 @@ impl Runtime {
     ///
     /// What came since the last call counts too: a call on any socket may have received it.
     pub(crate) fn drive(&self, timeout: Option<Duration>) {
-        let seen = self.driven.load(Relaxed);
+        let seen = self.driven_activity.load(Relaxed);
         let _ = self.run(Mode::Block(timeout), Interest::Anything, |engine| {
-            self.driven.store(engine.activity(), Relaxed);
+            self.driven_activity.store(engine.activity(), Relaxed);
             match engine.activity() == seen {
                 true => Err(Errno::AGAIN.into()),
                 false => Ok(()),
@@ -164,10 +160,10 @@ impl Runtime {
     pub(crate) fn subscribe(&self, subscribe: impl FnOnce(&mut Engine)) -> io::Result<()> {
         self.check_caller()?;
         let mut state = self.lock();
-        let batching = self.begin(&mut state, Mode::Now);
-        state.has_tasks = true;
+        let is_batched = self.begin(&mut state, Mode::Now);
+        state.driver.add_task();
         subscribe(&mut state.engine);
-        self.finish(state, batching);
+        self.finish(state, is_batched);
         Ok(())
     }
 }

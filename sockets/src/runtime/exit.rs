@@ -1,35 +1,58 @@
 //! Delivers what is still unsent when a stack or the process ends, as the kernel would have.
 
-use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use usnet_tcp::Error;
 
-use super::{Guard, Runtime, process};
+use super::control::Control;
+use super::process::ProcessLocal;
+use super::{Guard, Runtime, try_lock};
+use crate::settings::Attachment;
 
-/// How long peers get to acknowledge what was written.
+/// How long peers get to acknowledge what was written, and a daemon that has gone to return.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the resets for the remaining peers then get to leave.
+const RESET_PATIENCE: Duration = Duration::from_millis(50);
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_micros(500);
 
-static RUNTIMES: Mutex<Vec<Weak<Runtime>>> = Mutex::new(Vec::new());
+static RUNTIMES: ProcessLocal<Mutex<Vec<Weak<Runtime>>>> = ProcessLocal::new();
+
+fn runtimes() -> MutexGuard<'static, Vec<Weak<Runtime>>> {
+    RUNTIMES
+        .get()
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A stack that no other thread drives any more.
+struct Ending<'a> {
+    runtime: &'a Runtime,
+    /// None while another thread is stuck in greeting a daemon.
+    control: Option<MutexGuard<'a, Control>>,
+    state: Guard<'a>,
+}
 
 pub(super) fn drain_at_exit(runtime: &Arc<Runtime>) {
-    process::count_forks();
-    let mut runtimes = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
-    runtimes.retain(|runtime| runtime.strong_count() > 0);
-    runtimes.push(Arc::downgrade(runtime));
+    if runtime.has_outside_peers() {
+        let mut runtimes = runtimes();
+        runtimes.retain(|runtime| runtime.strong_count() > 0);
+        runtimes.push(Arc::downgrade(runtime));
+    }
 }
 
 pub(super) extern "C" fn at_exit() {
-    let all = RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner);
-    let runtimes: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
-    drop(all);
+    let runtimes: Vec<_> = runtimes().iter().filter_map(Weak::upgrade).collect();
     let mut stacks: Vec<_> = (runtimes.iter())
-        .filter(|runtime| !runtime.is_inherited())
-        .filter_map(|runtime| Some((&**runtime, runtime.lock_if_possible()?)))
+        .filter_map(|runtime| {
+            Some(Ending {
+                runtime,
+                control: lock_if_possible(&runtime.control),
+                state: lock_if_possible(&runtime.state)?,
+            })
+        })
         .collect();
     drain(&mut stacks);
     // The locks stay taken, so that threads that still run never see their sockets closed.
@@ -37,71 +60,86 @@ pub(super) extern "C" fn at_exit() {
     mem::forget(runtimes);
 }
 
-/// Closes every connection, and drives the stacks until their peers have everything.
-fn drain(stacks: &mut [(&Runtime, Guard<'_>)]) {
-    let deadline = Instant::now() + PATIENCE;
-    for (_, state) in &mut *stacks {
-        state.engine.tcp.close_all();
-    }
+/// The exiting thread itself holds a stack's lock if it exits from a closure that a socket called.
+fn lock_if_possible<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    let deadline = Instant::now() + LOCK_PATIENCE;
     loop {
-        let (mut done, mut busy) = (true, false);
-        let late = Instant::now() >= deadline;
-        for (runtime, state) in &mut *stacks {
-            if state.lifeline.as_ref().is_some_and(has_hung_up) {
-                continue;
-            }
-            let engine = &mut state.engine;
-            engine.set_time(runtime.clock());
-            busy |= engine.receive();
-            if late {
-                engine.tcp.abort_where(Error::ConnectionAborted, |_| true);
-            }
+        match try_lock(mutex) {
+            None if Instant::now() < deadline => thread::sleep(PAUSE),
+            guard => return guard,
+        }
+    }
+}
+
+/// Closes every connection, and drives the stacks until their peers have everything.
+fn drain(stacks: &mut [Ending<'_>]) {
+    for stack in &mut *stacks {
+        stack.state.engine.tcp.close_all();
+    }
+    if drive_until_flushed(stacks, PATIENCE) {
+        return;
+    }
+    log::warn!("peers have not acknowledged all that was written; resetting their connections");
+    for stack in &mut *stacks {
+        (stack.state.engine.tcp).abort_where(Error::ConnectionAborted, |_| true);
+    }
+    drive_until_flushed(stacks, RESET_PATIENCE);
+}
+
+fn drive_until_flushed(stacks: &mut [Ending<'_>], patience: Duration) -> bool {
+    let deadline = Instant::now() + patience;
+    loop {
+        let mut is_flushed = true;
+        let mut is_busy = false;
+        for stack in &mut *stacks {
+            let engine = &mut stack.state.engine;
+            engine.set_time(stack.runtime.clock());
+            is_busy |= engine.receive();
             engine.transmit();
-            done &= engine.is_flushed();
+            if !engine.is_flushed() {
+                is_flushed = false;
+                stack.follow_daemon();
+            }
         }
-        if done || (late && Instant::now() >= deadline + 100 * PAUSE) {
-            return;
+        if is_flushed || Instant::now() >= deadline {
+            return is_flushed;
         }
-        if !busy {
+        if !is_busy {
             thread::sleep(PAUSE);
         }
     }
 }
 
-fn has_hung_up(socket: &OwnedFd) -> bool {
-    let mut sockets = [PollFd::new(socket, PollFlags::RDHUP)];
-    poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
+impl Ending<'_> {
+    /// Does the background thread's part, so that a restart of the daemon loses nothing.
+    fn follow_daemon(&mut self) {
+        if let Some(control) = &mut self.control {
+            control.maintain(self.runtime);
+            self.runtime.apply_changes(control, &mut self.state);
+        }
+    }
 }
 
 impl Runtime {
-    /// Sets the socket whose hang-up ends any draining.
-    pub(crate) fn set_lifeline(&self, socket: Option<OwnedFd>) {
-        self.lock().lifeline = socket;
-    }
-
     /// Delivers what is unsent, and lets go of the daemon or the device.
     pub(crate) fn shut_down(&self) {
-        let mut stacks = [(self, self.lock())];
-        drain(&mut stacks);
-        let [(_, mut state)] = stacks;
-        state.engine.unplug();
-        if let Some(lifeline) = state.lifeline.take() {
-            // A forked child may have a copy, so closing alone would not tell the daemon.
-            let _ = rustix::net::shutdown(lifeline, rustix::net::Shutdown::Both);
+        let mut stacks = [Ending {
+            runtime: self,
+            control: Some(self.lock_control()),
+            state: self.lock(),
+        }];
+        if self.has_outside_peers() {
+            drain(&mut stacks);
         }
-        drop(state);
-        *self.control() = Default::default();
+        let [mut stack] = stacks;
+        stack.state.engine.unplug();
+        if let Some(control) = &mut stack.control {
+            control.hang_up();
+        }
     }
 
-    /// The exiting thread itself holds the lock if it exits from a closure that a socket called.
-    fn lock_if_possible(&self) -> Option<Guard<'_>> {
-        for _ in 0..2000 {
-            match self.state.try_lock() {
-                Ok(state) => return Some(state),
-                Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-                Err(TryLockError::WouldBlock) => thread::sleep(PAUSE),
-            }
-        }
-        None
+    /// The two stacks of a pair end together, which leaves nobody to deliver to.
+    fn has_outside_peers(&self) -> bool {
+        !matches!(self.settings.attachment, Attachment::Memory)
     }
 }

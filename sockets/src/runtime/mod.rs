@@ -1,45 +1,41 @@
-//! Decides which thread drives the [`Engine`], and when it sleeps.
+//! The threads around the [`Engine`]: who drives it, who sleeps, and who talks to the daemon.
 //!
-//! Every socket call drives the engine once. Of the threads that must wait, one *leads*: it spins
-//! briefly and then sleeps on the channel's doorbell, serving every socket. The others park until
-//! their own socket is ready.
-//!
-//! The background thread covers the time when nobody leads. While calls keep coming it only looks
-//! at a clock every [`TICK`], without the lock. It is woken by the doorbell only when someone
-//! waits, or when the calls have stopped.
+//! Every socket call drives the engine once. What happens between calls is decided by [`driver`],
+//! whose parties are [`blocking`] callers, an [`event_loop`] and the [`background`] thread.
 
 mod background;
 mod blocking;
 pub(crate) mod closure;
+mod control;
+mod driver;
 pub(crate) mod event_loop;
 mod exit;
-mod favourite;
 pub(crate) mod poller;
-mod process;
+pub(crate) mod process;
 mod sleeper;
 mod spin;
+mod streak;
+mod wiring;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use usnet_channel::Wait;
+pub(crate) use control::PATIENCE;
 
-use crate::control::{Chores, Control};
 use crate::engine::{Engine, Interest};
 use crate::error::{Error, would_block};
 use crate::settings::Settings;
+use control::{Control, Upkeep};
+use driver::Driver;
 use poller::{Poller, Token};
 use process::Generation;
 use spin::Spin;
 
 /// The longest that frames, timers and batched sends go unattended after the last call.
 const TICK: Duration = Duration::from_millis(2);
-/// How many calls of an event loop share one transmission.
-const BATCH: u32 = 64;
 
 /// What a call does when it cannot proceed.
 #[derive(Clone, Copy)]
@@ -59,55 +55,28 @@ pub(crate) enum Mode<'a> {
 pub(crate) struct Runtime {
     pub(crate) settings: Settings,
     /// Taken before `state`, never after.
-    pub(crate) control: Mutex<Control>,
-    pub(crate) chores: Arc<Chores>,
+    control: Mutex<Control>,
+    state: Mutex<State>,
+    upkeep: Arc<Upkeep>,
     /// Where the leader sleeps: the doorbell.
-    pub(crate) bell: Arc<Poller>,
+    bell: Arc<Poller>,
     /// Where the background thread sleeps: the control socket, kernel sockets and at times `bell`.
     /// Without that thread it is `bell` itself.
     pub(crate) events: Arc<Poller>,
-    state: Mutex<State>,
     origin: Instant,
     generation: Generation,
-    /// When a caller last drove the engine, in nanoseconds.
-    last_turn: AtomicU64,
-    /// The engine's activity when `drive` last looked.
-    driven: AtomicU64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Leader {
-    Nobody,
-    Awake,
-    Asleep { until: Duration },
+    /// When a caller last received, in nanoseconds. The background thread reads it without the lock.
+    last_call: AtomicU64,
+    /// The engine's activity when [`drive`](Self::drive) last looked.
+    driven_activity: AtomicU64,
 }
 
 struct State {
     engine: Engine,
-    leader: Leader,
+    driver: Driver,
     spin: Spin,
-    parked: usize,
-    /// Parked threads that must be told when the leader leaves, if there is no background thread.
-    successors: Vec<Waker>,
-    /// Whether a task has ever waited.
-    has_tasks: bool,
-    /// Whether an event loop has promised to drive again soon.
-    looping: bool,
-    /// Calls since the last transmission.
-    batched: u32,
-    /// What the doorbell will ring for.
-    armed: Option<Wait>,
-    /// Whether the background thread would hear it.
-    watching: bool,
-    /// Whether the background thread looks in every [`TICK`].
-    ticking: bool,
-    /// When it wakes otherwise.
-    background_wakes: Duration,
-    /// When to look at `events` next, if there is no background thread.
-    next_glance: Duration,
-    stopping: bool,
-    /// The control socket again, to notice the daemon's end while the lock is held for draining.
-    lifeline: Option<OwnedFd>,
+    /// When a call next looks at `events`, if there is no background thread.
+    events_due: Duration,
 }
 
 type Guard<'a> = MutexGuard<'a, State>;
@@ -122,32 +91,21 @@ impl Runtime {
         }
         let state = State {
             engine: Engine::new(settings.offloads)?,
-            leader: Leader::Nobody,
+            driver: Driver::new(settings.background_thread),
             spin: Spin::default(),
-            parked: 0,
-            successors: Vec::new(),
-            has_tasks: false,
-            looping: false,
-            batched: 0,
-            armed: None,
-            watching: settings.background_thread,
-            ticking: false,
-            background_wakes: Duration::MAX,
-            next_glance: Duration::ZERO,
-            stopping: false,
-            lifeline: None,
+            events_due: Duration::ZERO,
         };
         let runtime = Arc::new(Self {
             settings,
             control: Mutex::default(),
-            chores: Arc::new(Chores::new(events.clone())),
+            state: Mutex::new(state),
+            upkeep: Arc::new(Upkeep::new(events.clone())),
             bell,
             events,
-            state: Mutex::new(state),
             origin: Instant::now(),
             generation: Generation::current(),
-            last_turn: AtomicU64::new(0),
-            driven: AtomicU64::new(0),
+            last_call: AtomicU64::new(0),
+            driven_activity: AtomicU64::new(0),
         });
         exit::drain_at_exit(&runtime);
         Ok(runtime)
@@ -158,7 +116,8 @@ impl Runtime {
     }
 
     /// Whether this is a forked child's copy. The channel and the descriptors are still the
-    /// parent's, so nothing may be done to them, not even on a drop.
+    /// parent's, so nothing may be done to them, not even on a drop. Its locks may be held by
+    /// threads that the child does not have.
     pub(crate) fn is_inherited(&self) -> bool {
         self.generation != Generation::current()
     }
@@ -182,21 +141,12 @@ impl Runtime {
     /// Runs `change`, and sends what it gave the engine to send.
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> T {
         let mut state = self.lock();
-        let batching = self.begin(&mut state, Mode::Now);
+        let is_batched = self.begin(&mut state, Mode::Now);
         let result = change(&mut state.engine);
         if !self.is_inherited() {
-            self.finish(state, batching);
+            self.finish(state, is_batched);
         }
         result
-    }
-
-    /// Runs `change`, which may replace the channel.
-    pub(crate) fn reconfigure(&self, change: impl FnOnce(&mut Engine)) {
-        let mut state = self.lock();
-        state.engine.set_time(self.clock());
-        change(&mut state.engine);
-        state.armed = None;
-        self.finish(state, false);
     }
 
     /// Runs `attempt` until it gives something other than `WouldBlock`, as far as `mode` allows.
@@ -208,9 +158,9 @@ impl Runtime {
     ) -> io::Result<T> {
         self.check_caller()?;
         let mut state = self.lock();
-        let batching = self.begin(&mut state, mode);
+        let is_batched = self.begin(&mut state, mode);
         let mut result = attempt(&mut state.engine);
-        if would_block(&result) && !batching {
+        if would_block(&result) && !is_batched {
             self.receive(&mut state);
             result = attempt(&mut state.engine);
         }
@@ -218,7 +168,7 @@ impl Runtime {
             match mode {
                 Mode::Now | Mode::Observed => {}
                 Mode::Task(waker) => {
-                    state.has_tasks = true;
+                    state.driver.add_task();
                     state.engine.register(interest, waker);
                 }
                 Mode::Block(timeout) => {
@@ -226,29 +176,28 @@ impl Runtime {
                 }
             }
         }
-        self.finish(state, batching);
+        self.finish(state, is_batched);
         result
     }
 
     /// Returns whether the call is part of an event loop's batch, which shares one reading of the
     /// clock and one transmission.
     fn begin(&self, state: &mut State, mode: Mode<'_>) -> bool {
-        let batching = state.looping && !matches!(mode, Mode::Block(_));
-        if !batching {
+        let is_batched = state.driver.is_batching() && !matches!(mode, Mode::Block(_));
+        if !is_batched {
             state.engine.set_time(self.clock());
         }
-        batching
+        is_batched
     }
 
-    fn finish(&self, mut state: Guard<'_>, batching: bool) {
-        state.batched += 1;
-        if !batching {
+    fn finish(&self, mut state: Guard<'_>, is_batched: bool) {
+        if !is_batched {
             self.receive(&mut state);
         }
-        if !batching || state.batched >= BATCH {
-            state.batched = 0;
+        if !is_batched || state.driver.fill_batch() {
             state.engine.transmit();
-            self.cover(&mut state);
+            let (driver, io) = self.driver(&mut state);
+            driver.ensure_attended(io);
         }
         self.unlock(state);
     }
@@ -256,10 +205,12 @@ impl Runtime {
     /// Receives on a caller's behalf. Returns whether a frame came.
     fn receive(&self, state: &mut State) -> bool {
         let now = state.engine.now();
-        self.last_turn.store(nanoseconds(now), Ordering::Relaxed);
-        let alone = !self.settings.background_thread;
-        if alone && now >= state.next_glance && !matches!(state.leader, Leader::Asleep { .. }) {
-            state.next_glance = now + TICK;
+        self.last_call.store(nanoseconds(now), Ordering::Relaxed);
+        if !self.settings.background_thread
+            && now >= state.events_due
+            && !state.driver.is_leader_asleep()
+        {
+            state.events_due = now + TICK;
             let mut ready = Vec::new();
             self.events.wait(Duration::ZERO, &mut ready);
             self.dispatch(state, &ready);
@@ -271,66 +222,36 @@ impl Runtime {
         for &token in ready {
             match token {
                 Token::Interrupt | Token::Bell => {}
-                Token::Control => self.chores.schedule(Duration::ZERO),
+                Token::Control => self.upkeep.schedule(Duration::ZERO),
                 Token::Kernel(slot) => state.engine.kernel_ready(slot),
             }
         }
     }
 
-    /// Makes sure that some thread will attend to the next frame and the next timer.
-    fn cover(&self, state: &mut State) {
-        match state.leader {
-            Leader::Awake => {}
-            Leader::Asleep { until } => {
-                let wants_room = state.armed != Some(state.engine.ip.wait());
-                if until != Duration::ZERO && (wants_room || state.engine.deadline() < until) {
-                    state.leader = Leader::Asleep {
-                        until: Duration::ZERO,
-                    };
-                    self.bell.interrupt();
-                }
-            }
-            Leader::Nobody if !self.settings.background_thread => {}
-            Leader::Nobody => {
-                let attended = !state.needs_doorbell() || self.watch(state);
-                let timely = state.ticking || state.engine.deadline() >= state.background_wakes;
-                if !attended || !timely {
-                    state.ticking = true;
-                    self.events.interrupt();
-                }
-            }
-        }
-    }
-
-    /// Has the doorbell wake the background thread. Returns false if there is work already.
-    fn watch(&self, state: &mut State) -> bool {
-        let wait = Some(state.engine.ip.wait());
-        if state.armed != wait {
-            state.armed = wait.filter(|_| state.engine.arm());
-        }
-        self.set_watching(state, true);
-        state.armed.is_some()
-    }
-
-    fn set_watching(&self, state: &mut State, on: bool) {
-        if state.watching != on {
-            state.watching = on;
-            self.events.listen(self.bell.as_fd(), Token::Bell, on);
+    /// When a leader must wake at the latest.
+    fn next_duty(&self, state: &State) -> Duration {
+        match self.settings.background_thread {
+            true => state.engine.deadline(),
+            false => state.engine.deadline().min(self.upkeep.due()),
         }
     }
 
     /// A closure that panics under the lock leaves the engine whole, so poison is ignored.
     fn lock(&self) -> Guard<'_> {
-        match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                if let Err(mistake) = closure::check_outside() {
-                    panic!("{mistake}");
-                }
-                self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        try_lock(&self.state).unwrap_or_else(|| {
+            // The holder is this very thread, or one that did not survive a fork.
+            if let Err(mistake) = self.check_caller() {
+                panic!("{mistake}");
             }
-        }
+            self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        })
+    }
+
+    /// Locks, and tells the engine the time.
+    fn lock_now(&self) -> Guard<'_> {
+        let mut state = self.lock();
+        state.engine.set_time(self.clock());
+        state
     }
 
     /// Wakers run only after the lock is released, because they may use sockets.
@@ -347,26 +268,20 @@ impl Runtime {
             only.into_iter().for_each(Waker::wake);
         }
         if !self.settings.background_thread
-            && self.chores.due() <= now
+            && self.upkeep.due() <= now
             && !self.is_inherited()
-            && let Ok(mut control) = self.control.try_lock()
+            && let Some(control) = try_lock(&self.control)
         {
-            control.do_chores(self);
+            self.do_upkeep(control);
         }
     }
 }
 
-impl State {
-    /// Whether frames cannot wait for the next call or tick, now that nobody leads.
-    fn needs_doorbell(&self) -> bool {
-        let awaited = self.parked > 0 || self.has_tasks;
-        !self.looping && (awaited || !self.ticking)
-    }
-
-    fn disarm(&mut self) {
-        if self.armed.take().is_some() {
-            self.engine.ip.disarm();
-        }
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
     }
 }
 

@@ -82,6 +82,12 @@ impl Poller {
         let _ = rustix::io::write(&self.interrupter, &1u64.to_ne_bytes());
     }
 
+    /// Forgets what is ready.
+    pub(crate) fn clear(&self) {
+        let mut events = [MaybeUninit::uninit(); 8];
+        let _ = epoll::wait(&self.epoll, &mut events, Some(&Default::default()));
+    }
+
     /// Sleeps, for whole milliseconds, and adds what became ready to `ready`. A signal ends it early.
     pub(crate) fn wait(&self, timeout: Duration, ready: &mut Vec<Token>) {
         let mut events = [MaybeUninit::uninit(); 64];

@@ -2,10 +2,10 @@
 
 #![expect(unsafe_code, reason = "these exist only in the C library")]
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -15,9 +15,47 @@ pub(super) struct Generation(u32);
 
 impl Generation {
     pub(super) fn current() -> Self {
-        Self(FORKS.load(Relaxed))
+        Self(FORKS.load(Ordering::Relaxed))
     }
 }
+
+/// A static of which a forked child gets a new one, since a thread of its parent may have had the
+/// old one locked or half made.
+pub(crate) struct ProcessLocal<T: 'static> {
+    /// Null, or a box that is never freed or written again.
+    current: AtomicPtr<(Generation, T)>,
+    shares: PhantomData<&'static T>,
+}
+
+impl<T: Default> ProcessLocal<T> {
+    pub(crate) const fn new() -> Self {
+        Self {
+            current: AtomicPtr::new(ptr::null_mut()),
+            shares: PhantomData,
+        }
+    }
+
+    pub(crate) fn get(&self) -> &'static T {
+        loop {
+            let old = self.current.load(Ordering::Acquire);
+            // SAFETY: it is null or a leaked box, whose writing the load is ordered after.
+            if let Some((generation, value)) = unsafe { old.as_ref() }
+                && *generation == Generation::current()
+            {
+                return value;
+            }
+            let new = Box::into_raw(Box::new((Generation::current(), T::default())));
+            // A thread that loses this race leaks one empty value.
+            let _ = (self.current).compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A constructor, so that no fork can fall in the middle of it.
+#[used]
+// SAFETY: the section holds pointers to functions that may ignore their arguments and do not unwind.
+#[unsafe(link_section = ".init_array.00101")]
+static AT_START: extern "C" fn() = count_forks;
 
 /// A destructor, which unlike an `atexit` handler runs after all of those, so that they can use
 /// sockets. The low number puts it after the program's other destructors too.
@@ -26,17 +64,13 @@ impl Generation {
 #[unsafe(link_section = ".fini_array.00101")]
 static AT_EXIT: extern "C" fn() = super::exit::at_exit;
 
-/// Starts to count forks. Only the first call counts.
-pub(super) fn count_forks() {
+extern "C" fn count_forks() {
     extern "C" fn in_child() {
-        FORKS.fetch_add(1, Relaxed);
+        FORKS.fetch_add(1, Ordering::Relaxed);
     }
-    static HOOK: Once = Once::new();
     // SAFETY: `in_child` takes no arguments, lives as long as the program and does not unwind.
     // It neither locks nor allocates.
-    HOOK.call_once(|| unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
-    });
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
 /// Runs `spawn` with every signal blocked, which the threads that it starts inherit.

@@ -1,11 +1,13 @@
 //! The [`Waker`] of a thread in a blocking call.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::poller::Poller;
+use super::process::Generation;
 
 const RUNNING: u8 = 0;
 const WOKEN: u8 = 1;
@@ -13,11 +15,12 @@ const PARKED: u8 = 2;
 const POLLING: u8 = 3;
 
 thread_local! {
-    static CURRENT: Arc<Sleeper> = Sleeper::new();
+    static CURRENT: RefCell<Arc<Sleeper>> = RefCell::new(Sleeper::new());
 }
 
 /// Waking a thread that is not asleep costs no system call.
 pub(super) struct Sleeper {
+    generation: Generation,
     state: AtomicU8,
     /// Where the thread sleeps while `PARKED`. `thread::park` would use up the program's own token.
     signal: Condvar,
@@ -28,6 +31,7 @@ pub(super) struct Sleeper {
 impl Sleeper {
     fn new() -> Arc<Self> {
         Arc::new(Self {
+            generation: Generation::current(),
             state: AtomicU8::new(RUNNING),
             signal: Condvar::new(),
             poller: Mutex::default(),
@@ -36,7 +40,15 @@ impl Sleeper {
 
     /// The calling thread's sleeper. Sockets are also used from the destructors of other thread-locals.
     pub(super) fn current() -> (Arc<Self>, Waker) {
-        let sleeper = CURRENT.try_with(Arc::clone).unwrap_or_else(|_| Self::new());
+        let sleeper = CURRENT.try_with(|current| {
+            let mut current = current.borrow_mut();
+            // A thread that did not survive the fork may have been waking this one, under its lock.
+            if current.generation != Generation::current() {
+                *current = Self::new();
+            }
+            current.clone()
+        });
+        let sleeper = sleeper.unwrap_or_else(|_| Self::new());
         (sleeper.clone(), sleeper.into())
     }
 

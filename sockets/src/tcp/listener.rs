@@ -14,10 +14,11 @@ use usnet_tcp::{ConnectionId, ListenerId, Options};
 
 use super::own::OwnStream;
 use super::{DEFAULT_BACKLOG, TcpStream, parse_ttl};
-use crate::address::{ToSocketAddrs, in_family};
+use crate::address::ToSocketAddrs;
 use crate::blocking::Blocking;
 use crate::counters::Dropped;
 use crate::engine::{Direction, Engine};
+use crate::family::in_family;
 use crate::kernel::{Bound, Source, Watch, is_on_this_host};
 use crate::runtime::Mode;
 use crate::stack::Stack;
@@ -223,16 +224,15 @@ impl Drop for Listener {
             engine.listeners.remove(&id);
             engine.tcp.close_listener(id);
         });
-        let had_lease = self.bound.lease.take().is_some();
+        let lease = self.bound.lease.take();
         let Bound { kernel, local, .. } = &self.bound;
         self.watch.remove(kernel);
-        if had_lease {
+        if let Some(lease) = lease {
             // Accepted connections keep the claim, and with it the kernel's socket. That must stop
             // listening but stay bound, and loses a port that it was not asked for by number.
             let _ = kernel.shutdown(Shutdown::Read);
             let _ = kernel.bind(&(*local).into());
-            let runtime = self.watch.stack.runtime();
-            runtime.control().release_returned(runtime);
+            self.watch.stack.runtime().close_port(lease);
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::stack::Stack;
 impl TcpStream {
     /// Begins to connect. [`finish_connect`](Self::finish_connect) tells how that went.
     pub(crate) fn start(stack: &Stack, to: SocketAddr) -> io::Result<Self> {
-        Self::start_with(stack, to, || {
+        Self::start_with(stack, to, None, || {
             let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
             match socket.connect(&to.into()) {
                 Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),

@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use usnet_tcp::{ConnectionId, Error, Flow, Options, State, Tcp};
 
 use super::TcpStream;
-use crate::address::{in_family, on_wire};
 use crate::blocking::Blocking;
 use crate::engine::source_ports::{TRIES, random_port};
 use crate::engine::{Connection, Direction, Engine, Interest};
+use crate::family::{in_family, on_wire};
 use crate::runtime::Mode;
 use crate::stack::Stack;
 
@@ -42,14 +42,19 @@ impl OwnStream {
         })
     }
 
-    /// Sends the SYN.
-    pub(super) fn start(stack: &Stack, source: IpAddr, to: SocketAddr) -> io::Result<TcpStream> {
+    /// Sends the SYN, after waiting up to `patience` for the daemon to grant source ports.
+    pub(super) fn start(
+        stack: &Stack,
+        source: IpAddr,
+        to: SocketAddr,
+        patience: Duration,
+    ) -> io::Result<TcpStream> {
         let pooled = stack.runtime().settings.shares_addresses();
         for _ in 0..BATCHES {
             let started = (stack.runtime()).update(|engine| start(engine, pooled, source, to))?;
             match started {
                 Some((id, local, peer)) => return Ok(Self::adopt(stack, id, local, peer)),
-                None if pooled => stack.add_source_ports()?,
+                None if pooled => stack.add_source_ports(patience)?,
                 None => {}
             }
         }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -19,7 +19,7 @@ use crate::blocking::check_timeout;
 use crate::engine::Direction;
 use crate::error::would_block;
 use crate::ip::routes::{Way, is_loopback};
-use crate::runtime::{Mode, closure};
+use crate::runtime::{Mode, PATIENCE, closure};
 use crate::stack::Stack;
 
 /// A TCP connection, with the methods and traits of [`std::net::TcpStream`].
@@ -45,12 +45,15 @@ impl TcpStream {
 
     pub(crate) fn open(stack: &Stack, to: SocketAddr, limit: Option<Duration>) -> io::Result<Self> {
         check_timeout(limit)?;
-        let stream = Self::start_with(stack, to, || match limit {
+        let start = limit.map(|_| Instant::now());
+        let stream = Self::start_with(stack, to, limit, || match limit {
             Some(timeout) => std::net::TcpStream::connect_timeout(&to, timeout),
             None => std::net::TcpStream::connect(to),
         })?;
         if let Own(own) = &*stream.0 {
-            match own.finish_connect(Mode::Block(limit)) {
+            let left =
+                (limit.zip(start)).map(|(limit, start)| limit.saturating_sub(start.elapsed()));
+            match own.finish_connect(Mode::Block(left)) {
                 late if would_block(&late) => return Err(Errno::TIMEDOUT.into()),
                 result => result?,
             }
@@ -61,6 +64,7 @@ impl TcpStream {
     pub(super) fn start_with(
         stack: &Stack,
         to: SocketAddr,
+        limit: Option<Duration>,
         by_kernel: impl FnOnce() -> io::Result<std::net::TcpStream>,
     ) -> io::Result<Self> {
         if !is_loopback(to.ip()) && stack.reach_link()? {
@@ -71,7 +75,9 @@ impl TcpStream {
                     .then(|| routes.way(to))
             });
             match way.unwrap_or(Way::Unreachable) {
-                Way::Link(source) => return OwnStream::start(stack, source, to),
+                Way::Link(source) => {
+                    return OwnStream::start(stack, source, to, limit.unwrap_or(PATIENCE));
+                }
                 Way::Local => {}
                 Way::OtherInterface => stack.allow_other_destination(to)?,
                 Way::Unreachable => return Err(Errno::NETUNREACH.into()),

@@ -14,10 +14,11 @@ use super::pollers::Pollers;
 use crate::engine::observers;
 use crate::error::{Error, would_block};
 use crate::runtime::Mode;
-use crate::runtime::event_loop::{Driver, Turn};
+use crate::runtime::event_loop::{EventLoop, Turn};
+use crate::runtime::process::ProcessLocal;
 use crate::stack::Stack;
 
-static REACTORS: Mutex<Vec<Weak<Reactor>>> = Mutex::new(Vec::new());
+static REACTORS: ProcessLocal<Mutex<Vec<Weak<Reactor>>>> = ProcessLocal::new();
 
 /// The task that drives one stack on one runtime. It ends with the last socket.
 struct Reactor {
@@ -32,7 +33,10 @@ impl Reactor {
             return Err(Error::Settings("Tokio's sockets need the background thread").into());
         }
         let runtime = Handle::try_current().map_err(io::Error::other)?;
-        let mut reactors = REACTORS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reactors = REACTORS
+            .get()
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         reactors.retain(|reactor| reactor.strong_count() > 0);
         let known = reactors.iter().filter_map(Weak::upgrade).find(|known| {
             known.runtime == runtime.id() && std::ptr::eq(known.stack.runtime(), stack.runtime())
@@ -41,7 +45,7 @@ impl Reactor {
             let reactor = Arc::new(Self {
                 runtime: runtime.id(),
                 stack: stack.clone(),
-                task: (runtime.spawn(drive(Driver::new(stack.clone())))).abort_handle(),
+                task: (runtime.spawn(drive(EventLoop::new(stack.clone())))).abort_handle(),
             });
             reactors.push(Arc::downgrade(&reactor));
             reactor
@@ -55,13 +59,13 @@ impl Drop for Reactor {
     }
 }
 
-async fn drive(mut driver: Driver) {
-    while let Ok(turn) = driver.turn() {
+async fn drive(mut event_loop: EventLoop<Stack>) {
+    while let Ok(turn) = event_loop.turn() {
         match turn {
             Turn::Busy => {}
-            Turn::Idle => driver.give_way(),
-            Turn::Tired => {
-                rest(&driver).await;
+            Turn::Idle => event_loop.yield_now(),
+            Turn::Sleep => {
+                rest(&event_loop).await;
                 continue;
             }
         }
@@ -70,13 +74,13 @@ async fn drive(mut driver: Driver) {
     }
 }
 
-async fn rest(driver: &Driver) {
+async fn rest(event_loop: &EventLoop<Stack>) {
     let mut has_rested = false;
     poll_fn(|context| {
         if std::mem::replace(&mut has_rested, true) {
             return Poll::Ready(());
         }
-        driver.rest(context.waker());
+        event_loop.rest(context.waker());
         Poll::Pending
     })
     .await;

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::{Ecn, RecvInfo, Transmit};
-use crate::address::unspecified;
+use crate::family::unspecified;
 
 /// Room for a packet's addresses and its traffic class.
 #[repr(align(8))]

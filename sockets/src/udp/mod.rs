@@ -20,11 +20,11 @@ use usnet_packet::protocol;
 pub use batch::{Batch, Datagram};
 pub use message::{Ecn, RecvInfo, Transmit};
 
-use crate::address::{ToSocketAddrs, first_success, in_family, on_wire};
+use crate::address::{ToSocketAddrs, first_success};
 use crate::blocking::Blocking;
-use crate::control::Lease;
 use crate::engine::datagrams::Binding;
-use crate::engine::{Direction, Engine};
+use crate::engine::{Direction, Engine, Lease};
+use crate::family::{in_family, on_wire};
 use crate::ip::routes::Way;
 use crate::kernel::{Bound, Watch, local_address};
 use crate::runtime::Runtime;
@@ -238,10 +238,17 @@ impl Drop for Socket {
         let Some(key) = self.bound.on_link else {
             return;
         };
-        (self.bound.lease, *self.session()) = (None, Session::default());
-        let runtime = self.runtime();
-        runtime.update(|engine| engine.udp.remove(key, &mut engine.ip));
-        runtime.control().release_returned(runtime);
+        *self.session() = Session::default();
+        let lease = self.bound.lease.take();
+        self.runtime().update(|engine| {
+            engine.udp.remove(key, &mut engine.ip);
+            if let Some(lease) = &lease {
+                engine.ip.keep_until_sent(lease);
+            }
+        });
+        if let Some(lease) = lease {
+            self.runtime().close_port(lease);
+        }
     }
 }
 

@@ -10,7 +10,6 @@ use rustix::io::Errno;
 use socket2::InterfaceIndexOrAddress as Interface;
 
 use super::{Socket, UdpSocket};
-use crate::control::Claim;
 use crate::settings::Attachment;
 
 impl UdpSocket {
@@ -107,10 +106,7 @@ impl Socket {
         let mut lease = None;
         if matches!(runtime.settings.attachment, Attachment::Daemon(_)) {
             if member {
-                lease = (runtime
-                    .control()
-                    .claim(runtime, vec![(Claim::Group(group), None)])?)
-                .pop();
+                lease = runtime.join(group)?;
             }
             self.tell_kernel(group, &Interface::Index(index), member)?;
         }

@@ -8,10 +8,11 @@ use rustix::io::Errno;
 
 use super::kernel::{self, Class};
 use super::{Socket, Transmit, UdpSocket};
-use crate::address::{ToSocketAddrs, invalid, on_wire};
+use crate::address::{ToSocketAddrs, invalid};
 use crate::engine::datagrams::Envelope;
 use crate::engine::{Direction, Engine, Interest};
 use crate::error::would_block;
+use crate::family::on_wire;
 use crate::ip::Outgoing;
 use crate::ip::routes::{Routes, Way};
 use crate::runtime::Mode;

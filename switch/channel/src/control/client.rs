@@ -211,17 +211,35 @@ impl Client {
         }
     }
 
+    /// Sends a request without waiting. [`try_receive`](Self::try_receive) gives its reply, which
+    /// must be taken before any other method is called.
+    pub fn submit(
+        &mut self,
+        request: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<(), Error> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
+        match transport::send(&self.socket, request, descriptors) {
+            // A switch that has hung up may have said why first.
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | WouldBlock) => {
+                Ok(())
+            }
+            sent => Ok(sent?),
+        }
+    }
+
+    /// The next message and its descriptors, if one has come. News of the network goes to
+    /// [`network`](Self::network) instead.
+    pub fn try_receive(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>, Error> {
+        self.next_reply(RecvFlags::DONTWAIT)
+    }
+
     fn exchange(
         &mut self,
         request: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<(Reply, Vec<OwnedFd>), Error> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, WouldBlock};
-        match transport::send(&self.socket, request, descriptors) {
-            // A switch that has hung up may have said why first.
-            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | WouldBlock) => {}
-            sent => sent?,
-        }
+        self.submit(request, descriptors)?;
         match self.next_reply(RecvFlags::empty())? {
             Some((Reply::Refused(refusal), _)) => Err(refusal.into()),
             Some(reply) => Ok(reply),

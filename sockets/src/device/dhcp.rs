@@ -11,10 +11,10 @@ use smoltcp::socket::dhcpv4::{Event, RetryConfig, Socket};
 use smoltcp::time::Instant;
 use smoltcp::wire::{DHCP_CLIENT_PORT, EthernetAddress};
 use usnet_packet::{Checksum, IpVersion, Layout, Offload, protocol};
-use usnet_tapdev::Tap;
 
-use crate::ip::wire::{self, Mac};
+use super::Port;
 
+const ARP: [u8; 2] = [0x08, 0x06];
 const ARP_REPLY: [u8; 2] = [0, 2];
 /// smoltcp waits 10 s, which makes a start on a link that is just coming up slow.
 const DISCOVER_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub(super) struct Dhcp {
 }
 
 impl Dhcp {
-    pub(super) fn new(mac: Mac) -> Self {
+    pub(super) fn new(mac: [u8; 6]) -> Self {
         let mut config = Config::new(EthernetAddress(mac).into());
         config.random_seed = crate::random().into();
         let mut retries = RetryConfig::default();
@@ -63,16 +63,17 @@ impl Dhcp {
 
     /// Copies a frame that the client needs. Returns true if nobody else does.
     pub(super) fn offer(&mut self, frame: &mut [u8], offload: Offload) -> bool {
-        let is_dhcp = Layout::parse(frame, frame.len()).is_ok_and(|layout| {
-            let ports = wire::ports(&frame[layout.transport_offset()..]);
+        let dhcp = Layout::parse(frame, frame.len()).ok().filter(|layout| {
+            let port = frame.get(layout.transport_offset() + 2..layout.transport_offset() + 4);
             (layout.version(), layout.protocol()) == (IpVersion::V4, protocol::UDP)
                 && !layout.is_fragment()
-                && ports.is_some_and(|(_, port)| port == DHCP_CLIENT_PORT)
+                && port == Some(&DHCP_CLIENT_PORT.to_be_bytes())
         });
-        let is_arp = frame.get(12..14) == Some(&wire::ARP);
+        let is_dhcp = dhcp.is_some();
+        let is_arp = frame.get(12..14) == Some(&ARP);
         if is_dhcp || (is_arp && frame.get(20..22) == Some(&ARP_REPLY)) {
-            if offload.checksum == Checksum::Pending {
-                wire::finish_checksum(frame);
+            if let Some(layout) = dhcp.filter(|_| offload.checksum == Checksum::Pending) {
+                layout.finish_checksum(frame);
             }
             self.queues.received.push_back(frame.to_vec());
             self.deadline = Duration::ZERO;
@@ -81,15 +82,15 @@ impl Dhcp {
     }
 
     /// Runs the client if it is due. Returns whether the lease has changed.
-    pub(super) fn poll(&mut self, now: Duration, tap: &Tap) -> bool {
+    pub(super) fn poll(&mut self, now: Duration, port: &Port) -> bool {
         if now < self.deadline {
             return false;
         }
         let time = Instant::ZERO + now.into();
         (self.interface).poll(time, &mut self.queues, &mut self.sockets);
-        for frame in self.queues.sent.drain(..) {
+        for mut frame in self.queues.sent.drain(..) {
             // The client asks again if this is lost.
-            let _ = tap.send(&frame);
+            let _ = port.send(&mut frame, Offload::NONE);
         }
         let old = self.lease;
         self.take_event();

@@ -5,27 +5,27 @@
 
 use std::task::Waker;
 
-const STREAK: u8 = 4;
+const LONG: u8 = 4;
 
 /// The thread that the leader woke last, and how often in a row.
 #[derive(Default)]
-pub(super) struct Favourite {
-    address: usize,
-    streak: u8,
+pub(super) struct Streak {
+    waker_address: usize,
+    length: u8,
 }
 
-impl Favourite {
+impl Streak {
     /// Takes note of whom a batch of frames wakes. Returns whether that one should lead instead.
-    pub(super) fn should_lead(&mut self, woken: &[Waker]) -> bool {
+    pub(super) fn extend(&mut self, woken: &[Waker]) -> bool {
         match woken {
             [] => return false,
-            [only] if only.data().addr() == self.address => self.streak += 1,
-            [.., last] => (self.address, self.streak) = (last.data().addr(), 1),
+            [only] if only.data().addr() == self.waker_address => self.length += 1,
+            [.., last] => {
+                self.waker_address = last.data().addr();
+                self.length = 1;
+            }
         }
-        if self.streak < STREAK {
-            return false;
-        }
-        self.streak = 0;
-        true
+        self.length %= LONG;
+        self.length == 0
     }
 }

@@ -1,0 +1,40 @@
+//! A stack's right to a port or group, which whatever still has packets to send keeps alive.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use usnet_channel::control::Rule;
+
+/// Something that the switch grants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Claim {
+    Port(Rule),
+    Group(IpAddr),
+}
+
+/// Gives claims back to the switch.
+pub(crate) trait Lessor: Send + Sync + std::panic::RefUnwindSafe {
+    /// It is called under any lock.
+    fn take_back(&self, claim: Claim);
+}
+
+/// A claim, which lasts until its last user drops this.
+pub(crate) struct Lease {
+    pub(crate) claim: Claim,
+    pub(crate) lessor: Arc<dyn Lessor>,
+}
+
+impl Lease {
+    pub(crate) fn port(&self) -> Option<u16> {
+        match self.claim {
+            Claim::Port(rule) => rule.port,
+            Claim::Group(_) => None,
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.lessor.take_back(self.claim);
+    }
+}
