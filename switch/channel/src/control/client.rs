@@ -19,7 +19,7 @@ use crate::{ServiceEnd, Shape};
 /// How long the switch may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The features that a client lists.
-const FEATURES: &[Feature] = &[Feature::RingSets];
+const FEATURES: &[Feature] = &[Feature::RingSets, Feature::ReusePort];
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +76,8 @@ pub struct Client {
     network: Network,
     changed: bool,
     features: Vec<Feature>,
+    shared_ports: Vec<u16>,
+    handed_over: Vec<OwnedFd>,
 }
 
 impl Client {
@@ -96,6 +98,8 @@ impl Client {
             network: Network::default(),
             changed: false,
             features: Vec::new(),
+            shared_ports: Vec::new(),
+            handed_over: Vec::new(),
         };
         client.greet()?;
         Ok(client)
@@ -133,6 +137,16 @@ impl Client {
     /// The network, as last heard of.
     pub fn network(&self) -> &Network {
         &self.network
+    }
+
+    /// The ports of the last [`Reply::SharedPorts`].
+    pub fn shared_ports(&self) -> &[u16] {
+        &self.shared_ports
+    }
+
+    /// The descriptors of each [`Reply::HandedOver`] since the last call.
+    pub fn take_handed_over(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.handed_over)
     }
 
     /// Whether [`network`](Self::network) has changed since the last call. It never blocks.
@@ -228,8 +242,8 @@ impl Client {
         }
     }
 
-    /// The next message and its descriptors, if one has come. News of the network goes to
-    /// [`network`](Self::network) instead.
+    /// The next reply and its descriptors, if one has come. What answers no request is kept for
+    /// the methods that tell of it.
     pub fn try_receive(&mut self) -> Result<Option<(Reply, Vec<OwnedFd>)>, Error> {
         self.next_reply(RecvFlags::DONTWAIT)
     }
@@ -251,7 +265,7 @@ impl Client {
         }
     }
 
-    /// The next message that is not news of the network, or none if none came in time.
+    /// The next message that answers a request, or none if none came in time.
     fn next_reply(&mut self, flags: RecvFlags) -> Result<Option<(Reply, Vec<OwnedFd>)>, Error> {
         loop {
             let packet = match transport::receive(&self.socket, &mut self.buffer, flags) {
@@ -267,6 +281,8 @@ impl Client {
             };
             match serde_json::from_slice(packet.bytes) {
                 Ok(Reply::Network(network)) => (self.network, self.changed) = (network, true),
+                Ok(Reply::SharedPorts { ports }) => self.shared_ports = ports,
+                Ok(Reply::HandedOver) => self.handed_over.extend(packet.descriptors),
                 Ok(reply) => return Ok(Some((reply, packet.descriptors))),
                 Err(error) => return Err(Error::Protocol(error.to_string())),
             }

@@ -21,6 +21,9 @@ pub const MAX_RULES: usize = 128;
 pub enum Feature {
     /// A channel may have several ring sets: [`Reply::Channel`] and [`Request::Start`].
     RingSets,
+    /// Services of one user may share a TCP port: [`Rule::reuse_port`], [`Rule::draining`],
+    /// [`Request::Drain`], [`Request::HandOver`], [`Reply::SharedPorts`] and [`Reply::HandedOver`].
+    ReusePort,
     /// A feature of a later version.
     #[serde(other)]
     Unknown,
@@ -81,6 +84,18 @@ pub enum Request {
     /// Says that the client has mapped its channel and offered pages, so that the switch starts
     /// to serve it now. Any other request does that too.
     Start,
+    /// Stops new connections on TCP ports, and keeps those that exist. Once no holder of a port
+    /// accepts, the same user may claim it anew. Claiming a rule again undoes this.
+    Drain {
+        /// At most [`MAX_RULES`]. Those that the client does not hold are passed over.
+        rules: Vec<Rule>,
+    },
+    /// Passes the one descriptor that comes with this to a client that accepts on the same port, as
+    /// [`Reply::HandedOver`]. It is refused if there is none. The switch never reads it.
+    HandOver {
+        /// A rule that the client is draining.
+        rule: Rule,
+    },
 }
 
 /// A message from the switch.
@@ -118,6 +133,15 @@ pub enum Reply {
     /// The channel is ready, with several ring sets. The descriptors from
     /// [`Channel::new`](crate::Channel::new) come with this.
     Channel(Shape),
+    /// The client's TCP ports that others hold too, on which it must not reset connections that it
+    /// does not know. This answers no request.
+    SharedPorts {
+        /// All of them.
+        ports: Vec<u16>,
+    },
+    /// The descriptor of another client's [`Request::HandOver`] comes with this, which answers no
+    /// request.
+    HandedOver,
 }
 
 impl From<Shape> for Reply {
@@ -213,6 +237,14 @@ pub struct Rule {
     /// Only a share of the flows; other clients of the same user take the rest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
+    /// Shares a TCP port with those clients of the same user that say so too. New connections are
+    /// spread over those that accept.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reuse_port: bool,
+    /// Claims a TCP port as [`Request::Drain`] leaves it, after a restart of the switch. That needs
+    /// no proof.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub draining: bool,
 }
 
 impl Rule {
@@ -226,6 +258,18 @@ impl Rule {
             remote_port: None,
             replies_only: false,
             shard: None,
+            reuse_port: false,
+            draining: false,
+        }
+    }
+
+    /// The rule without `reuse_port` and `draining`, which say how it is held and do not tell it
+    /// from another.
+    pub fn without_flags(self) -> Self {
+        Self {
+            reuse_port: false,
+            draining: false,
+            ..self
         }
     }
 
