@@ -1,6 +1,7 @@
 //! What the interface should have, and the steps from what it has to that.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use usnet_tapdev::{Address, Mac, Netlink, Route};
@@ -55,7 +56,10 @@ impl Plan {
         };
         for net in plan.addresses.clone() {
             if net.prefix_len() < net.max_prefix_len() {
-                plan.add_route(Route::on_link(0, net));
+                let mut route = Route::on_link(0, net);
+                // Or IPv4 would send from the interface's first address, whatever its network.
+                route.source = Some(net.addr()).filter(IpAddr::is_ipv4);
+                plan.add_route(route);
             }
         }
         for &gateway in &settings.gateways {

@@ -23,6 +23,30 @@ fn the_carrier_follows_the_link() {
 }
 
 #[test]
+fn an_older_daemons_interface_with_one_queue_is_adopted_with_its_addresses() {
+    isolated(|| {
+        let options = usnet_tapdev::TapOptions {
+            persistent: true,
+            offloads: true,
+        };
+        let mut net = Network::tap().args("--workers 4").start();
+        net.stop_daemon();
+        let mut netlink = net.server.netlink();
+        netlink
+            .delete_link(net.server.link(KERNEL_INTERFACE).index)
+            .unwrap();
+        drop(usnet_tapdev::Tap::open(KERNEL_INTERFACE, options).unwrap());
+        net.server.configure(KERNEL_INTERFACE, &["198.51.100.1/24"]);
+        let index = net.server.link(KERNEL_INTERFACE).index;
+
+        net.start_daemon();
+        check_kernel_reaches(&net.client, CLIENT_V4);
+        assert_eq!(net.server.link(KERNEL_INTERFACE).index, index);
+        assert!(configuration(KERNEL_INTERFACE).contains(&"198.51.100.1/24".into()));
+    });
+}
+
+#[test]
 fn whatever_is_taken_from_the_interface_comes_back() {
     type Damage = fn(&mut Netlink, u32);
     let damages: [Damage; 5] = [
