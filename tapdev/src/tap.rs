@@ -172,31 +172,20 @@ impl Tap {
             .doing(format_args!("set the persistence of {}", self.name))
     }
 
-    /// Receives one frame and returns its length.
+    /// Receives one frame and returns its length. A checksum that is pending is that of the outer
+    /// TCP or UDP header; one inside a tunnel has been filled in.
     ///
     /// Fails with `WouldBlock` if there is none, and with `InvalidData` if it did not fit.
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<(usize, Offload)> {
-        self.recv_vectored(&mut [buffer])
-    }
-
-    /// Like [`recv`](Self::recv), filling up to 32 buffers in turn.
-    fn recv_vectored(&self, buffers: &mut [&mut [u8]]) -> io::Result<(usize, Offload)> {
-        let count = checked_count(buffers.len())?;
-        let room: usize = buffers.iter().map(|buffer| buffer.len()).sum();
         let mut header = virtio::Header::default();
-        // The kernel cuts a long frame silently; a spare byte behind the buffers reveals it.
+        // The kernel cuts a long frame silently; a spare byte behind the buffer reveals it.
         let mut spare = [0];
-        let mut parts: [_; MAX_PARTS + 2] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-        parts[0] = IoSliceMut::new(&mut header[..self.header_len()]);
-        for (part, buffer) in parts[1..].iter_mut().zip(buffers) {
-            *part = IoSliceMut::new(buffer);
-        }
-        parts[count + 1] = IoSliceMut::new(&mut spare);
-        let read = rustix::io::readv(&self.fd, &mut parts[..count + 2])?;
-        match read.checked_sub(self.header_len()) {
-            Some(len) if len <= room => Ok((len, virtio::decode(header))),
-            _ => Err(io::ErrorKind::InvalidData.into()),
-        }
+        let mut parts = [&mut header[..self.header_len()], buffer, &mut spare].map(IoSliceMut::new);
+        let read = rustix::io::readv(&self.fd, &mut parts)?;
+        let len = read.checked_sub(self.header_len());
+        let frame = len.and_then(|len| buffer.get_mut(..len));
+        let received = frame.and_then(|frame| Some((frame.len(), virtio::decode(header, frame)?)));
+        received.ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
     /// Sends one finished frame. Fails while the interface is down.

@@ -1,6 +1,6 @@
 //! The virtio-net header, which carries a frame's offload state across a TAP device.
 
-use usnet_packet::{Checksum, Offload};
+use usnet_packet::{Checksum, Layout, Offload, Sum};
 
 pub(crate) const HEADER_LEN: u8 = 10;
 pub(crate) type Header = [u8; HEADER_LEN as usize];
@@ -22,21 +22,52 @@ pub struct Transport {
     pub header_len: u16,
 }
 
-pub(crate) fn decode(header: Header) -> Offload {
-    let [flags, gso_type, _, _, size @ .., _, _, _, _] = header;
-    Offload {
-        checksum: if flags & NEEDS_CHECKSUM != 0 {
-            Checksum::Pending
-        } else if flags & DATA_VALID != 0 {
-            Checksum::Verified
-        } else {
-            Checksum::Unverified
-        },
-        segment_size: match gso_type {
-            GSO_NONE => 0,
-            _ => u16::from_ne_bytes(size),
-        },
-    }
+/// The state of `frame`, or none if no [`Offload`] can describe it.
+///
+/// The header can leave any checksum pending, and for a tunnel it is the innermost. An `Offload`
+/// speaks only of the outer TCP or UDP header, so any other checksum is filled in here. The sender
+/// has allowed for it in those around it.
+pub(crate) fn decode(header: Header, frame: &mut [u8]) -> Option<Offload> {
+    let [flags, gso_type, ..] = header;
+    let field = |at: usize| u16::from_ne_bytes([header[at], header[at + 1]]);
+    let (start, offset) = (field(6).into(), field(8).into());
+    let segment_size = if gso_type == GSO_NONE { 0 } else { field(4) };
+    let checksum = if flags & NEEDS_CHECKSUM == 0 {
+        match flags & DATA_VALID {
+            0 => Checksum::Unverified,
+            _ => Checksum::Verified,
+        }
+    } else {
+        match Layout::parse(frame, frame.len()) {
+            Ok(outer) if is_checksum_of(outer, start, offset) => Checksum::Pending,
+            // Headers that we cannot read, such as a VLAN tag, are the caller's to judge.
+            Err(_) if segment_size != 0 => Checksum::Pending,
+            Ok(_) if segment_size != 0 => return None,
+            _ => {
+                fill_checksum(frame.get_mut(start..)?, offset)?;
+                Checksum::Unverified
+            }
+        }
+    };
+    Some(Offload {
+        checksum,
+        segment_size,
+    })
+}
+
+fn is_checksum_of(layout: Layout, start: usize, offset: usize) -> bool {
+    layout.transport_offset() == start && layout.checksum_offset() == Some(offset)
+}
+
+/// The field at `offset` holds the sum of the pseudo-header.
+fn fill_checksum(covered: &mut [u8], offset: usize) -> Option<()> {
+    let checksum = match Sum::of(covered).finish() {
+        // To UDP zero means none; to TCP the two are the same.
+        0 => 0xffff,
+        checksum => checksum,
+    };
+    *covered.get_mut(offset..)?.first_chunk_mut()? = checksum.to_be_bytes();
+    Some(())
 }
 
 /// The header for a frame that starts with `head`.
@@ -60,4 +91,58 @@ pub(crate) fn encode(head: &[u8], offload: Offload, transport: Transport) -> Hea
     let mut header = [flags, gso_type, 0, 0, 0, 0, 0, 0, 0, 0];
     header[2..].copy_from_slice(fields.map(u16::to_ne_bytes).as_flattened());
     header
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A UDP datagram over IPv4, whose header begins at 34 and whose payload begins at 42.
+    fn datagram(payload: &[u8]) -> Vec<u8> {
+        let len = |headers: usize| {
+            u16::try_from(headers + payload.len())
+                .unwrap()
+                .to_be_bytes()
+        };
+        let ip = [&[0x45, 0][..], &len(28), &[0, 0, 0, 0, 64, 17], &[0; 10]].concat();
+        let udp = [&[0, 1, 0, 2][..], &len(8), &[0, 0]].concat();
+        [&[0; 12][..], &[0x08, 0x00], &ip, &udp, payload].concat()
+    }
+
+    fn pending(start: u16, checksum_offset: u16, segment_size: u16) -> Header {
+        let offload = Offload {
+            checksum: Checksum::Pending,
+            segment_size,
+        };
+        let transport = Transport {
+            start,
+            checksum_offset,
+            header_len: 0,
+        };
+        encode(&[], offload, transport)
+    }
+
+    #[test]
+    fn only_the_outer_checksum_stays_pending() {
+        let original = datagram(&[7; 101]);
+        let mut frame = original.clone();
+        let outer = decode(pending(34, 6, 0), &mut frame);
+        assert_eq!(outer, Some(Offload::unsegmented(Checksum::Pending)));
+        assert_eq!(frame, original);
+
+        assert_eq!(decode(pending(60, 16, 0), &mut frame), Some(Offload::NONE));
+        assert_eq!(frame[..76], original[..76]);
+        // The field held the pseudo-header's sum, which a receiver adds.
+        let mut sum = Sum::of(&original[76..78]);
+        sum.add(&frame[60..]);
+        assert_eq!(sum.finish(), 0);
+    }
+
+    #[test]
+    fn a_checksum_that_cannot_be_settled_is_refused() {
+        let mut frame = datagram(&[7; 100]);
+        for header in [pending(143, 0, 0), pending(135, 6, 0), pending(60, 16, 20)] {
+            assert_eq!(decode(header, &mut frame), None);
+        }
+    }
 }

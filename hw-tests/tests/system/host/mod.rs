@@ -5,6 +5,7 @@ mod devices;
 mod dhcp;
 mod lifecycle;
 mod macvtap;
+mod tunnels;
 mod upkeep;
 
 use std::net::{IpAddr, SocketAddr, TcpStream};
