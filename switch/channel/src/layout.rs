@@ -126,6 +126,15 @@ impl Layout {
         Self { pages, sets, words }
     }
 
+    /// For a file that has only `words`.
+    pub(crate) fn without_pool(words: usize) -> Self {
+        Self {
+            pages: 0,
+            sets: 0,
+            words,
+        }
+    }
+
     pub(crate) fn ring(self, set: usize, name: RingName) -> Ring {
         let header = set * words_per_set(self.pages);
         let position = name as usize;

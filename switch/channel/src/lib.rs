@@ -9,8 +9,10 @@
 //! pages. A [`SwitchEnd`] trusts nothing: it reads each descriptor and header once, into private
 //! memory, and touches pages only by copying.
 //!
-//! The [`control`] module has the messages by which a service gets a channel and claims ports.
+//! The [`control`] module has the messages by which a service gets a channel and claims ports, and
+//! [`connections`] the table by which its peers learn of its death.
 
+pub mod connections;
 pub mod control;
 mod descriptor;
 mod doorbell;

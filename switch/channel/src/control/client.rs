@@ -13,13 +13,18 @@ use serde::Serialize;
 
 use super::transport::{self, MAX_REPLY_LEN};
 use super::{Code, Feature, Network, Refusal, Reply, Request, Rule, SOCKET_VARIABLE, VERSION};
+use crate::connections::Table;
 use crate::service::Holders;
 use crate::{ServiceEnd, Shape};
 
 /// How long the switch may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The features that a client lists.
-const FEATURES: &[Feature] = &[Feature::RingSets, Feature::ReusePort];
+const FEATURES: &[Feature] = &[
+    Feature::RingSets,
+    Feature::ReusePort,
+    Feature::ConnectionTable,
+];
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -177,6 +182,15 @@ impl Client {
             self.call(&Request::Start, &[])?;
         }
         Ok(end)
+    }
+
+    /// Has the switch reset the peers in `table` if this process ends while attached. A switch that
+    /// lacks [`Feature::ConnectionTable`] is not asked.
+    pub fn publish(&mut self, table: &Table) -> Result<(), Error> {
+        if self.has(Feature::ConnectionTable) {
+            self.call(&Request::Publish, &[table.as_fd()])?;
+        }
+        Ok(())
     }
 
     /// Claims all of `rules` or none, with a bound socket in `proofs` for each.

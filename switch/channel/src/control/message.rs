@@ -24,6 +24,8 @@ pub enum Feature {
     /// Services of one user may share a TCP port: [`Rule::reuse_port`], [`Rule::draining`],
     /// [`Request::Drain`], [`Request::HandOver`], [`Reply::SharedPorts`] and [`Reply::HandedOver`].
     ReusePort,
+    /// A client may publish its [connections](crate::connections): [`Request::Publish`].
+    ConnectionTable,
     /// A feature of a later version.
     #[serde(other)]
     Unknown,
@@ -96,6 +98,8 @@ pub enum Request {
         /// A rule that the client is draining.
         rule: Rule,
     },
+    /// Passes the client's [table of connections](crate::connections), in place of any before.
+    Publish,
 }
 
 /// A message from the switch.

@@ -1,0 +1,56 @@
+//! The switch's side of a service's table of connections.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use rustix::process::{FlockType, fcntl_getlk};
+
+use super::row::ROW_WORDS;
+use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, ROWS_USED};
+use crate::file;
+
+const WORD_LEN: usize = size_of::<u64>();
+const ROWS_PER_READ: usize = 512;
+
+/// A file that a service calls its table. It is read and never mapped, so nothing that the service
+/// does to it can make the reader fault.
+#[derive(Clone, Copy, Debug)]
+pub struct Published<'a>(BorrowedFd<'a>);
+
+impl<'a> Published<'a> {
+    /// Checks that `file` is in memory, since reading any other could wait for good, and that it
+    /// has the one format that there is.
+    pub fn new(file: BorrowedFd<'a>) -> io::Result<Self> {
+        let flaw = if rustix::fs::fcntl_get_seals(file).is_err() {
+            "the table of connections is no memory file; make it with memfd_create"
+        } else if file::read_word(file, 0).ok() != Some(FORMAT) {
+            "the table of connections has an unknown format; update usnetd"
+        } else {
+            return Ok(Self(file));
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidInput, flaw))
+    }
+
+    /// Whether the service has ended: no other process holds the lock that it took.
+    pub fn is_abandoned(self) -> bool {
+        matches!(fcntl_getlk(self.0, &FlockType::WriteLock.into()), Ok(None))
+    }
+
+    /// The connections, at most [`MAX_ROWS`]. While the service runs, a row may be partly stale.
+    pub fn connections(self) -> impl Iterator<Item = Connection> + 'a {
+        let rows_used = file::read_word(self.0, ROWS_USED).unwrap_or(0);
+        let end = usize::try_from(rows_used).map_or(MAX_ROWS, |rows| rows.min(MAX_ROWS));
+        let starts = (0..end).step_by(ROWS_PER_READ);
+        starts.flat_map(move |start| self.read(start, ROWS_PER_READ.min(end - start)))
+    }
+
+    /// What cannot be read counts as free rows.
+    fn read(self, start: usize, count: usize) -> Vec<Connection> {
+        let mut rows = vec![[[0; WORD_LEN]; ROW_WORDS]; count];
+        let position = (HEADER_WORDS + start * ROW_WORDS) * WORD_LEN;
+        let bytes = rows.as_flattened_mut().as_flattened_mut();
+        let _ = rustix::io::pread(self.0, bytes, position as u64);
+        let rows = rows.into_iter().map(|row| row.map(u64::from_ne_bytes));
+        rows.filter_map(Connection::decode).collect()
+    }
+}

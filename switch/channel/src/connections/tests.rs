@@ -1,0 +1,131 @@
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rustix::io::pwrite;
+
+use super::*;
+
+fn random_connection(rng: &mut Rng) -> Connection {
+    let is_v4 = rng.bool();
+    let mut end = || {
+        let address = match is_v4 {
+            true => IpAddr::from(rng.u32(..).to_ne_bytes()),
+            false => IpAddr::from(rng.u128(..).to_ne_bytes()),
+        };
+        SocketAddr::new(address, rng.u16(..))
+    };
+    Connection {
+        local: end(),
+        remote: end(),
+        state: rng.choice(State::ALL).unwrap(),
+        next_hop: [(); 6].map(|()| rng.u8(..)),
+        snd_una: rng.u32(..),
+        snd_nxt: rng.u32(..),
+        rcv_nxt: rng.u32(..),
+        rtt: rng
+            .bool()
+            .then(|| Duration::from_micros(rng.u64(1..1 << 24))),
+        unacknowledged: rng.u32(..),
+        unread: rng.u32(..),
+    }
+}
+
+fn read(table: &Table) -> Vec<Connection> {
+    Published::new(table.as_fd())
+        .unwrap()
+        .connections()
+        .collect()
+}
+
+#[test]
+fn the_switch_reads_what_the_service_last_wrote() {
+    let (table, mut rng) = (Table::new().unwrap(), Rng::with_seed(1));
+    let mut model = BTreeMap::new();
+    for _ in 0..5000 {
+        let (index, connection) = (rng.usize(..2000), random_connection(&mut rng));
+        if rng.u8(..3) == 0 {
+            table.clear(index);
+            model.remove(&index);
+        } else {
+            table.set(index, &connection);
+            model.insert(index, connection);
+        }
+    }
+    for beyond in [MAX_ROWS, usize::MAX] {
+        table.set(beyond, &random_connection(&mut rng));
+    }
+    assert_eq!(read(&table), Vec::from_iter(model.into_values()));
+    let bytes_taken = rustix::fs::fstat(&table).unwrap().st_blocks * 512;
+    assert!(bytes_taken <= 2000 * 72 + 4096);
+}
+
+/// Follows docs/protocol.md to the byte.
+#[test]
+fn the_documented_row_is_read() {
+    let table = Table::new().unwrap();
+    let words: [u64; 4] = [
+        3 | 250 << 8 | 80 << 32 | 4000 << 48,
+        1 | 2 << 32,
+        3 | 4 << 32,
+        5,
+    ];
+    let mapped = |last: u8| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 192, 0, 2, last];
+    let words = words.map(u64::to_ne_bytes);
+    let row = [
+        words.as_flattened(),
+        &[2, 0, 0, 0, 0, 9, 0, 0],
+        &mapped(1),
+        &mapped(2),
+    ]
+    .concat();
+    pwrite(&table, &0x7573_6e65_7463_0001_u64.to_ne_bytes(), 0).unwrap();
+    pwrite(&table, &2_u64.to_ne_bytes(), 8).unwrap();
+    pwrite(&table, &row, 64 + 72).unwrap();
+    let expected = Connection {
+        local: "192.0.2.1:80".parse().unwrap(),
+        remote: "192.0.2.2:4000".parse().unwrap(),
+        state: State::Established,
+        next_hop: [2, 0, 0, 0, 0, 9],
+        snd_una: 1,
+        snd_nxt: 2,
+        rcv_nxt: 3,
+        rtt: Some(Duration::from_micros(250)),
+        unacknowledged: 5,
+        unread: 4,
+    };
+    assert_eq!(read(&table), [expected]);
+}
+
+#[test]
+fn rubbish_gives_only_connections_that_could_exist() {
+    let (table, mut rng) = (Table::new().unwrap(), Rng::with_seed(2));
+    let mut rubbish = vec![0; 72 * 10_000];
+    rng.fill(&mut rubbish);
+    pwrite(&table, &rubbish, 8).unwrap();
+    let mut mixed = random_connection(&mut rng);
+    mixed.local = "192.0.2.1:80".parse().unwrap();
+    mixed.remote = "[2001:db8::2]:80".parse().unwrap();
+    table.set(0, &mixed);
+    let connections = read(&table);
+    assert!((100..1000).contains(&connections.len()));
+    assert!(
+        connections
+            .iter()
+            .all(|it| it.local.is_ipv4() == it.remote.is_ipv4())
+    );
+}
+
+#[test]
+fn only_a_memory_file_of_the_known_format_is_a_table() {
+    let (socket, _peer) = UnixStream::pair().unwrap();
+    let error = Published::new(socket.as_fd()).unwrap_err();
+    assert!(error.to_string().contains("no memory file"));
+    let table = Table::new().unwrap();
+    pwrite(&table, &(FORMAT + 1).to_ne_bytes(), 0).unwrap();
+    let error = Published::new(table.as_fd()).unwrap_err();
+    assert!(error.to_string().contains("unknown format"));
+}
