@@ -2,23 +2,26 @@
 //!
 //! - [`Tap`] carries frames to and from the kernel, or through a macvtap to a kernel-driven card.
 //! - [`Netlink`] reads and changes links, addresses and routes; a [`Watcher`] says when they changed.
-//! - [`kernel_sockets`] tells what the kernel's own stack is waiting for.
+//! - [`tcp_and_udp_sockets`] tells what the kernel's own stack is waiting for.
 //! - [`peer_credentials`] and [`namespace_cookie`] tell whose a socket is.
 //!
 //! Everything acts on the network namespace that the calling thread was in when it was opened.
 
+mod deprecated;
 mod error;
 mod macvtap;
 mod netlink;
-mod procfs;
 #[allow(unsafe_code)]
 mod sys;
 mod tap;
 mod virtio;
 
+pub use deprecated::kernel_sockets;
 pub use error::{Error, Result};
-pub use netlink::{Address, Link, Netlink, Route, RouteKind, Watcher};
-pub use procfs::{KernelSocket, SocketState, kernel_sockets};
+pub use netlink::{
+    Address, KernelSocket, Link, Netlink, Route, RouteKind, SocketState, Watcher,
+    tcp_and_udp_sockets,
+};
 pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials};
 pub use tap::{Tap, TapOptions};
 pub use virtio::Transport;

@@ -218,7 +218,7 @@ fn pin_to(cpu: usize) -> io::Result<()> {
 }
 
 fn kernel_connections() -> Result<Vec<Connection>, Error> {
-    let sockets = usnet_tapdev::kernel_sockets()?.into_iter();
+    let sockets = usnet_tapdev::tcp_and_udp_sockets()?.into_iter();
     let live = sockets.filter(|socket| socket.state != SocketState::TimeWait);
     let connections = live.filter_map(|socket| {
         Some(Connection {

@@ -78,6 +78,10 @@ fn conditional() -> Vec<(c_long, Vec<Test>)> {
         (SYS_prctl, vec![is(0, PR_SET_VMA)]),
         (SYS_socket, vec![is(0, AF_UNIX)]),
         (SYS_socket, vec![is(0, AF_NETLINK), is(2, NETLINK_ROUTE)]),
+        (
+            SYS_socket,
+            vec![is(0, AF_NETLINK), is(2, NETLINK_SOCK_DIAG)],
+        ),
         (SYS_ioctl, vec![(1, !0xff, VFIO_IOCTLS)]),
     ];
     for family in [AF_INET, AF_INET6] {

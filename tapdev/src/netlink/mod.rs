@@ -1,15 +1,17 @@
-//! Links, addresses and routes, by blocking rtnetlink requests.
+//! Links, addresses, routes and sockets, by blocking netlink requests.
 
 mod address;
 mod link;
 mod route;
+mod sockets;
 mod watcher;
 
 use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
@@ -18,6 +20,7 @@ use rustix::net::RecvFlags;
 pub use self::address::Address;
 pub use self::link::Link;
 pub use self::route::{Route, RouteKind};
+pub use self::sockets::{KernelSocket, SocketState, tcp_and_udp_sockets};
 pub use self::watcher::Watcher;
 use crate::Result;
 use crate::error::Context;
@@ -34,17 +37,11 @@ pub struct Netlink {
     sequence: u32,
 }
 
-#[derive(Default)]
-struct Answer {
-    messages: Vec<RouteNetlinkMessage>,
-    interrupted: bool,
-}
-
 impl Netlink {
     /// Connects to the calling thread's network namespace, and stays with it.
     pub fn open() -> Result<Self> {
         Ok(Self {
-            socket: open_socket()?,
+            socket: open_socket(NETLINK_ROUTE)?,
             sequence: 0,
         })
     }
@@ -54,7 +51,7 @@ impl Netlink {
         message: RouteNetlinkMessage,
         flags: u16,
     ) -> io::Result<Vec<RouteNetlinkMessage>> {
-        Ok(self.exchange(message, NLM_F_ACK | flags)?.messages)
+        self.collect(message, NLM_F_ACK | flags)
     }
 
     /// Makes a change, counting it as made if the kernel answers `already`.
@@ -66,53 +63,75 @@ impl Netlink {
     }
 
     fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
-        for _ in 0..DUMP_ATTEMPTS {
-            let answer = self.exchange(message.clone(), NLM_F_DUMP)?;
-            if !answer.interrupted {
-                return Ok(answer.messages);
+        for _ in 1..DUMP_ATTEMPTS {
+            match self.collect(message.clone(), NLM_F_DUMP) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
             }
         }
-        Err(io::ErrorKind::Interrupted.into())
+        self.collect(message.clone(), NLM_F_DUMP)
     }
 
-    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Answer> {
+    fn collect(
+        &mut self,
+        message: RouteNetlinkMessage,
+        flags: u16,
+    ) -> io::Result<Vec<RouteNetlinkMessage>> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut request = NetlinkMessage::from(message);
-        request.header.flags = NLM_F_REQUEST | flags;
-        request.header.sequence_number = self.sequence;
-        request.finalize();
-        let mut buffer = vec![0; DATAGRAM_LEN];
-        request.serialize(&mut buffer[..request.buffer_len()]);
-        self.socket.send(&buffer[..request.buffer_len()], 0)?;
+        let mut replies = Vec::new();
+        exchange(&self.socket, self.sequence, message, flags, |reply| {
+            replies.push(reply)
+        })?;
+        Ok(replies)
+    }
+}
 
-        let mut answer = Answer::default();
-        loop {
-            let (len, _) = rustix::io::retry_on_intr(|| {
-                rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::empty())
-            })?;
-            for bytes in split(&buffer[..len]) {
-                // One interface of a kind that the parser does not know must not hide the others.
-                let Ok(reply) = NetlinkMessage::deserialize(bytes) else {
-                    continue;
-                };
-                if reply.header.sequence_number != self.sequence {
+/// Sends one request and shows `visit` each reply. Fails with `Interrupted` if they are a listing
+/// under which the kernel's tables changed.
+fn exchange<M: NetlinkSerializable + NetlinkDeserializable>(
+    socket: &Socket,
+    sequence: u32,
+    message: M,
+    flags: u16,
+    mut visit: impl FnMut(M),
+) -> io::Result<()> {
+    let payload = NetlinkPayload::InnerMessage(message);
+    let mut request = NetlinkMessage::new(NetlinkHeader::default(), payload);
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.header.sequence_number = sequence;
+    request.finalize();
+    let mut buffer = vec![0; DATAGRAM_LEN];
+    request.serialize(&mut buffer[..request.buffer_len()]);
+    socket.send(&buffer[..request.buffer_len()], 0)?;
+
+    let mut interrupted = false;
+    loop {
+        let (len, _) = rustix::io::retry_on_intr(|| {
+            rustix::net::recv(socket, &mut buffer[..], RecvFlags::empty())
+        })?;
+        for bytes in split(&buffer[..len]) {
+            // One interface of a kind that the parser does not know must not hide the others.
+            let Ok(reply) = NetlinkMessage::deserialize(bytes) else {
+                continue;
+            };
+            if reply.header.sequence_number != sequence {
+                continue;
+            }
+            interrupted |= reply.header.flags & NLM_F_DUMP_INTR != 0;
+            let code = match reply.payload {
+                NetlinkPayload::InnerMessage(message) => {
+                    visit(message);
                     continue;
                 }
-                answer.interrupted |= reply.header.flags & NLM_F_DUMP_INTR != 0;
-                let code = match reply.payload {
-                    NetlinkPayload::InnerMessage(message) => {
-                        answer.messages.push(message);
-                        continue;
-                    }
-                    NetlinkPayload::Error(error) => error.raw_code(),
-                    NetlinkPayload::Done(done) => done.code,
-                    _ => continue,
-                };
-                return match code {
-                    0 => Ok(answer),
-                    _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
-                };
-            }
+                NetlinkPayload::Error(error) => error.raw_code(),
+                NetlinkPayload::Done(done) => done.code,
+                _ => continue,
+            };
+            return match code {
+                0 if interrupted => Err(io::ErrorKind::Interrupted.into()),
+                0 => Ok(()),
+                _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+            };
         }
     }
 }
@@ -127,9 +146,9 @@ fn split(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn open_socket() -> Result<Socket> {
+fn open_socket(protocol: isize) -> Result<Socket> {
     let open = || -> io::Result<Socket> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         Ok(socket)
     };

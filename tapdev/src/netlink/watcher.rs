@@ -17,7 +17,7 @@ pub struct Watcher(Socket);
 impl Watcher {
     /// Starts watching the calling thread's network namespace.
     pub fn open() -> Result<Self> {
-        let socket = super::open_socket()?;
+        let socket = super::open_socket(super::NETLINK_ROUTE)?;
         for group in [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,

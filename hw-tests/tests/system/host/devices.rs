@@ -101,6 +101,16 @@ fn a_tap_with_queues_has_one_holder_who_may_open_any_number() {
 }
 
 #[test]
+#[ignore = "needs ip"]
+fn a_tap_with_queues_has_an_owner_so_that_no_other_user_adds_one() {
+    isolated(|| {
+        let _queues = Tap::open_queues("many", OFFLOADS, 2).unwrap();
+        let owner = Host::here().output(&mut usnet_hw_tests::command("ip -d link show many"));
+        assert!(String::from_utf8_lossy(&owner.stdout).contains("user root"));
+    });
+}
+
+#[test]
 fn the_kernels_flows_spread_over_the_queues_and_each_keeps_to_one() {
     isolated(|| {
         let queues = Tap::open_queues("many", OFFLOADS, 4).unwrap();
@@ -154,7 +164,28 @@ fn the_kernels_sockets_and_their_owners_are_found() {
         let listener = TcpListener::bind("[::]:7").unwrap();
         let stream = TcpStream::connect("127.0.0.1:7").unwrap();
         let _accepted = listener.accept().unwrap();
-        let sockets = kernel_sockets().unwrap();
+        let datagrams = UdpSocket::bind("[::1]:8").unwrap();
+        datagrams.connect("[::1]:9").unwrap();
+        let _bound = UdpSocket::bind("0.0.0.0:9").unwrap();
+        let sockets = tcp_and_udp_sockets().unwrap();
+        let of = |protocol, state| {
+            let mut alike = sockets
+                .iter()
+                .filter(|s| (s.protocol, s.state) == (protocol, state));
+            *alike.next().unwrap()
+        };
+        assert_eq!(sockets.len(), 5);
+        let listening = of(6, SocketState::Listening);
+        assert_eq!(listening.local, listener.local_addr().unwrap());
+        assert_eq!(
+            listening.inode,
+            rustix::fs::fstat(&listener).unwrap().st_ino
+        );
+        assert_eq!(
+            of(17, SocketState::Established).remote,
+            datagrams.peer_addr().ok()
+        );
+        assert_eq!(of(17, SocketState::Unconnected).remote, None);
         let server = sockets
             .iter()
             .find(|s| s.remote == stream.local_addr().ok());

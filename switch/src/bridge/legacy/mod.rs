@@ -267,7 +267,7 @@ impl Server {
 }
 
 fn list_kernel_ports() -> Vec<BoundPort> {
-    let sockets = usnet_tapdev::kernel_sockets().unwrap_or_default();
+    let sockets = usnet_tapdev::tcp_and_udp_sockets().unwrap_or_default();
     let ports = sockets.into_iter().map(|socket| BoundPort {
         listens: socket.remote.is_none(),
         protocol: socket.protocol,

@@ -1,59 +1,19 @@
-//! The kernel's own sockets, from `/proc`.
+//! What is kept for programs that were written against it. usnetd calls none of it.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::Result;
+use usnet_packet::protocol::{ICMP, ICMPV6};
+
 use crate::error::Context;
+use crate::{KernelSocket, Result, SocketState, tcp_and_udp_sockets};
 
-/// A TCP, UDP or ping socket of the kernel's stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct KernelSocket {
-    /// The IP protocol number.
-    pub protocol: u8,
-    /// The bound address, with IPv4-mapped addresses as IPv4. A ping socket's port is its identifier.
-    pub local: SocketAddr,
-    /// The peer, if connected.
-    pub remote: Option<SocketAddr>,
-    /// How far the connection has come.
-    pub state: SocketState,
-    /// The user who made the socket.
-    pub uid: u32,
-    /// The socket's inode, or 0 if no process holds it.
-    pub inode: u64,
-}
-
-/// The state of a [`KernelSocket`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SocketState {
-    /// Waiting for TCP connections.
-    Listening,
-    /// In the TCP handshake.
-    Connecting,
-    /// Connected.
-    Established,
-    /// One side has sent its FIN, or both have and one is unacknowledged.
-    Closing,
-    /// Closed, and waiting for stray segments.
-    TimeWait,
-    /// Bound, with no peer.
-    Unconnected,
-}
-
-/// Every TCP, UDP and ping socket in this network namespace.
+/// Every TCP, UDP and ping socket in this network namespace. Linux lists ping sockets only in
+/// `/proc`; where they do not matter, call [`tcp_and_udp_sockets`].
 pub fn kernel_sockets() -> Result<Vec<KernelSocket>> {
-    let tables = [
-        ("tcp", 6),
-        ("tcp6", 6),
-        ("udp", 17),
-        ("udp6", 17),
-        ("icmp", 1),
-        ("icmp6", 58),
-    ];
-    let mut sockets = Vec::new();
-    for (table, protocol) in tables {
+    let mut sockets = tcp_and_udp_sockets()?;
+    for (table, protocol) in [("icmp", ICMP), ("icmp6", ICMPV6)] {
         for_each_line(table, |line| sockets.extend(parse_socket(protocol, line)))?;
     }
     Ok(sockets)
@@ -86,11 +46,7 @@ fn parse_socket(protocol: u8, line: &str) -> Option<KernelSocket> {
         remote: (!remote.ip().is_unspecified()).then_some(remote),
         state: match fields.next()? {
             "01" => SocketState::Established,
-            "02" | "03" | "0C" => SocketState::Connecting,
-            "06" => SocketState::TimeWait,
-            "07" => SocketState::Unconnected,
-            "0A" => SocketState::Listening,
-            _ => SocketState::Closing,
+            _ => SocketState::Unconnected,
         },
         uid: fields.nth(3)?.parse().ok()?,
         inode: fields.nth(1)?.parse().ok()?,
