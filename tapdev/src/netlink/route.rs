@@ -213,8 +213,11 @@ impl Netlink {
     pub fn routes(&mut self) -> Result<Vec<Route>> {
         let request = GetRoute(RouteMessage::default());
         let messages = self.dump(&request).doing("list routes")?;
+        // The listing also has what the kernel remembers of single paths, such as their MTU.
+        let is_route = |message: &RouteNetlinkMessage| matches!(message, NewRoute(route) if !route.header.flags.contains(RouteFlags::Cloned));
         Ok(messages
             .into_iter()
+            .filter(is_route)
             .filter_map(Route::parse)
             .flatten()
             .collect())

@@ -159,6 +159,40 @@ fn routes_are_added_listed_followed_and_deleted() {
 }
 
 #[test]
+fn a_remembered_path_mtu_is_no_route() {
+    isolated(|| {
+        let (here, router) = (Host::here(), Host::new("router"));
+        here.join("near", &router, "in");
+        router.netlink().add_veth("out", "far").unwrap();
+        router
+            .netlink()
+            .set_mtu(router.link("out").index, 1000)
+            .unwrap();
+        router.sysctl("net.ipv4.ip_forward", "1");
+        router.configure("in", &["192.0.2.2/25"]);
+        router.configure("far", &[]);
+        router.configure("out", &["192.0.2.129/25"]);
+        here.configure("near", &["192.0.2.1/25"]);
+        let mut netlink = here.netlink();
+        let gateway = Route::default_via(here.link("near").index, ip("192.0.2.2"));
+        netlink.add_route(&gateway).unwrap();
+
+        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+        eventually_some("the path's MTU", || {
+            socket.send_to(&[0; 1400], "192.0.2.200:9").unwrap();
+            netlink.route_to(ip("192.0.2.200")).unwrap().mtu
+        });
+        assert!(
+            netlink
+                .routes()
+                .unwrap()
+                .iter()
+                .all(|route| route.mtu.is_none())
+        );
+    });
+}
+
+#[test]
 fn the_kernels_sockets_and_their_owners_are_found() {
     isolated(|| {
         let listener = TcpListener::bind("[::]:7").unwrap();
