@@ -2,6 +2,7 @@
 
 pub(crate) mod datagrams;
 pub(crate) mod observers;
+mod published;
 pub(crate) mod source_ports;
 mod waiters;
 
@@ -12,6 +13,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use slab::Slab;
+use usnet_channel::connections::Table;
 use usnet_channel::{Buffer, Pool, ServiceEnd};
 use usnet_packet::{Offload, protocol};
 use usnet_tcp::{Blocked, Event, IcmpError, ListenerId, Packet, Tcp};
@@ -50,6 +52,8 @@ pub(crate) struct Engine {
     pub(crate) listeners: HashMap<ListenerId, usize>,
     /// To be woken once the lock is released.
     pub(crate) woken: Vec<Waker>,
+    /// Where the connections are published, if there is a daemon to read it.
+    pub(crate) table: Option<Arc<Table>>,
     /// The pages of `ip`'s channel, which can so be read while it sends.
     pool: Option<Pool>,
     device: Option<Device>,
@@ -83,6 +87,7 @@ impl Engine {
             slots: Slab::new(),
             listeners: HashMap::new(),
             woken: Vec::new(),
+            table: None,
             pool: None,
             device: None,
             waiting_for_room: Waiters::default(),
@@ -214,6 +219,8 @@ impl Engine {
             self.tcp.retry_unresolved();
         }
         self.tcp.transmit(self.ip.now, &mut self.ip);
+        // First, so that no peer is ever further on than the table says.
+        self.publish_changes();
         self.ip.flush();
         if let Some(device) = &mut self.device {
             device.transmit(self.ip.now, &mut self.ip.counters);

@@ -80,6 +80,11 @@ impl Neighbours {
         found
     }
 
+    /// The address that a neighbour last gave, however stale.
+    pub(crate) fn last_known(&self, address: IpAddr) -> Option<Mac> {
+        self.entries.get(&address)?.mac
+    }
+
     /// Whether a neighbour is unknown, and has been given up on after `since`.
     pub(crate) fn has_failed_since(&self, address: IpAddr, since: Duration) -> bool {
         (self.entries.get(&address)).is_some_and(|it| it.mac.is_none() && it.failed_at > since)

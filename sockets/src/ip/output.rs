@@ -107,6 +107,17 @@ impl Ip {
         }
     }
 
+    /// Where packets for `destination` last went, as far as that is known without asking anyone.
+    #[inline]
+    pub(crate) fn known_next_hop(&self, destination: IpAddr, path: &Path) -> Option<Mac> {
+        match *path {
+            Path::Known { mac, .. } => Some(mac),
+            _ => self
+                .neighbours
+                .last_known(self.routes.reply_hop(destination)?),
+        }
+    }
+
     fn resolve_anew(&mut self, destination: IpAddr, path: &mut Path) -> Result<Mac, Blocked> {
         let hop = (self.routes.reply_hop(destination))
             .ok_or(Blocked::Unreachable(Error::NetworkUnreachable))?;

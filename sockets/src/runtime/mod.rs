@@ -17,17 +17,20 @@ mod spin;
 mod streak;
 mod wiring;
 
+use std::fmt::Display;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use usnet_channel::connections::Table;
+
 pub(crate) use control::PATIENCE;
 
 use crate::engine::{Engine, Interest};
 use crate::error::{Error, would_block};
-use crate::settings::Settings;
+use crate::settings::{Attachment, Settings};
 use control::{Control, Upkeep};
 use driver::Driver;
 use poller::{Poller, Token};
@@ -58,6 +61,8 @@ pub(crate) struct Runtime {
     control: Mutex<Control>,
     state: Mutex<State>,
     upkeep: Arc<Upkeep>,
+    /// The engine's table of connections, which each daemon is given.
+    table: Option<Arc<Table>>,
     /// Where the leader sleeps: the doorbell.
     bell: Arc<Poller>,
     /// Where the background thread sleeps: the control socket, kernel sockets and at times `bell`.
@@ -81,6 +86,12 @@ struct State {
 
 type Guard<'a> = MutexGuard<'a, State>;
 
+fn warn_of_no_resets(error: &impl Display) {
+    log::warn!(
+        "cannot publish the connections, so a crash will leave their peers waiting: {error}"
+    );
+}
+
 impl Runtime {
     pub(crate) fn new(settings: Settings) -> io::Result<Arc<Self>> {
         let bell = Arc::new(Poller::new()?);
@@ -89,8 +100,17 @@ impl Runtime {
             events = Arc::new(Poller::new()?);
             events.add(&bell, Token::Bell, false)?;
         }
+        let table = match settings.attachment {
+            Attachment::Daemon(_) => Table::new()
+                .inspect_err(warn_of_no_resets)
+                .ok()
+                .map(Arc::new),
+            _ => None,
+        };
+        let mut engine = Engine::new(settings.offloads)?;
+        engine.table.clone_from(&table);
         let state = State {
-            engine: Engine::new(settings.offloads)?,
+            engine,
             driver: Driver::new(settings.background_thread),
             spin: Spin::default(),
             events_due: Duration::ZERO,
@@ -100,6 +120,7 @@ impl Runtime {
             control: Mutex::default(),
             state: Mutex::new(state),
             upkeep: Arc::new(Upkeep::new(events.clone())),
+            table,
             bell,
             events,
             origin: Instant::now(),

@@ -1,7 +1,7 @@
 //! The connection to the daemon, and getting it back after a restart.
 //!
 //! Only the greeting waits for replies. After it the stack never hangs up on a daemon that is
-//! merely slow, since that would give up its ports and have its peers reset.
+//! merely slow, since that would give up its ports.
 
 use std::io;
 use std::net::IpAddr;
@@ -17,8 +17,8 @@ use usnet_packet::protocol;
 use super::claims::Claims;
 use crate::ip::routes::Routes;
 use crate::ip::wire::solicited_node;
-use crate::runtime::Runtime;
 use crate::runtime::poller::Token;
+use crate::runtime::{Runtime, warn_of_no_resets};
 use crate::settings::{Attachment, Settings};
 
 /// How often a daemon that has gone is looked for.
@@ -73,6 +73,10 @@ impl Control {
         };
         let mut client = Client::connect(path)?;
         let channel = client.attach(DEFAULT_PAGES)?;
+        match runtime.table.as_ref().map(|table| client.publish(table)) {
+            Some(Err(Error::Refused(refusal))) => warn_of_no_resets(&refusal),
+            published => published.unwrap_or(Ok(()))?,
+        }
         let memberships = add_own_addresses(&mut client, &runtime.settings)?;
         runtime.events.add(&client, Token::Control, false)?;
         runtime.bell.add(&channel, Token::Bell, false)?;

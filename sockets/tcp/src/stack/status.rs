@@ -40,6 +40,8 @@ pub struct Status {
 pub struct Change {
     /// The connection's [`ConnectionId::index`].
     pub index: usize,
+    /// The connection, if there is a `status`. Use it only to get the [context](Tcp::context).
+    pub id: Option<ConnectionId>,
     /// Nothing, if no connection with that index is on the network. TIME-WAIT does not count.
     pub status: Option<Status>,
 }
@@ -86,7 +88,11 @@ impl<T: Default> Tcp<T> {
         let index = self.changed.pop()?;
         let entry = self.entries.get(index).filter(|entry| entry.is_routed);
         let status = entry.map(|entry| entry.connection.status());
-        Some(Change { index, status })
+        let id = entry.map(|entry| ConnectionId {
+            index,
+            serial: entry.serial,
+        });
+        Some(Change { index, id, status })
     }
 
     /// How many connections are in TIME-WAIT.
