@@ -68,7 +68,7 @@ struct Mapping {
 pub(crate) struct Iommu {
     mappings: BTreeMap<u64, Mapping>,
     /// A guest maps thousands of pages of one file, which is mapped here only once.
-    files: HashMap<(u64, u64), Weak<Memory>>,
+    files: HashMap<(u64, u64, bool), Weak<Memory>>,
     last_iova: u64,
     mapping_limit: usize,
     bytes_left: u64,
@@ -116,7 +116,7 @@ impl Iommu {
         }
         let bytes_left = self.bytes_left.checked_sub(size);
         let bytes_left = bytes_left.ok_or(MapError::LockedMemory)?;
-        let memory = self.open(file, offset.saturating_add(size))?;
+        let memory = self.open(file, offset.saturating_add(size), access != Access::Read)?;
         self.bytes_left = bytes_left;
         self.mappings.insert(
             iova,
@@ -130,18 +130,23 @@ impl Iommu {
         Ok(())
     }
 
-    fn open(&mut self, file: BorrowedFd<'_>, needed: u64) -> Result<Arc<Memory>, MapError> {
+    fn open(
+        &mut self,
+        file: BorrowedFd<'_>,
+        needed: u64,
+        is_writable: bool,
+    ) -> Result<Arc<Memory>, MapError> {
         let stat = rustix::fs::fstat(file).map_err(io::Error::from)?;
         let len = usize::try_from(stat.st_size).map_err(|_| MapError::Invalid)?;
         if (len as u64) < needed {
             return Err(MapError::Invalid);
         }
-        let identity = (stat.st_dev, stat.st_ino);
+        let identity = (stat.st_dev, stat.st_ino, is_writable);
         let known = self.files.get(&identity).and_then(Weak::upgrade);
         if let Some(memory) = known.filter(|memory| memory.len() == len) {
             return Ok(memory);
         }
-        let memory = Arc::new(Memory::new(file, len)?);
+        let memory = Arc::new(Memory::new(file, len, is_writable)?);
         self.files.retain(|_, memory| memory.strong_count() > 0);
         self.files.insert(identity, Arc::downgrade(&memory));
         Ok(memory)

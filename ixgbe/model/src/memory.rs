@@ -23,9 +23,10 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Maps the first `len` bytes of `file`.
-    pub(crate) fn new(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
+    /// Maps the first `len` bytes of `file`. A service's is sealed against new writable mappings.
+    pub(crate) fn new(file: BorrowedFd<'_>, len: usize, is_writable: bool) -> io::Result<Self> {
+        let mut protection = ProtFlags::READ;
+        protection.set(ProtFlags::WRITE, is_writable);
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) };
         let base = base?.cast();
