@@ -27,6 +27,9 @@ struct Options {
     /// Afterwards, keep the network up and open a shell on the client
     #[arg(long)]
     shell: bool,
+    /// How many workers the switch has
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
+    workers: u8,
 }
 
 /// Does one thing, and returns the lines that say what was seen.
@@ -76,7 +79,9 @@ fn demo(options: &Options) -> ExitCode {
 "
     );
 
-    let net = Network::start();
+    let net = Network::model()
+        .args(&format!("--workers {}", options.workers))
+        .start();
     let service = net.server.spawn(web_service);
     let _sshd = net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, SSH_PORT)).unwrap();
     for (title, step) in STEPS {

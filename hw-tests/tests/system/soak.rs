@@ -31,14 +31,25 @@ const KERNEL_PORT: u16 = 7004;
 const MEMORY_SLACK: u64 = 6 << 20;
 
 #[test]
-fn transfers_outlast_every_kind_of_trouble() {
+fn transfers_outlast_every_kind_of_trouble_on_one_worker() {
+    soak(1);
+}
+
+#[test]
+fn transfers_outlast_every_kind_of_trouble_on_four_workers() {
+    soak(4);
+}
+
+fn soak(workers: usize) {
     let kills = env::var("USNET_TEST_SOAK_KILLS").map_or(USUAL_KILLS, |kills| {
         let kills = kills.trim().parse();
         kills.expect("USNET_TEST_SOAK_KILLS must be a number")
     });
     let rounds = kills.div_ceil(MAX_KILLS_PER_ROUND).max(2);
     isolated_for(Duration::from_secs(120 + u64::from(kills)), || {
-        let mut net = Network::start();
+        let mut net = Network::model()
+            .args(&format!("--workers {workers}"))
+            .start();
         let _survivor = net.echo_service(SURVIVOR_PORT);
         net.server.kernel_echo((SERVER_V4, KERNEL_PORT));
         let remote = net.client.kernel_echo((CLIENT_V4, 7));

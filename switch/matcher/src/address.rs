@@ -1,10 +1,10 @@
-//! One representation for addresses of both families.
+//! One representation for the addresses of both families, and the two ends of a packet.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use byteorder::{BE, ByteOrder};
-
-use crate::packet::{Direction, has_ports};
+use usnet_packet::protocol::{TCP, UDP};
+use usnet_packet::{ParsedFrame, icmp};
 
 /// By an IPv4 address's first byte. A table, as this is asked of every packet.
 const STARTS_UNICAST_V4: [bool; 256] = {
@@ -17,7 +17,7 @@ const STARTS_UNICAST_V4: [bool; 256] = {
 };
 
 /// An IPv6 address, or an IPv4 address mapped into `::ffff:0:0/96`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
     pub(crate) high: u64,
     pub(crate) low: u64,
@@ -63,16 +63,15 @@ impl Address {
         self.ip().is_unspecified()
     }
 
-    pub(crate) fn is_v6_link_local(self) -> bool {
-        self.v6().is_unicast_link_local()
-    }
-
     pub(crate) fn ip(self) -> IpAddr {
-        self.v6().to_canonical()
+        Ipv6Addr::from_bits(u128::from(self.high) << 64 | u128::from(self.low)).to_canonical()
     }
+}
 
-    pub(crate) fn v6(self) -> Ipv6Addr {
-        Ipv6Addr::from_bits(u128::from(self.high) << 64 | u128::from(self.low))
+impl Hash for Address {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u128(u128::from(self.high) << 64 | u128::from(self.low));
     }
 }
 
@@ -102,48 +101,58 @@ pub(crate) struct Tuple {
     pub(crate) remote_port: u16,
 }
 
-impl Tuple {
-    /// `header` is the transport header, of which TCP, UDP and ICMP must have 8 bytes.
-    #[inline(always)]
-    pub(crate) fn new(
-        direction: Direction,
-        source: Address,
-        destination: Address,
-        protocol: u8,
-        is_icmp: bool,
-        header: &[u8],
-    ) -> Self {
-        let word = |at| BE::read_u16(&header[at..]);
-        let ports = if has_ports(protocol) {
-            [word(0), word(2)]
-        } else {
-            [0, 0]
-        };
-        let mut tuple = Self::between(direction, protocol, [source, destination], ports);
-        if is_icmp {
-            tuple.remote_port = word(4);
-        }
-        tuple
-    }
+/// Which way a packet is going, seen from the stack whose end is the local one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    In,
+    Out,
+}
 
+impl Tuple {
     /// `addresses` and `ports` are the source's and then the destination's.
     #[inline(always)]
-    pub(crate) fn between(
+    fn new(
         direction: Direction,
         protocol: u8,
         addresses: [Address; 2],
-        ports: [u16; 2],
+        ports: Option<[u16; 2]>,
+        kind: icmp::Kind,
     ) -> Self {
         let (local, remote) = match direction {
             Direction::In => (1, 0),
             Direction::Out => (0, 1),
         };
+        let (local_port, remote_port) = match (ports, kind) {
+            (Some(ports), _) => (ports[local], ports[remote]),
+            (_, icmp::Kind::EchoRequest(id) | icmp::Kind::EchoReply(id)) => (0, id),
+            _ => (0, 0),
+        };
         Self {
             protocol,
             local: addresses[local],
-            local_port: ports[local],
+            local_port,
             remote: addresses[remote],
-            remote_port: ports[remote],
+            remote_port,
         }
     }
+
+    /// The ends of a packet that is not a fragment.
+    #[inline(always)]
+    pub(crate) fn of(frame: &ParsedFrame<'_>, direction: Direction) -> Self {
+        let addresses = [frame.source().into(), frame.destination().into()];
+        let (ports, kind) = (frame.ports(), icmp::Kind::of(frame));
+        Self::new(direction, frame.layout().protocol(), addresses, ports, kind)
+    }
+
+    /// The ends of the packet that `error` quotes, which was going in `direction`.
+    pub(crate) fn quoted(error: &icmp::Error, direction: Direction) -> Self {
+        let addresses = [error.quoted.source.into(), error.quoted.destination.into()];
+        let (ports, kind) = (error.quoted_ports(), error.quoted_kind());
+        Self::new(direction, error.quoted.protocol, addresses, ports, kind)
+    }
+}
+
+#[inline]
+pub(crate) fn has_ports(protocol: u8) -> bool {
+    matches!(protocol, TCP | UDP)
 }

@@ -1,8 +1,6 @@
-//! What a matcher is told when it starts.
+//! The parties of a switch, and its settings.
 
-use std::collections::HashMap;
-
-/// A network stack: the kernel or a service. The matcher's owner chooses the numbers.
+/// A network stack: the kernel or a service. The registry's owner chooses the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StackId(pub u16);
 
@@ -11,26 +9,26 @@ impl StackId {
     pub const KERNEL: Self = Self(0);
 }
 
-/// Which worker serves a stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    /// The one that owns this matcher.
-    Here,
-    /// Another.
-    Elsewhere,
+/// A link: the way to one wire, with its own MAC address and MTU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId(pub u8);
+
+impl LinkId {
+    /// The link that every switch has.
+    pub const FIRST: Self = Self(0);
 }
 
 /// What a remote host gets for a packet that nobody wants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ClosedPorts {
-    /// A TCP reset or an ICMP error, at most 1,000 a second.
+    /// A TCP reset or an ICMP error, about 1,000 a second at most.
     #[default]
     Reject,
     /// Nothing.
     Drop,
 }
 
-/// Bounds on the tables. Those on flows apply to each worker.
+/// Bounds on the tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quotas {
     /// Stacks that one user may have.
@@ -60,54 +58,6 @@ impl Default for Quotas {
             groups_per_user: 4096,
             service_flows: 1 << 20,
             kernel_flows: 1 << 20,
-        }
-    }
-}
-
-/// The quotas in force.
-pub(crate) struct Limits {
-    pub(crate) general: Quotas,
-    pub(crate) by_user: HashMap<u32, Quotas>,
-}
-
-impl Limits {
-    pub(crate) fn new(general: Quotas) -> Self {
-        let by_user = HashMap::new();
-        Self { general, by_user }
-    }
-
-    pub(crate) fn of(&self, user: u32) -> &Quotas {
-        self.by_user.get(&user).unwrap_or(&self.general)
-    }
-}
-
-/// The settings of a [`Matcher`](crate::Matcher).
-#[derive(Clone, Copy)]
-pub struct Config {
-    /// The card's MAC address, which all stacks share.
-    pub mac: [u8; 6],
-    /// The longest IP packet that the wire carries.
-    pub mtu: u16,
-    /// Random bits that key the tables against chosen collisions.
-    pub secret: [u64; 4],
-    /// Which worker serves the kernel.
-    pub kernel: Place,
-    /// How closed ports answer.
-    pub closed: ClosedPorts,
-    /// Bounds on the tables.
-    pub quotas: Quotas,
-}
-
-impl Config {
-    /// The defaults for a single worker.
-    pub fn new(mac: [u8; 6], secret: [u64; 4]) -> Self {
-        Self {
-            mac,
-            mtu: 1500,
-            secret,
-            kernel: Place::Here,
-            closed: ClosedPorts::default(),
-            quotas: Quotas::default(),
         }
     }
 }

@@ -1,263 +1,295 @@
-//! Frames that arrive, from the wire or from another stack.
+//! The way in: from the wire, or from another stack, to a packet's owner.
+//!
+//! What every packet of a service passes through is inlined by force, so that its fields stay in
+//! registers. All else is marked cold, and takes a copy of the packet.
 
-use std::time::Duration;
+use usnet_packet::icmp::{self, Kind};
+use usnet_packet::protocol::{TCP, UDP};
+use usnet_packet::tcp::{self, FIN, RST};
+use usnet_packet::udp::{self, Dhcp};
+use usnet_packet::{Checksum, IpVersion, Offload, ParsedFrame, ethernet};
 
-use usnet_packet::protocol::TCP;
-use usnet_packet::{Checksum, Datagram, ETHERNET_LEN, IpVersion, Offload, Reassembler};
-
-use crate::address::Tuple;
-use crate::matcher::seconds;
-use crate::packet::{Direction, Packet, has_ports};
-use crate::proto::icmp::Kind;
-use crate::proto::tcp::{self, FIN, RST};
-use crate::proto::{arp, dhcp};
-use crate::route::{Outcome, Route};
-use crate::tables::{Entry, FlowKey, HolderId, LiveFlow, Site};
-use crate::verdict::Origin;
-use crate::{DropReason, Matcher, Place, StackId, Ticket};
-
-/// The least that Linux lowers a path's MTU to.
-const MIN_PATH_MTU: usize = 552;
-
-/// Whose a packet is.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Owner {
-    Flow(StackId),
-    Listener(StackId, HolderId),
-    /// Only that stack's worker can tell.
-    Elsewhere(StackId),
-    /// The port is claimed for replies, and this is none.
-    Unexpected,
-    Nobody,
-}
+use crate::address::{Address, Direction, Tuple};
+use crate::matcher::Verdict;
+use crate::packet::{Context, Origin, Packet};
+use crate::table::{Claim, ClaimId, Site};
+use crate::tracker::{Change, FlowKey, Update, seconds};
+use crate::{Action, DropReason, Matcher, StackId};
 
 impl Matcher {
-    pub(crate) fn arrive(&mut self, frame: &[u8], offload: Offload, ticket: Ticket) -> Outcome {
-        DropReason::Malformed.unless(frame.len() >= ETHERNET_LEN)?;
-        DropReason::OtherHost.unless(frame[..6] == self.config.mac || is_group_mac(frame))?;
-        if arp::is_arp(frame) {
-            return self.arp_arrives(frame);
-        }
-        let packet = Packet::parse(frame, ticket.origin.trusted_part(offload))?;
-        match Kind::of(&packet) {
-            Kind::Neighbor => self.neighbor_message_arrives(&packet),
-            Kind::Membership => self.membership_message_arrives(&packet),
-            _ => {
-                let is_plausible = ticket.origin != Origin::Wire
-                    || self.addresses.is_remote(packet.source)
-                    || dhcp::is_from_unconfigured_host(&packet);
-                DropReason::BadSource.unless(is_plausible)?;
-                self.receive(&packet, ticket)
-            }
-        }
-    }
-
-    /// Routes a packet whose source has been accepted.
-    pub(crate) fn receive(&mut self, packet: &Packet<'_>, ticket: Ticket) -> Outcome {
-        let layout = packet.layout;
-        // These are genuine only as they come off the link, not out of fragments (RFC 6980).
-        DropReason::BadLinkControl.unless(!matches!(
-            Kind::of(packet),
-            Kind::Neighbor | Kind::Membership
-        ))?;
-        DropReason::IpOptions.unless(layout.version() == IpVersion::V6 || !layout.has_options())?;
-        let site = self.addresses.find(packet.destination);
-        if site.is_none() && !packet.destination.is_multicast() {
-            // A lease is offered to the address that it is for.
-            return self
-                .dhcp_reply_arrives(packet, ticket)
-                .unwrap_or(Err(DropReason::OtherHost));
-        }
-        if layout.is_fragment() {
-            return self.fragment_arrives(packet, ticket);
-        }
-        if layout.has_options() {
-            // Parsing has found nothing in them but options that may be skipped.
-            let frame = layout.without_options(packet.bytes);
-            return self.receive_rebuilt(frame, packet.offload, usize::MAX, ticket);
-        }
-        match site {
-            Some(site) if !site.is_broadcast() => self.receive_unicast(packet, site, ticket),
-            _ => self
-                .dhcp_reply_arrives(packet, ticket)
-                .unwrap_or_else(|| self.group_packet_arrives(packet)),
-        }
-    }
-
-    fn fragment_arrives(&mut self, packet: &Packet<'_>, ticket: Ticket) -> Outcome {
-        if self.config.kernel == Place::Elsewhere {
-            return Route::handover(StackId::KERNEL, ticket);
-        }
-        match reassemble(&mut self.arriving_fragments, 0, packet, self.now)? {
-            Some(Datagram { frame, mtu }) => {
-                self.receive_rebuilt(frame, Offload::NONE, mtu, ticket)
-            }
-            None => Ok(Route::Held),
-        }
-    }
-
-    fn receive_rebuilt(
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn any_frame_arrives(
         &mut self,
-        frame: Vec<u8>,
+        frame: &[u8],
         offload: Offload,
-        mtu: usize,
-        ticket: Ticket,
-    ) -> Outcome {
-        let packet = Packet::parse(&frame, offload)?;
-        DropReason::BadFragment.unless(!packet.layout.is_fragment())?;
-        let route = self.receive(&packet, ticket)?;
-        Ok(self.outbox.adopt(frame, offload, mtu, route))
+        context: Context,
+    ) -> Verdict {
+        let header = ethernet::Header::parse(frame).ok_or(DropReason::Malformed)?;
+        DropReason::OtherHost.unless(is_for_link(header.destination, context))?;
+        if header.ether_type == ethernet::ARP {
+            return self.arp_arrives(frame, context);
+        }
+        DropReason::Vlan.unless(!header.is_tagged())?;
+        let frame = ParsedFrame::parse(frame).map_err(DropReason::unparsed)?;
+        self.ip_arrives(frame, offload, context)
     }
 
-    fn receive_unicast(&mut self, packet: &Packet<'_>, site: Site, ticket: Ticket) -> Outcome {
-        // With no port to tell them apart, the kernel's flows must be asked before any rule.
-        if !packet.has_ports() && ticket.hops == 0 && self.kernel_decides_elsewhere(site) {
-            return Route::handover(StackId::KERNEL, ticket);
+    #[inline(always)]
+    pub(crate) fn ip_arrives(
+        &mut self,
+        frame: ParsedFrame<'_>,
+        offload: Offload,
+        context: Context,
+    ) -> Verdict {
+        DropReason::OtherHost.unless(is_for_link(frame.destination_mac(), context))?;
+        let packet = Packet::new(frame, offload, context)?;
+        match packet.kind {
+            Kind::Neighbor => self.ndp_arrives(packet),
+            Kind::GroupQuery => self.group_query_arrives(packet),
+            Kind::GroupReport => Err(DropReason::UnwantedIcmp),
+            _ if self.table.is_remote(packet.source) || is_call_for_dhcp(packet) => {
+                self.deliver(packet, self.table.unicast_site(packet.destination))
+            }
+            _ => Err(DropReason::BadSource),
         }
-        let kind = Kind::of(packet);
-        if kind == Kind::Error {
-            return self.icmp_error_arrives(packet, site, ticket);
+    }
+
+    /// Finds the receivers of a packet whose source has been accepted. `site` is its destination's,
+    /// if that is one of this host's unicast addresses.
+    #[inline(always)]
+    pub(crate) fn deliver(&mut self, packet: Packet<'_>, site: Option<Site>) -> Verdict {
+        let layout = packet.frame.layout();
+        match site {
+            _ if layout.has_options() || layout.is_fragment() => self.rebuild(packet),
+            Some(site) if packet.kind == Kind::Error => self.deliver_icmp_error(packet, site),
+            Some(site) => self.deliver_unicast(packet, site),
+            None => self.deliver_to_group(packet),
         }
-        let tuple = packet.tuple(Direction::In);
-        let (key, now) = (FlowKey::new(site, &tuple), seconds(self.now));
-        let flow = match kind {
-            Kind::NotIcmp | Kind::EchoReply => self.flows.find(key, now),
-            _ => None,
+    }
+
+    /// No stack sees a fragment or an IP option: it gets the plain packet that they amount to.
+    #[cold]
+    #[inline(never)]
+    fn rebuild(&mut self, packet: Packet<'_>) -> Verdict {
+        let layout = packet.frame.layout();
+        DropReason::IpOptions.unless(layout.version() == IpVersion::V6 || !layout.has_options())?;
+        let site = self.table.unicast_site(packet.destination);
+        DropReason::OtherHost.unless(site.is_some() || self.table.is_group(packet.destination))?;
+        let deliver = |matcher: &mut Self, plain: Packet<'_>| match plain.kind {
+            // These are genuine only as they come off the link, not out of fragments (RFC 6980).
+            Kind::Neighbor | Kind::GroupQuery | Kind::GroupReport => {
+                Err(DropReason::BadLinkControl)
+            }
+            _ => matcher.deliver(plain, site),
         };
-        let next = flow.and_then(|flow| {
-            flow.state
-                .after_receiving(packet.flags(), packet.payload_len() > 0)
-        });
-        let owner = self.owner(site, &tuple, next.and(flow));
-        match (owner, next) {
-            (Owner::Flow(stack), Some(next)) => {
-                if stack != StackId::KERNEL
-                    && ticket.origin == Origin::Wire
-                    && packet.flags().any(FIN | RST)
-                {
-                    packet.verify()?;
-                }
-                let route = self.give(stack, packet)?;
-                if !matches!(route, Route::NeedWhole) {
-                    self.flows.received(key, next, now);
-                }
-                Ok(route)
+        if layout.is_fragment() {
+            return self.reassemble(packet, deliver);
+        }
+        // Parsing has found nothing in the headers but options that may be skipped.
+        let frame = layout.without_options(packet.frame.bytes());
+        let plain = Packet::rebuilt(&frame, packet.offload, packet.context)?;
+        let action = deliver(self, plain)?;
+        self.adopt(plain, action)
+    }
+
+    /// A packet is its flow's owner's, or else its port's listener's, or else nobody's.
+    #[inline(always)]
+    fn deliver_unicast(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
+        let tuple = packet.tuple(Direction::In);
+        let (key, port) = (FlowKey::new(site, &tuple), self.table.port(site, &tuple));
+        let (flags, has_payload) = (packet.frame.tcp_flags(), packet.frame.payload_len() > 0);
+        if matches!(packet.kind, Kind::NotIcmp | Kind::EchoReply(_))
+            && let Some(flow) = self.tracker.flows.find(key, seconds(packet.context.now))
+            && let Some(state) = flow.state.after_receiving(flags, has_payload)
+            && let Some((stack, claim)) = port.owner(&flow)
+        {
+            claim.inspect(|claim| count(&mut self.packets, claim));
+            return match state == flow.state {
+                true => self.give(stack, packet),
+                false => self.give_and_advance(stack, packet, site),
+            };
+        }
+        match port.listener() {
+            Some(claim) if claim.is_shared => self.deliver_to_sharers(packet, site),
+            Some(claim) if claim.stack == StackId::KERNEL => {
+                count(&mut self.packets, claim);
+                self.deliver_to_exposed_port(packet, site)
             }
-            (Owner::Listener(StackId::KERNEL, _), _)
-                if !matches!(kind, Kind::NotIcmp | Kind::EchoRequest) =>
-            {
-                Err(DropReason::UnwantedIcmp)
+            Some(claim) => {
+                count(&mut self.packets, claim);
+                self.give(claim.stack, packet)
             }
+            None => self.deliver_unowned(packet, site),
+        }
+    }
+
+    /// Services check packets themselves.
+    #[inline(always)]
+    fn give(&mut self, to: StackId, packet: Packet<'_>) -> Verdict {
+        if to == StackId::KERNEL {
+            return self.give_to_kernel(packet);
+        }
+        Ok(Action::Stack {
+            to,
+            layout: packet.frame.layout(),
+            checksum: packet.offload.checksum,
+        })
+    }
+
+    #[inline(never)]
+    pub(crate) fn give_to_kernel(&mut self, packet: Packet<'_>) -> Verdict {
+        if !packet.frame.is_whole() {
+            return Ok(Action::NeedWhole);
+        }
+        let (to, layout) = (StackId::KERNEL, packet.frame.layout());
+        let checksum = packet.verify_for_kernel()?;
+        if packet.frame.is(TCP)
+            && let Some(mut sanitized) =
+                tcp::sanitize(&packet.frame).map_err(DropReason::bad_segment)?
+        {
+            if checksum != Checksum::Pending {
+                layout.finish_checksum(&mut sanitized);
+            }
+            let offload = Offload {
+                checksum,
+                ..packet.offload
+            };
+            return Ok(self.outbox.build(&sanitized, offload, Some(to)));
+        }
+        Ok(Action::Stack {
+            to,
+            layout,
+            checksum,
+        })
+    }
+
+    /// Gives its owner a packet that changes the state of its flow.
+    #[cold]
+    #[inline(never)]
+    fn give_and_advance(&mut self, to: StackId, packet: Packet<'_>, site: Site) -> Verdict {
+        let flags = packet.frame.tcp_flags();
+        // A segment that the service will find corrupt must not end its flow.
+        if to != StackId::KERNEL && packet.context.origin == Origin::Wire && flags.any(FIN | RST) {
+            packet.verify()?;
+        }
+        let action = self.give(to, packet)?;
+        if action != Action::NeedWhole {
+            let key = FlowKey::new(site, &packet.tuple(Direction::In));
+            let update = Update::Received(flags, packet.frame.payload_len() > 0);
+            self.record(Change::Flow(key, update), packet.context.now)?;
+        }
+        Ok(action)
+    }
+
+    #[inline(never)]
+    fn deliver_to_exposed_port(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
+        match packet.kind {
             // The kernel would silently drop what comes from an address of its own.
-            (Owner::Listener(StackId::KERNEL, _), _)
-                if self.addresses.find_shared(packet.source).is_some() =>
-            {
-                self.refuse(packet, owner, ticket.origin)
+            _ if self.table.is_shared(packet.source) => self.refuse(packet, site),
+            Kind::NotIcmp | Kind::EchoRequest(_) => self.give_to_kernel(packet),
+            _ => Err(DropReason::UnwantedIcmp),
+        }
+    }
+
+    /// Delivers a segment of a connection that none of the port's services has lately sent on.
+    #[cold]
+    #[inline(never)]
+    fn deliver_to_sharers(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
+        let port = self.table.port(site, &packet.tuple(Direction::In));
+        let sharers = port.sharers(packet.frame.tcp_flags().is_request());
+        if sharers.len() > 1 && !packet.frame.is_whole() {
+            return Ok(Action::NeedWhole);
+        }
+        sharers
+            .iter()
+            .for_each(|claim| count(&mut self.packets, claim));
+        match sharers[..] {
+            [] => self.refuse(packet, site),
+            [only] => self.give(only.stack, packet),
+            _ => {
+                let stacks = sharers.iter().map(|claim| claim.stack);
+                Ok(self
+                    .outbox
+                    .copy(packet.frame.bytes(), packet.offload, stacks))
             }
-            (Owner::Listener(stack, holder), _) => {
-                let route = self.give(stack, packet)?;
-                if !matches!(route, Route::NeedWhole) {
-                    self.flows.count_packet(holder);
-                }
-                Ok(route)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn deliver_unowned(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
+        if let Kind::EchoRequest(_) = packet.kind {
+            packet.verify()?;
+            let reply = icmp::echo_reply(&packet.frame, packet.context.mac);
+            self.answer(&reply, packet.context, None)
+        } else if self.answers_dhcp(&packet) {
+            self.give_to_kernel(packet)
+        } else {
+            self.refuse(packet, site)
+        }
+    }
+
+    /// Rebuilds an error for the stack that sent the packet that it quotes.
+    #[cold]
+    #[inline(never)]
+    fn deliver_icmp_error(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
+        packet.verify()?;
+        let error = icmp::Error::parse(&packet.frame).map_err(DropReason::bad_icmp_error)?;
+        let tuple = Tuple::quoted(&error, Direction::Out);
+        let can_have_flow = matches!(error.quoted_kind(), Kind::NotIcmp | Kind::EchoRequest(_));
+        DropReason::UnknownIcmpError.unless(can_have_flow && tuple.local == packet.destination)?;
+        let port = self.table.port(site, &tuple);
+        let flow = self
+            .tracker
+            .flows
+            .find(FlowKey::new(site, &tuple), seconds(packet.context.now));
+        let stacks = match (flow.and_then(|flow| port.owner(&flow)), port.listener()) {
+            (Some((stack, _)), _) => vec![stack],
+            (_, Some(claim)) if claim.is_shared => {
+                port.sharers(false).iter().map(|it| it.stack).collect()
             }
-            (Owner::Elsewhere(stack), _) => Route::handover(stack, ticket),
-            _ if kind == Kind::EchoRequest => self.answer_ping(packet, ticket.origin),
-            _ => self
-                .dhcp_reply_arrives(packet, ticket)
-                .unwrap_or_else(|| self.refuse(packet, owner, ticket.origin)),
-        }
-    }
-
-    /// Decides between `flow`, which is the live one for `tuple` if there is one, and the rules.
-    pub(crate) fn owner(&self, site: Site, tuple: &Tuple, flow: Option<LiveFlow>) -> Owner {
-        if let Some(flow) = flow
-            && !may_be_left_over(flow, tuple.protocol)
-        {
-            return Owner::Flow(flow.stack);
-        }
-        let key = FlowKey::new(site, tuple);
-        match (flow, self.rules.receiver(site.space, tuple)) {
-            (Some(flow), rule) if rule.is_none_or(|rule| !self.gives_way(flow, key, rule)) => {
-                Owner::Flow(flow.stack)
+            // A listener has no flows to go by, except that the kernel's connections have.
+            (_, Some(claim)) if claim.stack != StackId::KERNEL || tuple.protocol != TCP => {
+                vec![claim.stack]
             }
-            (_, Some(rule)) if rule.place == Place::Elsewhere => Owner::Elsewhere(rule.stack),
-            (_, Some(rule)) if rule.is_listener() => Owner::Listener(rule.stack, rule.holder),
-            (_, Some(_)) => Owner::Unexpected,
-            (_, None) if self.kernel_decides_elsewhere(site) => Owner::Elsewhere(StackId::KERNEL),
-            (_, None) => Owner::Nobody,
-        }
+            _ => return Err(DropReason::UnknownIcmpError),
+        };
+        let rebuilt = error.rebuild(&packet.frame, packet.context.mac);
+        Ok(self.outbox.build(&rebuilt, Offload::NONE, stacks))
     }
 
-    /// Whether `flow` is the kernel's, and left over from before a service claimed `rule`.
-    ///
-    /// A service gets a shared port only if the kernel has no socket there. If the kernel sends from
-    /// it later, the service has closed its proof and Linux has given the port to another program.
-    pub(crate) fn gives_way(&self, flow: LiveFlow, key: FlowKey, rule: &Entry) -> bool {
-        may_be_left_over(flow, key.protocol)
-            && rule.stack != StackId::KERNEL
-            && !self.flows.outranks(key, rule.serial)
-    }
-
-    fn kernel_decides_elsewhere(&self, site: Site) -> bool {
-        site.is_shared() && self.config.kernel == Place::Elsewhere
-    }
-
-    /// Gives a packet to a stack of this worker. Services check packets themselves.
-    pub(crate) fn give(&mut self, stack: StackId, packet: &Packet<'_>) -> Outcome {
-        if stack != StackId::KERNEL {
-            return Ok(Route::Stack(stack, packet.layout, packet.offload));
-        }
-        if !packet.is_whole() {
-            return Ok(Route::NeedWhole);
-        }
-        let offload = vet_for_kernel(packet)?;
-        let route = Route::Stack(stack, packet.layout, offload);
-        if packet.is(TCP)
-            && let Some(cleaned) = tcp::vet(packet)?
-        {
-            let offload = Offload::unsegmented(Checksum::Verified);
-            let route = Route::Stack(stack, packet.layout, offload);
-            return Ok(self.outbox.adopt(cleaned, offload, usize::MAX, route));
-        }
-        Ok(route)
+    /// Whether `packet` answers a DHCP request of the kernel's. Such an answer is on no flow: its
+    /// server was asked by broadcast, and it may be for an address that the host does not have yet.
+    pub(crate) fn answers_dhcp(&self, packet: &Packet<'_>) -> bool {
+        let Some(Dhcp::Reply(number)) = Dhcp::parse(&packet.frame) else {
+            return false;
+        };
+        let transaction = (packet.frame.layout().version(), number);
+        self.tracker.awaits_dhcp(transaction, packet.context.now)
     }
 }
 
-/// Whether this is a flow of the kernel's that may have outlived its socket.
-fn may_be_left_over(flow: LiveFlow, protocol: u8) -> bool {
-    flow.stack == StackId::KERNEL && has_ports(protocol) && flow.state.may_be_stale()
+#[inline(always)]
+fn is_for_link(destination: ethernet::Mac, context: Context) -> bool {
+    destination == context.mac || ethernet::is_group(destination)
 }
 
-/// The checks on every whole IP packet for the kernel. Returns the offload that it goes with.
-pub(crate) fn vet_for_kernel(packet: &Packet<'_>) -> Result<Offload, DropReason> {
-    const RESERVED_FLAG: u8 = 0x80;
-    let tuple = packet.tuple(Direction::In);
-    let has_zero_port = packet.has_ports() && (tuple.local_port == 0 || tuple.remote_port == 0);
-    let has_reserved_flag = packet.source.is_v4() && packet.bytes[20] & RESERVED_FLAG != 0;
-    DropReason::Malformed.unless(!has_zero_port && !has_reserved_flag)?;
-    DropReason::BadSource.unless(!is_group_mac(&packet.bytes[6..]))?;
-    packet.verify()
+/// Whether this is a host without an address calling for a server, which may be one of the stacks.
+#[inline(always)]
+fn is_call_for_dhcp(packet: Packet<'_>) -> bool {
+    packet.source.is_unspecified()
+        && packet.destination == Address::BROADCAST
+        && packet.frame.is(UDP)
+        && packet.tuple(Direction::In).local_port == udp::DHCP_SERVER
 }
 
-/// Adds a fragment to its datagram.
-pub(crate) fn reassemble(
-    reassembler: &mut Reassembler,
-    sender: u32,
-    packet: &Packet<'_>,
-    now: Duration,
-) -> Result<Option<Datagram>, DropReason> {
-    packet.verify()?;
-    let mut datagram = reassembler
-        .push(sender, packet.bytes, packet.layout, now)
-        .map_err(DropReason::unassembled)?;
-    if let Some(datagram) = &mut datagram {
-        datagram.mtu = datagram.mtu.max(MIN_PATH_MTU);
+/// Counts a packet for `claim`, whose counter may have been an earlier claim's.
+#[inline(always)]
+fn count(packets: &mut [(ClaimId, u64)], claim: &Claim) {
+    match packets.get_mut(claim.counter) {
+        Some((id, count)) if *id == claim.id => *count += 1,
+        Some(counter) => *counter = (claim.id, 1),
+        None => {}
     }
-    Ok(datagram)
-}
-
-/// Whether `bytes` begin with a multicast or broadcast MAC address.
-pub(crate) fn is_group_mac(bytes: &[u8]) -> bool {
-    bytes[0] & 1 != 0
 }

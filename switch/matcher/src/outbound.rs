@@ -1,273 +1,262 @@
-//! Frames that a stack sends.
+//! The way out: whether a stack may send a frame, and the flow that lets the replies in.
 
+use usnet_packet::icmp::{self, Kind};
 use usnet_packet::protocol::{TCP, UDP};
-use usnet_packet::{Checksum, Datagram, ETHERNET_LEN, Layout, MAX_FRAME_LEN, Offload};
+use usnet_packet::tcp::{FIN, RST, SYN};
+use usnet_packet::udp::Dhcp;
+use usnet_packet::{ETHERNET_LEN, Offload, ParsedFrame, ethernet};
 
-use crate::address::Tuple;
-use crate::inbound::reassemble;
-use crate::matcher::seconds;
-use crate::packet::{Direction, Packet, has_ports};
-use crate::proto::arp;
-use crate::proto::icmp::{Kind, Quote};
-use crate::proto::tcp::SYN;
-use crate::route::{Outcome, Route};
-use crate::tables::{FlowKey, HolderId, Site};
-use crate::verdict::Origin;
-use crate::{DropReason, FlowState, Matcher, StackId, Ticket};
+use crate::address::{Direction, Tuple};
+use crate::matcher::Verdict;
+use crate::packet::{Context, Packet};
+use crate::table::Site;
+use crate::tracker::{Change, Flow, FlowKey, Holder, Opener, Update, seconds};
+use crate::{Action, DropReason, FlowState, Matcher, Sharing, StackId};
+
+/// Bounds the number of frames that one of a service's turns into.
+const MIN_SEGMENT_SIZE: u16 = 32;
 
 impl Matcher {
-    pub(crate) fn depart(
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn any_frame_departs(
         &mut self,
         from: StackId,
-        head: &mut [u8],
+        head: &[u8],
         len: usize,
         offload: Offload,
-    ) -> Outcome {
-        DropReason::StackGone.unless(self.stacks.is_here(from))?;
-        DropReason::TooLong.unless(len <= MAX_FRAME_LEN)?;
-        let (is_whole, end) = (head.len() >= len, head.len().min(len));
-        let head = &mut head[..end];
-        DropReason::Malformed.unless(head.len() >= ETHERNET_LEN)?;
-        head[6..12].copy_from_slice(&self.config.mac);
-        let offload = Origin::Stack(from).trusted_part(offload);
-        let layout = match Layout::parse(head, len) {
-            Ok(layout)
-                if has_ports(layout.protocol())
-                    && !layout.has_options()
-                    && !layout.is_fragment() =>
-            {
-                layout
+        context: Context,
+    ) -> Verdict {
+        let Some(frame) = head.get(..len) else {
+            return Ok(Action::NeedWhole);
+        };
+        let header = ethernet::Header::parse(frame).ok_or(DropReason::Malformed)?;
+        let packet = match ParsedFrame::parse(frame) {
+            Ok(frame) => Packet::new(frame, offload, context)?,
+            Err(_) if header.ether_type == ethernet::ARP => {
+                return self.arp_departs(from, frame, header.destination, context);
             }
-            _ if !is_whole => return Ok(Route::NeedWhole),
-            Ok(layout) if layout.is_fragment() => {
-                return self.fragment_departs(from, head, layout, offload);
-            }
-            Ok(layout) => layout,
-            Err(_) if arp::is_arp(head) => return self.arp_departs(from, head),
             Err(_) if from == StackId::KERNEL && offload == Offload::NONE => {
-                return Ok(self.outbox.transmit(len));
+                return self.transmit(frame, offload, context);
             }
-            Err(error) => return Err(DropReason::unparsed(error, head)),
+            Err(_) if header.is_tagged() => return Err(DropReason::Vlan),
+            Err(error) => return Err(DropReason::unparsed(error)),
         };
-        self.send(from, head, layout, offload)
-    }
-
-    /// Only a whole datagram shows whose port it is from, so it is put together and cut again.
-    fn fragment_departs(
-        &mut self,
-        from: StackId,
-        frame: &[u8],
-        layout: Layout,
-        offload: Offload,
-    ) -> Outcome {
-        let packet = Packet::new(frame, layout, offload)?;
-        let datagram = reassemble(
-            &mut self.departing_fragments,
-            from.0.into(),
-            &packet,
-            self.now,
-        )?;
-        let Some(Datagram { mut frame, mtu }) = datagram else {
-            return Ok(Route::Held);
+        let judge = |matcher: &mut Self, packet: Packet<'_>| match packet.kind {
+            Kind::Neighbor => matcher.ndp_departs(from, packet),
+            _ => matcher.ip_departs(from, packet),
         };
-        let layout = Packet::parse(&frame, Offload::NONE)?.layout;
-        DropReason::BadFragment.unless(!layout.is_fragment())?;
-        let route = self.send(from, &mut frame, layout, Offload::NONE)?;
-        Ok(self.outbox.adopt(frame, Offload::NONE, mtu, route))
-    }
-
-    fn send(
-        &mut self,
-        from: StackId,
-        head: &mut [u8],
-        layout: Layout,
-        mut offload: Offload,
-    ) -> Outcome {
-        let packet = Packet::new(head, layout, offload)?;
-        let (kind, destination) = (Kind::of(&packet), packet.destination);
-        if kind == Kind::Neighbor {
-            return self.neighbor_message_departs(from, head, layout);
+        // Only a whole datagram shows whose port it is from, so it is put together and cut again.
+        match packet.frame.layout().is_fragment() {
+            true => self.reassemble(packet, judge),
+            false => judge(self, packet),
         }
-        let site = self.addresses.find(destination);
-        let is_local = site.is_some_and(|site| !site.is_broadcast());
-        let is_group = !is_local && (site.is_some() || destination.is_multicast());
+    }
+
+    #[inline(always)]
+    pub(crate) fn ip_departs(&mut self, from: StackId, packet: Packet<'_>) -> Verdict {
+        let (layout, segment_size) = (packet.frame.layout(), packet.offload.segment_size);
+        let destination = self.table.site(packet.destination);
+        let local = destination.filter(|&site| site != Site::BROADCAST);
+        let is_group = destination == Some(Site::BROADCAST) || packet.destination.is_multicast();
         if from != StackId::KERNEL {
-            DropReason::KernelOnly.unless(kind != Kind::Membership)?;
+            let is_kernels = matches!(
+                packet.kind,
+                Kind::GroupQuery | Kind::GroupReport | Kind::Redirect
+            );
+            DropReason::KernelOnly.unless(!is_kernels)?;
             DropReason::IpOptions.unless(!layout.has_options())?;
-            DropReason::BadOffload.unless(has_usable_segment_size(offload))?;
-            DropReason::BadDestination.unless(if is_group {
-                !packet.is(TCP)
-            } else {
-                destination.is_unicast()
+            DropReason::BadOffload.unless(!(1..MIN_SEGMENT_SIZE).contains(&segment_size))?;
+            DropReason::BadDestination.unless(match is_group {
+                true => !packet.frame.is(TCP),
+                false => packet.destination.is_unicast(),
             })?;
         }
-        let fits = longest_piece(&packet) <= ETHERNET_LEN + usize::from(self.config.mtu);
-        let is_ordinary = packet.has_ports() && fits && !is_group;
-        if is_local {
-            head[..6].copy_from_slice(&self.config.mac);
-        } else if !is_ordinary {
-            DropReason::TooLong.unless(fits || !packet.is(TCP))?;
-            DropReason::BadOffload.unless(offload.segment_size == 0)?;
-            if !packet.is_whole() {
-                return Ok(Route::NeedWhole);
+        // Anything else for the wire has to be finished, cut or copied by the switch.
+        let is_ordinary =
+            packet.frame.ports().is_some() && !is_group && fits(&packet, packet.context.mtu);
+        if local.is_none() && !is_ordinary {
+            let link = self.table.link(packet.context.link)?;
+            DropReason::TooLong.unless(!packet.frame.is(TCP) || fits(&packet, link.mtu))?;
+            DropReason::BadOffload.unless(segment_size == 0)?;
+            if !packet.frame.is_whole() {
+                return Ok(Action::NeedWhole);
             }
-            if packet.offload.checksum == Checksum::Pending {
-                layout.finish_checksum(head);
-            }
-            offload = Offload::NONE;
         }
-
-        let packet = Packet::new(head, layout, offload)?;
-        if from == StackId::KERNEL {
-            self.follow_kernel(&packet, kind, is_group)?;
-        } else if let Some(unclaimed) = self.authorize(from, &packet, kind, is_group)? {
-            return Ok(Route::Unclaimed(unclaimed));
+        match from {
+            StackId::KERNEL => self.follow_kernel(packet, is_group)?,
+            service => self.authorize(service, packet, is_group)?,
         }
-        if is_local {
-            self.receive(&packet, Ticket::new(Origin::Stack(from)))
-        } else if is_group {
-            Ok(self.group_packet_departs(from, &packet))
-        } else if is_ordinary {
-            Ok(Route::Wire(layout))
-        } else {
-            Ok(self.outbox.transmit(layout.frame_len()))
+        match local {
+            Some(_) => self.deliver(packet, local),
+            None if is_ordinary => Ok(Action::Wire { layout }),
+            None if is_group => self.group_packet_departs(from, packet),
+            None => self.transmit(packet.frame.bytes(), packet.offload, packet.context),
         }
     }
 
-    /// Checks that a service may send `packet` and lets the replies in, or says what it must claim.
+    /// Checks that a service may send `packet`, and lets the replies in.
+    #[inline(always)]
     fn authorize(
         &mut self,
         from: StackId,
-        packet: &Packet<'_>,
-        kind: Kind,
+        packet: Packet<'_>,
         is_group: bool,
-    ) -> Result<Option<Tuple>, DropReason> {
+    ) -> Result<(), DropReason> {
         let site = self
-            .addresses
-            .usable_by(from, packet.source)
+            .table
+            .unicast_site(packet.source)
             .ok_or(DropReason::ForeignSource)?;
-        match kind {
-            Kind::Error => {
-                // An error about another stack's packet would end that stack's connection.
-                let quoted = Quote::parse(packet)?.tuple(Direction::In);
-                let key = FlowKey::new(site, &quoted);
-                let flow = self.flows.find(key, seconds(self.now));
-                let rival = flow.filter(|flow| flow.stack == StackId::KERNEL);
-                let rule = self.rules.sender(from, site.space, &quoted);
-                let has_port = rule
-                    .is_some_and(|rule| rival.is_none_or(|flow| self.gives_way(flow, key, rule)));
-                let is_its_own = quoted.local == packet.source
-                    && (self.addresses.holders(site) == [from] || has_port);
-                return DropReason::ForeignSource.unless(is_its_own).map(|()| None);
-            }
-            Kind::Redirect => return Err(DropReason::KernelOnly),
-            _ => {}
+        if packet.kind == Kind::Error {
+            return self.authorize_icmp_error(from, packet, site);
         }
         let tuple = packet.tuple(Direction::Out);
-        let Some(rule) = self.rules.sender(from, site.space, &tuple) else {
-            return Ok(Some(tuple));
+        let port = self.table.port(site, &tuple);
+        let Some(mut claim) = port.sender(from) else {
+            DropReason::ForeignSource.unless(self.table.may_use(from, site))?;
+            return Err(DropReason::UnclaimedPort);
         };
-        let mut holder = (!rule.is_listener()).then_some(rule.holder);
-        let key = FlowKey::new(site, &tuple);
-        match self.flows.find(key, seconds(self.now)) {
-            // A flow stays with the rule that opened it, whatever the service has claimed since.
-            Some(flow) if flow.stack == from => holder = Some(flow.holder),
-            Some(flow) => {
-                DropReason::ForeignSource.unless(self.gives_way(flow, key, rule))?;
-                self.flows.remove(key);
-            }
+        let flow = self
+            .tracker
+            .flows
+            .find(FlowKey::new(site, &tuple), seconds(packet.context.now));
+        let owner = match &flow {
+            Some(flow) => port.owner(flow),
+            None => None,
+        };
+        match owner {
+            // A flow stays with the claim that opened it, whatever the service has claimed since.
+            Some((stack, Some(opener))) if stack == from => claim = opener,
+            Some((_, Some(sharer))) if sharer.is_shared && claim.is_shared => {}
+            Some(_) => return Err(DropReason::ForeignSource),
             None => {}
         }
-        if let Some(holder) = holder
-            && !is_group
-            && matches!(kind, Kind::NotIcmp | Kind::EchoRequest)
-        {
-            self.track(site, packet, holder)?;
+        let (holder, user) = (Holder::service(claim), claim.user);
+        if claim.is_shared {
+            let is_draining = claim.sharing == Sharing::Draining;
+            DropReason::UnclaimedPort
+                .unless(!is_draining || !packet.frame.tcp_flags().is_request())?;
+            self.steer(packet, site, flow, Opener::new(&self.table, holder, user));
+            return Ok(());
         }
-        Ok(None)
+        let expects_reply =
+            !is_group && matches!(packet.kind, Kind::NotIcmp | Kind::EchoRequest(_));
+        if claim.is_listener() || !expects_reply {
+            return Ok(());
+        }
+        self.track(packet, site, flow, holder, user)
+    }
+
+    /// An error about another stack's packet would end that stack's connection.
+    #[cold]
+    fn authorize_icmp_error(
+        &self,
+        from: StackId,
+        packet: Packet<'_>,
+        site: Site,
+    ) -> Result<(), DropReason> {
+        DropReason::ForeignSource.unless(self.table.may_use(from, site))?;
+        let error = icmp::Error::parse(&packet.frame).map_err(DropReason::bad_icmp_error)?;
+        let quoted = Tuple::quoted(&error, Direction::In);
+        let port = self.table.port(site, &quoted);
+        let flow = self
+            .tracker
+            .flows
+            .find(FlowKey::new(site, &quoted), seconds(packet.context.now));
+        let owner = flow.and_then(|flow| port.owner(&flow));
+        let has_port = port.sender(from).is_some() && owner.is_none_or(|(stack, _)| stack == from);
+        let has_address = self
+            .table
+            .own_address(site)
+            .is_some_and(|own| own.stacks == [from]);
+        DropReason::ForeignSource.unless(quoted.local == packet.source && (has_port || has_address))
+    }
+
+    /// Notes which of the services that share a port has a connection, so that the others need not
+    /// see its segments. A flood of requests adds no flow, and all goes on if there is no room.
+    #[cold]
+    fn steer(&mut self, packet: Packet<'_>, site: Site, flow: Option<Flow>, opener: Opener) {
+        let now = packet.context.now;
+        let update = match flow {
+            None if packet.frame.tcp_flags().any(SYN | FIN | RST) => return,
+            Some(_) if packet.frame.tcp_flags().any(SYN | FIN | RST) => Update::Closed,
+            Some(flow) if flow.holder == opener.holder && seconds(now) <= flow.since => return,
+            _ => Update::Steered(opener),
+        };
+        let key = FlowKey::new(site, &packet.tuple(Direction::Out));
+        let _ = self.record(Change::Flow(key, update), now);
     }
 
     /// Opens and closes the kernel's flows by what it sends.
-    fn follow_kernel(
-        &mut self,
-        packet: &Packet<'_>,
-        kind: Kind,
-        is_group: bool,
-    ) -> Result<(), DropReason> {
-        self.dhcp.note_request(packet, self.now);
-        let Some(site) = self
-            .addresses
-            .find_shared(packet.source)
-            .filter(|_| !is_group)
-        else {
+    #[inline(never)]
+    fn follow_kernel(&mut self, packet: Packet<'_>, is_group: bool) -> Result<(), DropReason> {
+        let now = packet.context.now;
+        if let Some(Dhcp::Request(number)) = Dhcp::parse(&packet.frame) {
+            let transaction = (packet.frame.layout().version(), number);
+            self.record(Change::DhcpRequested(transaction), now)?;
+        }
+        let site = self.table.site(packet.source);
+        let Some(site) = site.filter(|site| site.is_shared() && !is_group) else {
             return Ok(());
         };
-        if kind == Kind::Error
-            && let Ok(quote) = Quote::parse(packet)
-            && quote.says_port_is_closed()
-            && let quoted @ Tuple { protocol: UDP, .. } = quote.tuple(Direction::In)
-        {
-            self.flows.remove(FlowKey::new(site, &quoted));
-        }
-        if !packet.has_ports() && kind != Kind::EchoRequest {
-            return Ok(());
-        }
-        let tuple = packet.tuple(Direction::Out);
-        let holder = HolderId::kernel(tuple.protocol);
-        if packet.flags().is_request() {
-            self.rules.note_in_use(tuple.local_port);
-        }
-        if kind == Kind::EchoRequest
-            || self
-                .rules
-                .sender(StackId::KERNEL, site.space, &tuple)
-                .is_none()
-        {
-            self.track(site, packet, holder)?;
-            // Any other segment may be the last word of a connection from before the claim.
-            if (packet.is(UDP) || packet.flags().is_request())
-                && let Some(serial) = self.rules.latest_claim(site.space, &tuple)
-            {
-                self.flows.outrank(FlowKey::new(site, &tuple), serial);
-            }
-            return Ok(());
-        }
+        let tuple = match packet.kind {
+            Kind::EchoRequest(_) => packet.tuple(Direction::Out),
+            Kind::NotIcmp if packet.frame.ports().is_some() => packet.tuple(Direction::Out),
+            Kind::Error => match icmp::Error::parse(&packet.frame) {
+                Ok(error) if error.is_port_unreachable() && error.quoted.protocol == UDP => {
+                    Tuple::quoted(&error, Direction::In)
+                }
+                _ => return Ok(()),
+            },
+            _ => return Ok(()),
+        };
+        let (key, port) = (FlowKey::new(site, &tuple), self.table.port(site, &tuple));
+        let flow = self.tracker.flows.find(key, seconds(now));
+        let is_exposed = packet.kind == Kind::NotIcmp && port.sender(StackId::KERNEL).is_some();
+        let holder = Holder::kernel(port.service());
         // An exposed port needs no flows, and a flood must add none. Finished handshakes get one if
         // there is room, so that they outlive the rule.
-        if packet.is(TCP) && packet.flags().any(SYN) {
-            self.flows.remove(FlowKey::new(site, &tuple));
-        } else if packet.is(TCP) {
-            let _ = self.track(site, packet, holder);
+        if packet.kind == Kind::Error || is_exposed && packet.frame.tcp_flags().any(SYN) {
+            if flow.is_some_and(|flow| flow.holder.is_kernel()) {
+                self.record(Change::Flow(key, Update::Closed), now)?;
+            }
+        } else if !is_exposed {
+            self.track(packet, site, flow, holder, None)?;
+        } else if packet.frame.is(TCP) {
+            let _ = self.track(packet, site, flow, holder, None);
         }
         Ok(())
     }
 
+    /// Makes the flow of `packet`, which is `flow` so far, `holder`'s and up to date.
+    #[inline(always)]
     fn track(
         &mut self,
+        packet: Packet<'_>,
         site: Site,
-        packet: &Packet<'_>,
-        holder: HolderId,
+        flow: Option<Flow>,
+        holder: Holder,
+        user: Option<u32>,
     ) -> Result<(), DropReason> {
         let key = FlowKey::new(site, &packet.tuple(Direction::Out));
-        self.flows
-            .update(key, holder, &self.limits, seconds(self.now), |state| {
-                FlowState::after_sending(state, key.protocol, packet.flags())
-            })
+        let (flags, now) = (packet.frame.tcp_flags(), packet.context.now);
+        let state = flow.map(|flow| flow.state);
+        let is_current =
+            flow.is_none_or(|flow| flow.holder == holder && seconds(now) <= flow.since);
+        if is_current && FlowState::after_sending(state, key.protocol, flags) == state {
+            return Ok(());
+        }
+        let update = Update::Sent(Opener::new(&self.table, holder, user), flags);
+        self.record(Change::Flow(key, update), now)
     }
 }
 
-/// The length of the longest frame that `packet` puts on the wire.
-#[inline]
-pub(crate) fn longest_piece(packet: &Packet<'_>) -> usize {
-    let payload = match packet.offload.segment_size {
-        0 => packet.payload_len(),
-        size => packet.payload_len().min(size.into()),
+/// Whether the longest frame that `packet` puts on the wire fits `mtu`.
+#[inline(always)]
+fn fits(packet: &Packet<'_>, mtu: u16) -> bool {
+    let payload_len = match packet.offload.segment_size {
+        0 => packet.frame.payload_len(),
+        size => packet.frame.payload_len().min(size.into()),
     };
-    packet.layout.payload_offset() + payload
-}
-
-/// Bounds the number of frames that one of a service's turns into.
-#[inline]
-pub(crate) fn has_usable_segment_size(offload: Offload) -> bool {
-    !(1..32).contains(&offload.segment_size)
+    packet.frame.layout().payload_offset() + payload_len <= ETHERNET_LEN + usize::from(mtu)
 }

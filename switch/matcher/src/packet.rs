@@ -1,143 +1,110 @@
-//! An IP packet whose lengths have been checked.
+//! A packet that is being judged: its parsed headers, and where and when it entered.
 
-use usnet_packet::protocol::{TCP, UDP};
-use usnet_packet::{Checksum, IpVersion, Layout, Offload};
+use std::time::Duration;
 
-use crate::DropReason;
-use crate::address::{Address, Tuple};
-use crate::proto::tcp::Flags;
+use usnet_packet::ethernet::{self, Mac};
+use usnet_packet::protocol::TCP;
+use usnet_packet::{Checksum, IpVersion, Offload, ParsedFrame, icmp, udp};
+
+use crate::address::{Address, Direction, Tuple};
+use crate::{DropReason, LinkId, StackId};
+
+/// Where a frame entered the switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Wire,
+    Stack(StackId),
+}
+
+/// What is known of a frame besides its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Context {
+    pub(crate) origin: Origin,
+    pub(crate) link: LinkId,
+    /// The link's MAC address.
+    pub(crate) mac: Mac,
+    /// The longest packet that this one may cause on the wire: the link's MTU, or the size of the
+    /// fragments that it came in, which their sender has found to fit the path.
+    pub(crate) mtu: u16,
+    pub(crate) now: Duration,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packet<'a> {
-    /// The frame: all of it, or for TCP and UDP at least its headers.
-    pub(crate) bytes: &'a [u8],
-    pub(crate) layout: Layout,
-    pub(crate) offload: Offload,
+    pub(crate) frame: ParsedFrame<'a>,
+    pub(crate) kind: icmp::Kind,
     pub(crate) source: Address,
     pub(crate) destination: Address,
-}
-
-/// Which way a packet is going, seen from the stack whose end is the local one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
-    In,
-    Out,
-}
-
-#[inline]
-pub(crate) fn has_ports(protocol: u8) -> bool {
-    matches!(protocol, TCP | UDP)
+    pub(crate) offload: Offload,
+    pub(crate) context: Context,
 }
 
 impl<'a> Packet<'a> {
-    /// Parses a whole frame.
-    pub(crate) fn parse(frame: &'a [u8], offload: Offload) -> Result<Self, DropReason> {
-        let layout = Layout::parse(frame, frame.len())
-            .map_err(|error| DropReason::unparsed(error, frame))?;
-        Self::new(frame, layout, offload)
-    }
-
     #[inline(always)]
     pub(crate) fn new(
-        bytes: &'a [u8],
-        layout: Layout,
-        offload: Offload,
+        frame: ParsedFrame<'a>,
+        mut offload: Offload,
+        context: Context,
     ) -> Result<Self, DropReason> {
-        let mut packet = Self {
-            bytes,
-            layout,
-            offload,
-            source: layout.source(bytes).into(),
-            destination: layout.destination(bytes).into(),
-        };
+        let source = Address::from(frame.source());
+        let destination = Address::from(frame.destination());
         // A mapped address would let an IPv6 packet pass for a packet of an IPv4 flow.
-        let mapped = packet.source.is_v4() || packet.destination.is_v4();
-        DropReason::Malformed.unless(layout.version() == IpVersion::V4 || !mapped)?;
-        DropReason::BadOffload.unless(offload.segment_size == 0 || packet.is(TCP))?;
-        if !packet.has_ports() {
-            packet.offload = Offload::NONE;
+        let is_mapped = source.is_v4() || destination.is_v4();
+        DropReason::Malformed.unless(frame.layout().version() == IpVersion::V4 || !is_mapped)?;
+        DropReason::BadOffload.unless(offload.segment_size == 0 || frame.is(TCP))?;
+        // A card's word that a checksum is right is taken, but not a stack's.
+        let is_boast = context.origin != Origin::Wire && offload.checksum == Checksum::Verified;
+        if is_boast || frame.ports().is_none() {
+            offload.checksum = Checksum::Unverified;
         }
-        Ok(packet)
+        Ok(Self {
+            frame,
+            kind: icmp::Kind::of(&frame),
+            source,
+            destination,
+            offload,
+            context,
+        })
     }
 
-    /// Whether this is a packet of `protocol`, rather than a fragment of one.
-    #[inline]
-    pub(crate) fn is(&self, protocol: u8) -> bool {
-        self.layout.protocol() == protocol && !self.layout.is_fragment()
-    }
-
-    #[inline]
-    pub(crate) fn has_ports(&self) -> bool {
-        self.is(TCP) || self.is(UDP)
-    }
-
-    pub(crate) fn is_whole(&self) -> bool {
-        self.bytes.len() >= self.layout.frame_len()
-    }
-
-    /// What follows the IP header, as far as it is at hand.
-    pub(crate) fn transport(&self) -> &'a [u8] {
-        let end = self.layout.frame_len().min(self.bytes.len());
-        &self.bytes[self.layout.transport_offset()..end]
-    }
-
-    /// What follows the transport header, as far as it is at hand.
-    pub(crate) fn payload(&self) -> &'a [u8] {
-        &self.transport()[self.layout.payload_offset() - self.layout.transport_offset()..]
-    }
-
-    #[inline]
-    pub(crate) fn payload_len(&self) -> usize {
-        self.layout.frame_len() - self.layout.payload_offset()
-    }
-
-    pub(crate) fn hop_limit(&self) -> u8 {
-        match self.layout.version() {
-            IpVersion::V4 => self.bytes[22],
-            IpVersion::V6 => self.bytes[21],
-        }
-    }
-
-    /// The TCP flags, or none for another protocol.
-    #[inline]
-    pub(crate) fn flags(&self) -> Flags {
-        if self.is(TCP) {
-            Flags(self.bytes[self.layout.transport_offset() + 13])
-        } else {
-            Flags(0)
-        }
+    /// A packet that the switch has put together from fragments, or has taken options out of.
+    pub(crate) fn rebuilt(
+        frame: &'a [u8],
+        offload: Offload,
+        context: Context,
+    ) -> Result<Self, DropReason> {
+        let frame = ParsedFrame::parse(frame).map_err(DropReason::unparsed)?;
+        DropReason::BadFragment.unless(!frame.layout().is_fragment())?;
+        Self::new(frame, offload, context)
     }
 
     /// The ends of a packet that is not a fragment.
     #[inline(always)]
     pub(crate) fn tuple(&self, direction: Direction) -> Tuple {
-        let header = &self.bytes[self.layout.transport_offset()..];
-        let (protocol, is_icmp) = (self.layout.protocol(), self.layout.is_icmp());
-        Tuple::new(
-            direction,
-            self.source,
-            self.destination,
-            protocol,
-            is_icmp,
-            header,
-        )
+        Tuple::of(&self.frame, direction)
     }
 
-    /// Verifies the checksums of a whole packet, as far as nobody has, and returns its new offload.
-    pub(crate) fn verify(&self) -> Result<Offload, DropReason> {
-        let mut offload = self.offload;
-        let is_right = match offload.checksum {
-            Checksum::Unverified => self.layout.verify(self.bytes),
+    /// Verifies the checksums of a whole packet, as far as nobody has, and returns their new state.
+    pub(crate) fn verify(&self) -> Result<Checksum, DropReason> {
+        let (layout, bytes) = (self.frame.layout(), self.frame.bytes());
+        let is_right = match self.offload.checksum {
+            Checksum::Unverified => layout.verify(bytes),
             // A card may take a missing UDP checksum for a good one, which in IPv6 it is not.
-            Checksum::Verified if self.is(UDP) && self.transport()[6..8] == [0, 0] => {
-                self.layout.verify(self.bytes)
-            }
-            Checksum::Verified | Checksum::Pending => self.layout.verify_header(self.bytes),
+            Checksum::Verified if udp::lacks_checksum(&self.frame) => layout.verify(bytes),
+            Checksum::Verified | Checksum::Pending => layout.verify_header(bytes),
         };
         DropReason::BadChecksum.unless(is_right)?;
-        if offload.checksum == Checksum::Unverified && self.has_ports() {
-            offload.checksum = Checksum::Verified;
-        }
-        Ok(offload)
+        Ok(match self.offload.checksum {
+            Checksum::Unverified if self.frame.ports().is_some() => Checksum::Verified,
+            checksum => checksum,
+        })
+    }
+
+    /// [`Self::verify`], and the other checks on every whole IP packet for the kernel.
+    pub(crate) fn verify_for_kernel(&self) -> Result<Checksum, DropReason> {
+        let has_port_zero = self.frame.ports().is_some_and(|ports| ports.contains(&0));
+        DropReason::Malformed.unless(!has_port_zero && !self.frame.has_reserved_flag())?;
+        DropReason::BadSource.unless(!ethernet::is_group(self.frame.source_mac()))?;
+        self.verify()
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use usnet_packet::icmp::BadError;
+use usnet_packet::tcp::BadSegment;
 use usnet_packet::{ParseError, ReassemblyError};
 
 macro_rules! reasons {
@@ -62,6 +64,8 @@ reasons! {
     BadOffload "bad_offload" "Segmentation was asked for a frame that is not TCP, or into segments under 32 bytes.",
     FlowQuota "flow_quota" "The sender may open no more flows; wait for some to expire, or raise the quota.",
     StackGone "stack_gone" "The frame's stack left, or gave up the port, while the frame was on its way.",
+    WorkerBusy "worker_busy" "Another worker is too far behind; give it a core.",
+    UnknownLink "unknown_link" "The frame names a link that the switch does not have.",
 }
 
 impl DropReason {
@@ -73,11 +77,10 @@ impl DropReason {
         self as usize
     }
 
-    pub(crate) fn unparsed(error: ParseError, frame: &[u8]) -> Self {
-        match (error, frame.get(12..14)) {
-            (ParseError::NotIp, Some([0x81 | 0x91, 0x00] | [0x88, 0xa8])) => Self::Vlan,
-            (ParseError::NotIp, _) => Self::EtherType,
-            (ParseError::ExtensionHeader, _) => Self::IpOptions,
+    pub(crate) fn unparsed(error: ParseError) -> Self {
+        match error {
+            ParseError::NotIp => Self::EtherType,
+            ParseError::ExtensionHeader => Self::IpOptions,
             _ => Self::Malformed,
         }
     }
@@ -87,6 +90,20 @@ impl DropReason {
             ReassemblyError::Overlap => Self::FragmentOverlap,
             ReassemblyError::Duplicate => Self::DuplicateFragment,
             _ => Self::BadFragment,
+        }
+    }
+
+    pub(crate) fn bad_segment(error: BadSegment) -> Self {
+        match error {
+            BadSegment::Flags => Self::BadTcpFlags,
+            _ => Self::BadTcpOptions,
+        }
+    }
+
+    pub(crate) fn bad_icmp_error(error: BadError) -> Self {
+        match error {
+            BadError::Kind => Self::UnwantedIcmp,
+            _ => Self::Malformed,
         }
     }
 

@@ -6,9 +6,7 @@ use ipnet::IpNet;
 use usnet_packet::protocol::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, IGMP, ROUTING};
 
 use crate::StackId;
-use crate::address::Tuple;
-use crate::packet::has_ports;
-use crate::tables::Keyed;
+use crate::address::has_ports;
 
 /// The local addresses that a rule covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,6 +38,19 @@ pub struct Shard {
     pub index: u16,
     /// How many there are.
     pub count: u16,
+}
+
+/// Whether other services of the same user may hold a TCP listener's port as well.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Only those that are draining.
+    #[default]
+    Exclusive,
+    /// Also those that say the same. New connections are divided among them.
+    ReusePort,
+    /// Any: this service finishes its connections, and neither takes nor opens new ones.
+    Draining,
 }
 
 /// The packets that a stack may send and wants to receive.
@@ -177,23 +188,5 @@ impl Rule {
         ours.count == theirs.count
             && ours.index != theirs.index
             && Self { shard, ..*self } == *other
-    }
-
-    pub(crate) fn allows_remote(&self, tuple: &Tuple) -> bool {
-        self.remote
-            .is_none_or(|net| net.contains(&tuple.remote.ip()))
-            && self
-                .remote_port
-                .is_none_or(|port| port == tuple.remote_port)
-    }
-}
-
-impl Shard {
-    /// The hash has no secret: a connection must find its shard again after the switch restarts.
-    #[inline]
-    pub(crate) fn owns(self, tuple: &Tuple) -> bool {
-        let ports = u64::from(tuple.remote_port) << 16 | u64::from(tuple.local_port);
-        let hash = Keyed::PUBLIC.hash(tuple.remote, ports) & 0xffff_ffff;
-        (hash * u64::from(self.count)) >> 32 == u64::from(self.index)
     }
 }

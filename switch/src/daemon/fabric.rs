@@ -1,94 +1,82 @@
-//! The workers, as the control thread sees them: one switch whose tables it edits.
-//!
-//! Each edit is first made on a matcher that sees no frames. That one gives the verdict, and the
-//! workers' matchers, which have had the same edits in the same order, follow.
+//! The workers, as the control thread sees them: one switch, whose table it replaces.
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
-use usnet_matcher::{ClaimError, Config, Connection, Matcher, Place, StackId};
-use usnet_tapdev::{SocketState, Tap};
+use usnet_channel::SwitchEnd;
+use usnet_matcher::{ClaimError, Connection, Registry, StackId, Table};
+use usnet_tapdev::SocketState;
 
 use super::Error;
 use crate::config::Settings;
+use crate::kernel;
 use crate::nic::QueuePair;
-use crate::worker::{Handle, Notifier, Port, Worker};
+use crate::nic::tap::TapWriter;
+use crate::worker::{Handle, Notifier, Sink, Source, Worker};
 
-/// The worker that has the kernel, and with it all traffic that nobody claims.
-const KERNEL_WORKER: usize = 0;
 /// How many of the kernel's sockets a worker is given between two turns.
-const SOCKETS_PER_CALL: usize = 512;
+const SOCKETS_PER_CALL: usize = 256;
 
 pub(crate) struct Fabric {
-    judge: Matcher,
+    registry: Registry,
+    /// The workers' table. It is held here too, so that this thread is the one that frees it.
+    table: Arc<Table>,
     workers: Vec<Handle>,
     threads: Vec<JoinHandle<()>>,
-    /// Each service's worker.
+    /// The worker that takes what each service sends.
     homes: HashMap<StackId, usize>,
     epoch: Instant,
 }
 
 impl Fabric {
-    /// Starts a worker for each queue pair. `prepare` sets up each matcher before its first frame.
+    /// Starts a worker for each of the card's queue pairs, with one of the `kernel`'s queues.
     pub(super) fn start(
         settings: &Settings,
-        (mac, queues): ([u8; 6], Vec<QueuePair>),
-        kernel: Tap,
+        registry: Registry,
+        queues: Vec<QueuePair>,
+        kernel: Vec<kernel::Queue>,
         notifier: &Notifier,
-        prepare: impl Fn(&mut Matcher) -> Result<(), ClaimError>,
     ) -> Result<Self, Error> {
-        let secret = random_secret()?;
-        let matcher = |kernel: Place| {
-            let mut config = Config::new(mac, secret);
-            config.kernel = kernel;
-            let mut matcher = Matcher::new(config);
-            prepare(&mut matcher).map(|()| matcher)
-        };
         let mut fabric = Self {
-            judge: matcher(Place::Elsewhere)?,
+            table: registry.table(),
+            registry,
             workers: Vec::new(),
             threads: Vec::new(),
             homes: HashMap::new(),
             epoch: Instant::now(),
         };
-        let mut kernel = Some(kernel);
-        let (mut workers, mut handles) = (Vec::new(), Vec::new());
-        for (number, queues) in queues.into_iter().enumerate() {
-            let matcher = matcher(place(number, KERNEL_WORKER))?;
-            let (mut worker, handle) = Worker::new(
-                matcher,
-                queues,
-                notifier.clone(),
-                fabric.epoch,
-                settings.busy_poll,
-            )?;
-            match kernel.take() {
-                Some(tap) => {
-                    worker.attach(StackId::KERNEL, None, Port::Kernel(tap))?;
-                    // The connections that an earlier daemon let through carry on.
-                    worker
-                        .matcher()
-                        .keep_kernel_flows(&kernel_connections()?, Duration::ZERO);
-                }
-                None => worker.attach_elsewhere(StackId::KERNEL, KERNEL_WORKER),
+        let workers = Worker::for_queues(
+            queues,
+            &fabric.table,
+            notifier,
+            fabric.epoch,
+            settings.busy_poll,
+        )?;
+        for (number, ((mut worker, handle), queue)) in workers.into_iter().zip(kernel).enumerate() {
+            let tap = Arc::new(queue.tap);
+            worker.add_outlet(
+                StackId::KERNEL,
+                None,
+                Sink::Kernel(TapWriter::new(Arc::clone(&tap))),
+            );
+            if queue.is_reader {
+                worker.add_inlet(StackId::KERNEL, None, Source::kernel(tap))?;
             }
-            workers.push(worker);
-            handles.push(handle);
-        }
-        for (number, mut worker) in workers.into_iter().enumerate() {
-            worker.connect(&handles);
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             fabric.threads.push(thread.spawn(move || worker.run())?);
-            fabric.workers.push(handles[number].clone());
+            fabric.workers.push(handle);
         }
         for (worker, &cpu) in fabric.workers.iter().zip(&settings.cpus) {
             let pinned = worker.call(move |_| pin_to(cpu)).unwrap_or(Ok(()));
             pinned.map_err(|cause| Error::Pin { cpu, cause })?;
         }
+        // The connections that an earlier daemon let through carry on.
+        fabric.refresh_kernel_flows()?;
         Ok(fabric)
     }
 
@@ -96,113 +84,123 @@ impl Fabric {
         &self.workers
     }
 
-    /// Makes an edit that may be refused. It is in force everywhere when this returns.
-    pub(super) fn try_edit(
-        &mut self,
-        edit: impl Fn(&mut Matcher) -> Result<(), ClaimError> + Clone + Send + 'static,
-    ) -> Result<(), ClaimError> {
-        edit(&mut self.judge)?;
-        for worker in &self.workers {
-            let edit = edit.clone();
-            worker.call(move |worker| edit(worker.matcher()));
+    /// Changes who owns what. Every worker has the new table when this returns.
+    pub(super) fn edit<T>(&mut self, edit: impl FnOnce(&mut Registry) -> T) -> T {
+        let result = edit(&mut self.registry);
+        let table = self.registry.table();
+        if !Arc::ptr_eq(&table, &self.table) {
+            let next = Arc::clone(&table);
+            self.call_all(move |worker| worker.matcher().set_table(Arc::clone(&next)));
+            self.table = table;
         }
-        Ok(())
+        result
     }
 
-    /// Makes an edit that cannot fail.
-    pub(super) fn edit(&mut self, edit: impl Fn(&mut Matcher) + Clone + Send + 'static) {
-        let _ = self.try_edit(move |matcher| {
-            edit(matcher);
-            Ok(())
-        });
-    }
-
-    /// Gives a service to the worker that has the fewest.
-    pub(super) fn attach(&mut self, id: StackId, user: u32, port: Port) -> Result<(), AttachError> {
-        self.judge.add_stack(id, user, Place::Elsewhere)?;
+    /// Adds a service, and returns its home: the worker that takes frames from the fewest.
+    pub(super) fn add(&mut self, id: StackId, user: u32) -> Result<usize, ClaimError> {
+        self.edit(|registry| registry.add_stack(id, user))?;
         let load = |worker: &usize| self.homes.values().filter(|home| *home == worker).count();
         let home = (0..self.workers.len()).min_by_key(load).unwrap_or_default();
         self.homes.insert(id, home);
-        let mut port = Some(port);
-        let mut attached = Ok(());
-        for (number, worker) in self.workers.iter().enumerate() {
-            let port = port.take_if(|_| number == home);
-            let result = worker.call(move |worker| {
-                let _ = worker.matcher().add_stack(id, user, place(number, home));
-                match port {
-                    Some(port) => return worker.attach(id, Some(user), port),
-                    None => worker.attach_elsewhere(id, home),
-                }
-                Ok(())
-            });
-            attached = attached.and(result.unwrap_or(Ok(())));
+        Ok(home)
+    }
+
+    /// Gives the workers the `ends` of a service's channel: one each, or else one for all.
+    pub(super) fn connect(&self, id: StackId, user: u32, ends: Vec<SwitchEnd>) -> io::Result<()> {
+        let (mut inlets, outlets): (Vec<_>, Vec<_>) =
+            ends.into_iter().map(|end| (end.inlet, end.outlet)).unzip();
+        let sinks: Vec<_> = if outlets.len() == self.workers.len() {
+            outlets.into_iter().map(Sink::Channel).collect()
+        } else {
+            let shared: Vec<_> = outlets
+                .into_iter()
+                .map(|it| Arc::new(Mutex::new(it)))
+                .collect();
+            shared
+                .into_iter()
+                .cycle()
+                .take(self.workers.len())
+                .map(Sink::SharedChannel)
+                .collect()
+        };
+        for (worker, sink) in self.workers.iter().zip(sinks) {
+            worker.call(move |worker| worker.add_outlet(id, Some(user), sink));
         }
-        Ok(attached.inspect_err(|_| self.detach(id))?)
+        let Some(set) = self
+            .homes
+            .get(&id)
+            .and_then(|home| home.checked_rem(inlets.len()))
+        else {
+            return Ok(());
+        };
+        let source = Source::Channel(inlets.swap_remove(set));
+        let added = self
+            .home(id)
+            .call(move |worker| worker.add_inlet(id, Some(user), source));
+        added.unwrap_or(Ok(()))
     }
 
-    /// Frees all that a service held.
-    pub(super) fn detach(&mut self, id: StackId) {
-        if self.homes.remove(&id).is_some() {
-            self.judge.remove_stack(id);
-            for worker in &self.workers {
-                worker.call(move |worker| worker.detach(id));
-            }
+    /// Forwards what a service sent last, and frees all that it held.
+    pub(super) fn remove(&mut self, id: StackId) {
+        if self.homes.contains_key(&id) {
+            self.home(id).call(move |worker| worker.remove_inlet(id));
+            self.homes.remove(&id);
+            self.edit(|registry| registry.remove_stack(id));
+            self.call_all(move |worker| worker.remove_outlet(id));
         }
     }
 
-    /// Lets a stack that a worker has paused go on. See [`Worker::resume`].
-    pub(super) fn resume(&self, id: StackId) {
-        self.home(id).call(move |worker| worker.resume(id));
+    /// Has the workers read the kernel's interface again, after they failed to.
+    pub(super) fn resume_kernel(&self) {
+        self.call_all(|worker| worker.resume(StackId::KERNEL));
     }
 
-    /// The worker that has a stack.
+    /// The worker that takes what a service sends.
     pub(super) fn home(&self, id: StackId) -> &Handle {
-        &self.workers[self.homes.get(&id).copied().unwrap_or(KERNEL_WORKER)]
+        &self.workers[self.homes.get(&id).copied().unwrap_or_default()]
     }
 
     /// Keeps the flows of the kernel's live sockets, however long idle, and lets the others expire.
     pub(super) fn refresh_kernel_flows(&self) -> Result<(), Error> {
-        let (worker, began) = (&self.workers[KERNEL_WORKER], self.epoch.elapsed());
-        for chunk in kernel_connections()?
+        let began = self.epoch.elapsed();
+        // The workers take turns, so that none falls far behind the others.
+        for (sockets, worker) in kernel_connections()?
             .chunks(SOCKETS_PER_CALL)
-            .map(<[_]>::to_vec)
+            .zip(self.workers.iter().cycle())
         {
+            let sockets = sockets.to_vec();
             worker.call(move |worker| {
                 let now = worker.now();
-                worker.matcher().keep_kernel_flows(&chunk, now);
+                worker.matcher().keep_kernel_flows(&sockets, now);
             });
         }
-        worker.call(move |worker| worker.matcher().finish_kernel_listing(began));
+        self.workers[0].call(move |worker| worker.matcher().finish_kernel_listing(began));
         Ok(())
+    }
+
+    pub(super) fn call_all(&self, call: impl Fn(&mut Worker) + Clone + Send + 'static) {
+        let answers: Vec<_> = self
+            .workers
+            .iter()
+            .map(|worker| worker.post(call.clone()))
+            .collect();
+        for answer in answers {
+            // A worker that has ended says so by a notice.
+            let _ = answer.recv();
+        }
     }
 }
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        for (worker, thread) in self.workers.iter().zip(self.threads.drain(..)) {
-            worker.call(Worker::stop);
+        self.call_all(Worker::stop);
+        for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum AttachError {
-    #[error(transparent)]
-    Refused(#[from] ClaimError),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-fn place(worker: usize, home: usize) -> Place {
-    if worker == home {
-        Place::Here
-    } else {
-        Place::Elsewhere
-    }
-}
-
-fn random_secret() -> io::Result<[u64; 4]> {
+pub(super) fn random_secret() -> io::Result<[u64; 4]> {
     let mut bytes = [[0; 8]; 4];
     getrandom(bytes.as_flattened_mut(), GetRandomFlags::empty())?;
     Ok(bytes.map(u64::from_ne_bytes))

@@ -1,11 +1,13 @@
 //! `usnetd run`: the control thread. It talks to clients and follows the card, the kernel and
 //! signals, and never touches a frame.
 
+mod channels;
+mod claims;
 mod error;
 mod fabric;
-mod native;
 mod queries;
 mod recorder;
+mod requests;
 mod reservation;
 mod rules;
 mod services;
@@ -25,7 +27,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::SIGHUP;
 use signal_hook_mio::v1_0::Signals;
 use socket2::Socket;
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 
 pub(crate) use self::error::Error;
 use self::services::Services;
@@ -159,6 +161,12 @@ impl Daemon {
                 }
                 _ => ready.extend(events.iter().map(|event| Source::from(event.token()))),
             }
+            // Those who have left go first, so that their successors find their ports free.
+            for event in events.iter().filter(|event| event.is_read_closed()) {
+                if let Source::Service(id) = event.token().into() {
+                    while self.serve(id) {}
+                }
+            }
             for source in std::mem::take(&mut ready) {
                 match self.attend(source)? {
                     ControlFlow::Break(()) => return Ok(()),
@@ -231,14 +239,11 @@ impl Daemon {
 
     fn follow_kernel(&mut self) {
         if self.kernel.poll(Instant::now()) {
-            let (addresses, mtu) = (
-                self.kernel.all_addresses().to_vec(),
-                self.kernel.network().mtu,
-            );
+            let mtu = self.kernel.network().mtu;
             self.card.set_mtu(mtu);
-            self.services.fabric.edit(move |matcher| {
-                matcher.set_addresses(&addresses);
-                matcher.set_mtu(mtu);
+            self.services.fabric.edit(|registry| {
+                registry.set_addresses(self.kernel.all_addresses());
+                registry.set_mtu(LinkId::FIRST, mtu);
             });
             self.announce_network(true);
         }
@@ -264,14 +269,15 @@ impl Daemon {
         }
         self.kernel.set_carrier(self.link_mbps.is_some());
         self.announce_network(false);
+        self.services.start_channels();
         if std::mem::take(&mut self.kernel_paused) {
-            self.services.fabric.resume(StackId::KERNEL);
+            self.services.fabric.resume_kernel();
         }
         if self.grace_ends.take_if(|end| *end <= now).is_some() {
             let closed = rules::closed_ports(self.settings.closed);
             self.services
                 .fabric
-                .edit(move |matcher| matcher.set_closed_ports(closed));
+                .edit(|registry| registry.set_closed_ports(closed));
         }
         if now >= self.next_kernel_flows {
             self.next_kernel_flows = now + KERNEL_FLOW_INTERVAL;
@@ -295,7 +301,7 @@ impl Daemon {
         match self
             .services
             .fabric
-            .try_edit(move |matcher| matcher.set_kernel_rules(&exposed))
+            .edit(|registry| registry.set_kernel_rules(&exposed))
         {
             Ok(()) => {
                 self.services.reconfigure(&settings);

@@ -101,7 +101,7 @@ impl Daemon {
         let services = self
             .services
             .iter()
-            .filter(|(_, service)| service.attached)
+            .filter(|(_, service)| service.channel.is_some())
             .map(|(id, service)| {
                 let mut rules: Vec<&Rule> = service.rules.keys().collect();
                 rules.sort_by_key(|rule| (rule.port, rule.protocol));
@@ -217,13 +217,19 @@ fn with_counts(mut status: Status, workers: &[Handle]) -> Status {
         status.wire.received += wire.taken;
         status.wire.sent += wire.given;
         status.claims = usage.rules;
-        status.flows += usage.flows;
-        status.fragment_bytes += usage.fragment_bytes;
-        stacks.extend(its_stacks);
+        status.flows = usage.flows;
+        status.fragment_bytes = usage.fragment_bytes;
+        for (id, traffic) in its_stacks {
+            let sum = stacks.entry(id).or_default();
+            sum.taken += traffic.taken;
+            sum.given += traffic.given;
+        }
         for (name, _, count) in drops.iter() {
             *status.drops.entry(name.into()).or_default() += count;
         }
-        *status.drops.entry(report::ABANDONED.0.into()).or_default() += usage.abandoned_datagrams;
+        status
+            .drops
+            .insert(report::ABANDONED.0.into(), usage.abandoned_datagrams);
     }
     let counters = |id| {
         let traffic = stacks.get(&id).copied().unwrap_or_default();
@@ -252,9 +258,7 @@ fn write_flows(workers: &[Handle], names: &Names, out: &mut dyn Write) -> io::Re
         .iter()
         .filter_map(|worker| worker.call(|worker| worker.matcher().rules().collect::<Vec<_>>()));
     for info in lists.flatten() {
-        let add = |sum: &mut RuleInfo| {
-            (sum.packets, sum.flows) = (sum.packets + info.packets, sum.flows + info.flows)
-        };
+        let add = |sum: &mut RuleInfo| sum.packets += info.packets;
         rules
             .entry((info.stack, info.rule))
             .and_modify(add)
@@ -272,10 +276,9 @@ fn write_flows(workers: &[Handle], names: &Names, out: &mut dyn Write) -> io::Re
         serde_json::to_string(&rules)?
     )?;
 
-    let parts = workers
-        .iter()
-        .flat_map(|worker| (0..FLOW_PARTS).map(move |part| (worker, part)));
-    let flows = parts.filter_map(|(worker, part)| {
+    // Every worker has all flows.
+    let parts = (0..FLOW_PARTS).zip(workers.iter().cycle());
+    let flows = parts.filter_map(|(part, worker)| {
         worker.call(move |worker| {
             let now = worker.now();
             worker.matcher().flows_in(part, now).collect::<Vec<_>>()

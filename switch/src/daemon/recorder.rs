@@ -151,7 +151,7 @@ impl Recorder {
     fn describe(&self, fate: Fate) -> String {
         let name = |target| match target {
             Target::Wire => "wire".into(),
-            Target::Stack(stack) | Target::Elsewhere(stack, _) => printable(&self.names.of(stack)),
+            Target::Stack(stack) => printable(&self.names.of(stack)),
         };
         match fate {
             Fate::Sent(target) => format!("to {}", name(target)),

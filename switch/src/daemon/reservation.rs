@@ -15,7 +15,7 @@ use usnet_tapdev::namespace_cookie;
 
 const UNPRIVILEGED_START: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 
-/// A descriptor from a client.
+/// A descriptor that is said to be a socket bound to a port.
 pub(super) struct Proof(Socket);
 
 impl From<OwnedFd> for Proof {
@@ -97,10 +97,10 @@ impl Registrar {
     }
 
     /// Binds the port of `rule` so that nobody else can.
-    pub(super) fn reserve(&self, rule: &Rule) -> Result<Socket, Refusal> {
+    pub(super) fn reserve(&self, rule: &Rule) -> Result<Proof, Refusal> {
         let port = rule.port.unwrap_or_default();
         let exclusive =
-            bind(rule).and_then(|socket| socket.set_reuse_address(false).map(|()| socket));
+            bind(rule).and_then(|socket| socket.set_reuse_address(false).map(|()| Proof(socket)));
         exclusive.map_err(|error| {
             let (code, remedy) = match error.kind() {
                 io::ErrorKind::AddrInUse => (Code::InUse, "stop its user or choose another"),
@@ -118,13 +118,23 @@ impl Registrar {
     }
 }
 
-/// Makes a reservation what a service would have bound itself: for TCP, a listener as std's.
-pub(super) fn hand_over(rule: &Rule, socket: Socket) -> io::Result<OwnedFd> {
+/// A copy of a reservation, made what a service would have bound itself: for TCP, a listener as std's.
+pub(super) fn hand_over(rule: &Rule, Proof(socket): &Proof) -> Result<OwnedFd, Refusal> {
     if rule.protocol == TCP && !rule.replies_only {
-        socket.set_reuse_address(true)?;
-        socket.listen(128)?;
+        let listening = socket
+            .set_reuse_address(true)
+            .and_then(|()| socket.listen(128));
+        listening.map_err(|error| {
+            Refusal::new(Code::InUse, format!("cannot listen on the port: {error}"))
+        })?;
     }
-    Ok(socket.into())
+    let copy = socket.try_clone().map(OwnedFd::from);
+    copy.map_err(|error| {
+        Refusal::new(
+            Code::Other,
+            format!("cannot pass the port on: {error}; see usnetd's limits"),
+        )
+    })
 }
 
 fn kind(protocol: u8) -> (Type, Option<Protocol>) {

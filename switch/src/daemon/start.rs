@@ -8,10 +8,10 @@ use rustix::process::{Resource, getegid, geteuid, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 use socket2::Type;
-use usnet_matcher::ClosedPorts;
+use usnet_matcher::{ClosedPorts, LinkId, Registry};
 use usnet_tapdev::{Credentials, Tap, TapOptions};
 
-use super::fabric::Fabric;
+use super::fabric::{Fabric, random_secret};
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
 use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, rules};
@@ -63,9 +63,7 @@ impl Daemon {
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
         let (takeover, plan, nic) = open_nic(&settings, given)?;
-        let (mut kernel, queues) = Kernel::set_up(plan, nic.mac, 1)?;
-        let reader = queues.into_iter().find(|queue| queue.is_reader);
-        let kernel_tap = reader.expect("the first queue is read").tap;
+        let (mut kernel, kernel_queues) = Kernel::set_up(plan, nic.mac, nic.queues.len())?;
         kernel.set_carrier(nic.control.status().link_mbps.is_some());
         kernel.poll(Instant::now());
 
@@ -87,20 +85,14 @@ impl Daemon {
             waker: Arc::clone(&waker),
         };
         let notifier = Notifier { notices, waker };
-        let fabric = Fabric::start(
-            &settings,
-            (nic.mac, nic.queues),
-            kernel_tap,
-            &notifier,
-            |matcher| {
-                matcher.set_addresses(kernel.all_addresses());
-                matcher.set_mtu(kernel.network().mtu);
-                matcher.set_closed_ports(
-                    grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
-                );
-                matcher.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))
-            },
-        )?;
+        let mut registry = Registry::new(nic.mac, random_secret()?);
+        registry.set_addresses(kernel.all_addresses());
+        registry.set_mtu(LinkId::FIRST, kernel.network().mtu);
+        registry.set_closed_ports(
+            grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
+        );
+        registry.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))?;
+        let fabric = Fabric::start(&settings, registry, nic.queues, kernel_queues, &notifier)?;
         let services = Services::new(fabric, &settings, operator.uid)?;
         let sockets = bridge::Sockets { legacy, endpoints };
         bridge::start(&settings, sockets, kernel.former_name(), operator, switch)?;
@@ -134,9 +126,7 @@ impl Daemon {
     /// Ends the start-up. Any earlier, a frame for an endpoint could find its port closed, or a
     /// service could take that port.
     pub(super) fn open(&mut self) -> Result<(), Error> {
-        for worker in self.services.fabric.workers() {
-            worker.call(Worker::open_wire);
-        }
+        self.services.fabric.call_all(Worker::open_wire);
         self.watch(Source::Listener, &self.listener)?;
         let registry = self.poll.registry();
         registry.register(
@@ -194,7 +184,7 @@ fn open_nic(
     }
 }
 
-/// Each service takes four descriptors, and the usual soft limit is a thousand.
+/// Each service takes four descriptors and one for each port, and the usual soft limit is a thousand.
 fn raise_file_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_channel::Sent;
 use usnet_ixgbe::ForeignMemory;
-use usnet_packet::Offload;
+use usnet_packet::{Checksum, Layout, Offload};
 
 /// An open card. Its queues are dropped before its control, which stops it.
 pub struct Nic {
@@ -54,7 +54,7 @@ pub trait Transmitter: Send {
 
     /// Queues a service's frame so that the card reads its payload from `pool`, which is that
     /// service's. Returns false, having done nothing, if the frame has to be copied instead.
-    fn send_in_place(&mut self, _sent: &Sent<'_>, _pool: &ForeignMemory, _tag: usize) -> bool {
+    fn send_in_place(&mut self, _frame: &Frame<'_>, _pool: &ForeignMemory, _tag: usize) -> bool {
         false
     }
 
@@ -108,6 +108,7 @@ pub enum SendError {
 pub struct Frame<'a> {
     pub(crate) bytes: Bytes<'a>,
     offload: Offload,
+    layout: Option<Layout>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,13 +121,45 @@ impl<'a> Frame<'a> {
     #[inline]
     pub(crate) fn private(bytes: &'a [u8], offload: Offload) -> Self {
         let bytes = Bytes::Private(bytes);
-        Self { bytes, offload }
+        Self {
+            bytes,
+            offload,
+            layout: None,
+        }
     }
 
     #[inline]
     pub(crate) fn shared(sent: &'a Sent<'a>, offload: Offload) -> Self {
         let bytes = Bytes::Shared(sent);
-        Self { bytes, offload }
+        Self {
+            bytes,
+            offload,
+            layout: None,
+        }
+    }
+
+    /// The frame without padding, and with the `layout` that the matcher has found. One in a
+    /// service's pages must have been cut to that length.
+    #[inline(always)]
+    pub(crate) fn parsed(mut self, layout: Layout) -> Self {
+        if let Bytes::Private(bytes) = &mut self.bytes {
+            *bytes = &bytes[..layout.frame_len()];
+        }
+        self.layout = Some(layout);
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_checksum(mut self, checksum: Checksum) -> Self {
+        self.offload.checksum = checksum;
+        self
+    }
+
+    /// Where its headers are, if it is an IP frame.
+    #[inline]
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        self.layout
+            .or_else(|| Layout::parse(self.head(), self.len()).ok())
     }
 
     /// The length of the whole frame.

@@ -169,7 +169,10 @@ impl Transmitter for TapWriter {
         let (bytes, offload) = (frame.gather(&mut self.spare), frame.offload());
         let written = if offload.checksum == Checksum::Pending {
             let mut headers = [0; MAX_HEADERS_LEN];
-            let transport = prepare_headers(bytes, &mut headers).ok_or(SendError::Invalid)?;
+            let transport = frame
+                .layout()
+                .and_then(|layout| prepare_headers(bytes, layout, &mut headers));
+            let transport = transport.ok_or(SendError::Invalid)?;
             let split = transport.header_len.into();
             let parts = [
                 IoSlice::new(&headers[..split]),
@@ -193,8 +196,7 @@ impl Transmitter for TapWriter {
 }
 
 /// Copies the headers of `frame` with the start of the checksum in them, as the kernel expects.
-fn prepare_headers(frame: &[u8], headers: &mut [u8]) -> Option<Transport> {
-    let layout = Layout::parse(frame, frame.len()).ok()?;
+fn prepare_headers(frame: &[u8], layout: Layout, headers: &mut [u8]) -> Option<Transport> {
     let headers = headers.get_mut(..layout.payload_offset())?;
     headers.copy_from_slice(&frame[..headers.len()]);
     let checksum_offset = layout.checksum_offset()?.try_into().ok()?;

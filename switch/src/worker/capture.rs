@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use usnet_matcher::StackId;
-use usnet_packet::{Layout, protocol};
+use usnet_packet::{ParsedFrame, arp, ethernet};
 
 use super::Fate;
 use crate::nic::Frame;
@@ -27,32 +27,22 @@ pub(crate) struct Filter {
 impl Filter {
     fn admits(self, frame: &Frame<'_>) -> bool {
         let head = frame.head();
-        let Ok(layout) = Layout::parse(head, frame.len()) else {
+        let Some(layout) = frame.layout() else {
             return self.port.is_none() && self.host.is_none_or(|host| is_arp_about(head, host));
         };
-        let has_ports =
-            matches!(layout.protocol(), protocol::TCP | protocol::UDP) && !layout.is_fragment();
-        let ports = head
-            .get(layout.transport_offset()..)
-            .filter(|_| has_ports)
-            .unwrap_or_default();
+        let parsed = ParsedFrame::new(head, layout);
         self.host
-            .is_none_or(|host| [layout.source(head), layout.destination(head)].contains(&host))
-            && self.port.is_none_or(|port| {
-                ports
-                    .chunks(2)
-                    .take(2)
-                    .any(|bytes| bytes == port.to_be_bytes())
-            })
+            .is_none_or(|host| [parsed.source(), parsed.destination()].contains(&host))
+            && self
+                .port
+                .is_none_or(|port| parsed.ports().is_some_and(|ports| ports.contains(&port)))
     }
 }
 
 fn is_arp_about(frame: &[u8], host: IpAddr) -> bool {
-    let IpAddr::V4(host) = host else {
-        return false;
-    };
-    let (sender, target) = (frame.get(28..32), frame.get(38..42));
-    frame.get(12..14) == Some(&[0x08, 0x06]) && [sender, target].contains(&Some(&host.octets()))
+    let is_arp = ethernet::Header::parse(frame).is_some_and(|it| it.ether_type == ethernet::ARP);
+    let message = arp::Message::parse(frame).filter(|_| is_arp);
+    message.is_some_and(|it| host == it.sender || host == it.target)
 }
 
 /// Where a frame entered.
@@ -60,7 +50,7 @@ fn is_arp_about(frame: &[u8], host: IpAddr) -> bool {
 pub(crate) enum Origin {
     Wire,
     Stack(StackId),
-    /// The switch made it, or passed it from one worker to another.
+    /// The switch built it.
     Switch,
 }
 

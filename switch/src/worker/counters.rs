@@ -16,18 +16,16 @@ pub(crate) enum Loss {
     KernelDown,
     ServiceFull,
     ServiceGone,
-    WorkerBusy,
 }
 
 impl Loss {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::LinkDown,
         Self::WireFull,
         Self::Unsendable,
         Self::KernelDown,
         Self::ServiceFull,
         Self::ServiceGone,
-        Self::WorkerBusy,
     ];
 
     /// A stable name, and what it means to an operator.
@@ -45,10 +43,6 @@ impl Loss {
                 "The service is stopped, or reads too slowly.",
             ),
             Self::ServiceGone => ("service_gone", "The service has left, or broke its rings."),
-            Self::WorkerBusy => (
-                "worker_busy",
-                "Another worker is too far behind; give it a core.",
-            ),
         }
     }
 }
@@ -98,6 +92,13 @@ pub(crate) struct Traffic {
     pub(crate) bytes: u64,
     /// From the port: those that the matcher refused. To it: those that it could not take.
     pub(crate) dropped: u64,
+}
+
+/// The traffic of one port, from the switch's point of view.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PortTraffic {
+    pub(crate) taken: Traffic,
+    pub(crate) given: Traffic,
 }
 
 impl Traffic {

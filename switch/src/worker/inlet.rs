@@ -1,28 +1,41 @@
 //! Takes one turn's worth of frames from a stack.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use usnet_channel::Loan;
 use usnet_ixgbe::ForeignMemory;
+use usnet_matcher::StackId;
 use usnet_packet::{MAX_FRAME_LEN, Offload};
 use usnet_tapdev::Tap;
 
 use super::forwarder::{Blocked, Fate, Forwarder, IN_PLACE_LEN, Sender};
-use super::{Drops, FRAMES_PER_TURN, Loss, Target, Traffic};
+use super::{Attention, Drops, FRAMES_PER_TURN, Loss, Target, Traffic};
 
 /// Large frames end a turn early, so that their sender gets no more than its share.
 const BYTES_PER_TURN: u64 = 128 * 1024;
 
-#[expect(clippy::large_enum_variant, reason = "the large one is the fast path")]
-pub(super) enum Source {
+/// Where a stack's frames come from.
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
+pub(crate) enum Source {
     Channel(usnet_channel::Inlet),
     Reader(Reader),
 }
 
+impl Source {
+    pub(crate) fn kernel(tap: Arc<Tap>) -> Self {
+        Self::Reader(Reader {
+            tap,
+            buffer: vec![0; MAX_FRAME_LEN].into(),
+            held: None,
+        })
+    }
+}
+
 /// The kernel's interface, which gives a frame for each read.
-pub(super) struct Reader {
+pub(crate) struct Reader {
     tap: Arc<Tap>,
     buffer: Box<[u8]>,
     /// The frame in `buffer`, until it has been dealt with.
@@ -30,15 +43,6 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(tap: Arc<Tap>) -> Self {
-        let buffer = vec![0; MAX_FRAME_LEN].into();
-        Self {
-            tap,
-            buffer,
-            held: None,
-        }
-    }
-
     fn peek(&mut self) -> io::Result<(&mut [u8], Offload)> {
         let (len, offload) = match self.held {
             Some(held) => held,
@@ -85,6 +89,7 @@ impl From<io::Error> for Stop {
 pub(super) struct Inlet {
     source: Source,
     sender: Sender,
+    pub(super) attention: Attention,
     pub(super) traffic: Traffic,
     /// The service's pages, if the card may read them.
     pub(super) pool: Option<ForeignMemory>,
@@ -92,33 +97,38 @@ pub(super) struct Inlet {
 }
 
 impl Inlet {
-    pub(super) fn new(sender: Sender, source: Source) -> Self {
-        let traffic = Traffic::default();
+    pub(super) fn new(id: StackId, user: Option<u32>, source: Source) -> Self {
+        let backlog = VecDeque::new();
         Self {
             source,
-            sender,
-            traffic,
+            sender: Sender { id, user, backlog },
+            attention: Attention::Armed,
+            traffic: Traffic::default(),
             pool: None,
             asked_for_pool: false,
         }
     }
 
-    pub(super) fn take_turn(&mut self, forwarder: &mut Forwarder) -> Stop {
+    /// Tells whether any frame has moved, and why the turn has ended.
+    pub(super) fn take_turn(&mut self, forwarder: &mut Forwarder) -> (bool, Stop) {
         let byte_limit = self.traffic.bytes + BYTES_PER_TURN;
-        let mut stop = Stop::Later;
+        let (packets, mut has_moved, mut stop) = (self.traffic.packets, false, Stop::Later);
         for _ in 0..FRAMES_PER_TURN {
-            if let Err(reason) = self.forward_one(forwarder) {
-                stop = reason;
+            if !self.sender.backlog.is_empty() {
+                has_moved |= forwarder.forward_backlog(&mut self.sender);
+            }
+            if !self.sender.backlog.is_empty() || self.traffic.bytes >= byte_limit {
                 break;
             }
-            if self.traffic.bytes >= byte_limit {
+            if let Err(reason) = self.forward_one(forwarder) {
+                stop = reason;
                 break;
             }
         }
         if let Source::Channel(channel) = &mut self.source {
             channel.flush();
         }
-        stop
+        (has_moved || self.traffic.packets != packets, stop)
     }
 
     #[inline]
@@ -126,9 +136,8 @@ impl Inlet {
         match &mut self.source {
             Source::Channel(channel) => {
                 let mut sent = channel.peek()?.ok_or(Stop::Empty)?;
-                let fate = forwarder
-                    .forward_sent(self.sender, &mut sent, self.pool.as_ref())
-                    .ok_or(Stop::Later)?;
+                let fate =
+                    forwarder.forward_sent(&mut self.sender, &mut sent, self.pool.as_ref())?;
                 let len = sent.len();
                 self.traffic.count_taken(len, fate);
                 if let Fate::Lent = fate {
@@ -154,7 +163,7 @@ impl Inlet {
                     }
                     peeked => peeked?,
                 };
-                let fate = forwarder.forward_whole(self.sender, frame, offload)?;
+                let fate = forwarder.forward_whole(&mut self.sender, frame, offload)?;
                 self.traffic.count_taken(frame.len(), fate);
                 reader.held = None;
             }
@@ -164,6 +173,10 @@ impl Inlet {
 
     /// Counts as lost what a departed service still has in its ring.
     pub(super) fn abandon(&mut self, drops: &mut Drops) {
+        self.sender
+            .backlog
+            .drain(..)
+            .for_each(|_| drops.lose(Loss::ServiceGone));
         let Source::Channel(channel) = &mut self.source else {
             return;
         };

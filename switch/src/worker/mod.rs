@@ -1,53 +1,46 @@
-//! A forwarding thread: one queue pair of the card, some of the stacks, and a matcher.
+//! A forwarding thread. It has a queue pair of the card, a queue of the kernel's interface, a way
+//! into every service and a matcher, so it delivers each frame that it receives.
 
+mod by_stack;
+mod calls;
 mod capture;
 mod counters;
 mod forwarder;
 mod inlet;
-mod mail;
 mod outlets;
-mod table;
 #[cfg(test)]
 mod tests;
 mod turns;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Token};
-use usnet_channel::SwitchEnd;
 use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::{Matcher, StackId};
-use usnet_tapdev::Tap;
+use usnet_matcher::{Matcher, StackId, Table};
 
+use self::by_stack::ByStack;
+pub(crate) use self::calls::Handle;
+use self::calls::{Alarm, Call};
 pub(crate) use self::capture::{Capture, Filter, Origin, Progress, Record};
-pub(crate) use self::counters::{Drops, Loss, Traffic};
+pub(crate) use self::counters::{Drops, Loss, PortTraffic, Traffic};
 pub(crate) use self::forwarder::Fate;
-use self::forwarder::{Forwarder, Sender};
-use self::inlet::{Inlet, Reader, Source, Stop};
-pub(crate) use self::mail::Handle;
-use self::mail::Mailbox;
-pub(crate) use self::outlets::Target;
-use self::outlets::{Outlets, Sink};
-use self::table::Table;
-use crate::nic::tap::TapWriter;
+use self::forwarder::Forwarder;
+pub(crate) use self::inlet::Source;
+use self::inlet::{Inlet, Stop};
+use self::outlets::Outlets;
+pub(crate) use self::outlets::{Sink, Target};
 use crate::nic::{FRAMES_PER_TURN, QueuePair, Receiver};
 
 /// The turns that a departing service gets for what it sent last; enough to empty any ring.
 const LAST_TURNS: usize = usnet_channel::MAX_PAGES as usize / FRAMES_PER_TURN;
 
 const WIRE: Token = Token(usize::MAX);
-const MAIL: Token = Token(usize::MAX - 1);
-
-/// How a stack is attached.
-pub(crate) enum Port {
-    Kernel(Tap),
-    Channel(Box<SwitchEnd>),
-}
+const ALARM: Token = Token(usize::MAX - 1);
 
 /// What a worker has to tell the control thread.
 pub(crate) enum Notice {
@@ -74,6 +67,7 @@ impl Notifier {
     }
 }
 
+/// How a worker attends to a source of frames.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Attention {
     /// It gets turns, and last had frames at this time.
@@ -84,29 +78,18 @@ enum Attention {
     Paused,
 }
 
-struct Stack {
-    inlet: Inlet,
-    attention: Attention,
-}
-
-/// The traffic of one port, from the switch's point of view.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct PortTraffic {
-    pub(crate) taken: Traffic,
-    pub(crate) given: Traffic,
-}
-
 pub(crate) struct Worker {
     forwarder: Forwarder,
     wire: Box<dyn Receiver>,
     wire_attention: Attention,
     wire_traffic: Traffic,
-    stacks: Table<Stack>,
-    /// The active stacks, in the order of their turns.
+    /// The stacks that send by this worker.
+    inlets: ByStack<Inlet>,
+    /// The active ones, in the order of their turns.
     queue: Vec<StackId>,
     served: Vec<StackId>,
     poll: Poll,
-    mailbox: Mailbox,
+    calls: mpsc::Receiver<Call>,
     notifier: Notifier,
     epoch: Instant,
     busy_poll: bool,
@@ -114,38 +97,55 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// A worker whose matcher counts time from `epoch`.
-    pub(crate) fn new(
-        matcher: Matcher,
-        queues: QueuePair,
-        notifier: Notifier,
+    /// A worker for each queue pair. All start with `table`, and count time from `epoch`.
+    pub(crate) fn for_queues(
+        queues: Vec<QueuePair>,
+        table: &Arc<Table>,
+        notifier: &Notifier,
         epoch: Instant,
         busy_poll: bool,
-    ) -> io::Result<(Self, Handle)> {
-        let poll = Poll::new()?;
-        watch(&poll, &queues.receiver, WIRE)?;
-        let (handle, mailbox) = mail::mailbox(mio::Waker::new(poll.registry(), MAIL)?);
-        let worker = Self {
-            forwarder: Forwarder::new(matcher, Outlets::new(queues.transmitter, notifier.clone())),
-            wire: queues.receiver,
-            wire_attention: Attention::Paused,
-            wire_traffic: Traffic::default(),
-            stacks: Table::new(),
-            queue: Vec::new(),
-            served: Vec::new(),
-            poll,
-            mailbox,
-            notifier,
-            epoch,
-            busy_poll,
-            running: true,
-        };
-        Ok((worker, handle))
-    }
-
-    /// Tells it of all the workers, by their numbers.
-    pub(crate) fn connect(&mut self, workers: &[Handle]) {
-        self.forwarder.exits.outlets.connect(workers);
+    ) -> io::Result<Vec<(Self, Handle)>> {
+        let (mut polls, mut alarms) = (Vec::new(), Vec::new());
+        for queues in &queues {
+            let poll = Poll::new()?;
+            watch(&poll, &queues.receiver, WIRE)?;
+            alarms.push(Waker::from(Arc::new(Alarm(mio::Waker::new(
+                poll.registry(),
+                ALARM,
+            )?))));
+            polls.push(poll);
+        }
+        let matchers = Matcher::for_workers(table, alarms.clone());
+        let parts = queues.into_iter().zip(matchers).zip(polls).zip(alarms);
+        let workers = parts.map(|(((queues, matcher), poll), alarm)| {
+            let (sender, calls) = mpsc::channel();
+            let worker = Self {
+                forwarder: Forwarder::new(
+                    matcher,
+                    Outlets::new(queues.transmitter, notifier.clone()),
+                ),
+                wire: queues.receiver,
+                wire_attention: Attention::Paused,
+                wire_traffic: Traffic::default(),
+                inlets: ByStack::new(),
+                queue: Vec::new(),
+                served: Vec::new(),
+                poll,
+                calls,
+                notifier: notifier.clone(),
+                epoch,
+                busy_poll,
+                running: true,
+            };
+            (
+                worker,
+                Handle {
+                    calls: sender,
+                    alarm,
+                },
+            )
+        });
+        Ok(workers.collect())
     }
 
     /// Begins to take frames from the wire.
@@ -162,70 +162,67 @@ impl Worker {
         self.epoch.elapsed()
     }
 
-    /// Takes on a stack, which belongs to `user` unless it is the kernel.
-    pub(crate) fn attach(&mut self, id: StackId, user: Option<u32>, port: Port) -> io::Result<()> {
-        let (source, sink) = match port {
-            Port::Channel(end) => (Source::Channel(end.inlet), Sink::Channel(end.outlet)),
-            Port::Kernel(tap) => {
-                let tap = Arc::new(tap);
-                (
-                    Source::Reader(Reader::new(Arc::clone(&tap))),
-                    Sink::Kernel(TapWriter::new(tap)),
-                )
-            }
-        };
-        let inlet = Inlet::new(Sender { id, user }, source);
-        watch(&self.poll, &inlet, Token(id.0.into()))?;
+    /// Begins to deliver to a stack, which belongs to `user` unless it is the kernel.
+    pub(crate) fn add_outlet(&mut self, id: StackId, user: Option<u32>, sink: Sink) {
         self.forwarder.exits.outlets.add(id, user, sink);
-        let attention = Attention::Armed;
-        self.stacks.insert(id, Stack { inlet, attention });
+    }
+
+    pub(crate) fn remove_outlet(&mut self, id: StackId) {
+        self.forwarder.exits.outlets.remove(id);
+    }
+
+    /// Begins to take what a stack sends.
+    pub(crate) fn add_inlet(
+        &mut self,
+        id: StackId,
+        user: Option<u32>,
+        source: Source,
+    ) -> io::Result<()> {
+        let inlet = Inlet::new(id, user, source);
+        watch(&self.poll, &inlet, Token(id.0.into()))?;
+        self.inlets.insert(id, inlet);
         self.activate(id, self.now());
         Ok(())
     }
 
-    /// Notes that another worker has a stack.
-    pub(crate) fn attach_elsewhere(&mut self, id: StackId, worker: usize) {
-        self.forwarder.exits.outlets.add_elsewhere(id, worker);
-    }
-
-    /// Forgets a stack, wherever it is, after forwarding what it has left in its ring.
-    pub(crate) fn detach(&mut self, id: StackId) {
-        if let Some(Stack { mut inlet, .. }) = self.stacks.remove(id) {
-            for _ in 0..LAST_TURNS {
-                if !matches!(
-                    inlet.take_turn(&mut self.forwarder),
-                    Stop::Later | Stop::WantsPool
-                ) {
-                    break;
-                }
-            }
-            inlet.abandon(&mut self.forwarder.exits.drops);
-            // Closing would not do: the service may still hold the same open file.
-            let _ = self
-                .poll
-                .registry()
-                .deregister(&mut SourceFd(&inlet.as_fd().as_raw_fd()));
-            self.queue.retain(|&other| other != id);
-            for (_, loan) in &mut self.forwarder.loans {
-                loan.take_if(|(owner, _)| *owner == id);
+    /// Forwards what a stack has left in its ring, and then takes no more from it.
+    pub(crate) fn remove_inlet(&mut self, id: StackId) {
+        let Some(mut inlet) = self.inlets.remove(id) else {
+            return;
+        };
+        for _ in 0..LAST_TURNS {
+            if let (_, Stop::Empty | Stop::Failed(_)) = inlet.take_turn(&mut self.forwarder) {
+                break;
             }
         }
-        self.forwarder.exits.outlets.remove(id);
-        self.forwarder.matcher.remove_stack(id);
+        inlet.abandon(&mut self.forwarder.exits.drops);
+        // Closing would not do: the service may still hold the same open file.
+        let _ = self
+            .poll
+            .registry()
+            .deregister(&mut SourceFd(&inlet.as_fd().as_raw_fd()));
+        self.queue.retain(|&other| other != id);
+        for (_, loan) in &mut self.forwarder.loans {
+            loan.take_if(|(owner, _)| *owner == id);
+        }
     }
 
     /// Gives a stack turns again after [`Notice::Failed`].
     pub(crate) fn resume(&mut self, id: StackId) {
-        if let Some(stack) = self.stacks.get_mut(id) {
-            stack.attention = Attention::Armed;
+        if let Some(inlet) = self
+            .inlets
+            .get_mut(id)
+            .filter(|it| it.attention == Attention::Paused)
+        {
+            inlet.attention = Attention::Armed;
             self.activate(id, self.now());
         }
     }
 
     /// From now on the card reads a service's large frames from `pool`.
     pub(crate) fn set_pool(&mut self, id: StackId, pool: ForeignMemory) {
-        if let Some(stack) = self.stacks.get_mut(id) {
-            stack.inlet.pool = Some(pool);
+        if let Some(inlet) = self.inlets.get_mut(id) {
+            inlet.pool = Some(pool);
         }
     }
 
@@ -248,16 +245,15 @@ impl Worker {
         }
     }
 
+    /// This worker's part of each stack's traffic.
     pub(crate) fn stack_traffic(&self) -> impl Iterator<Item = (StackId, PortTraffic)> {
-        self.stacks.iter().map(|(id, stack)| {
-            let given = self.forwarder.exits.outlets.traffic(id);
-            (
-                id,
-                PortTraffic {
-                    taken: stack.inlet.traffic,
-                    given,
-                },
-            )
+        self.forwarder.exits.outlets.traffic().map(|(id, given)| {
+            let taken = self
+                .inlets
+                .get(id)
+                .map(|inlet| inlet.traffic)
+                .unwrap_or_default();
+            (id, PortTraffic { taken, given })
         })
     }
 }

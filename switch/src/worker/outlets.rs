@@ -1,13 +1,13 @@
-//! Everywhere that a worker can put a frame: the wire, its own stacks, and other workers.
+//! Everywhere that a worker can put a frame: the wire, and every stack.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use usnet_channel::{DeliverError, Sent};
+use usnet_channel::DeliverError;
 use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::{StackId, Ticket};
+use usnet_matcher::StackId;
 
-use super::mail::{Courier, Handle};
-use super::table::Table;
+use super::by_stack::ByStack;
 use super::{Loss, Notice, Notifier, Traffic};
 use crate::nic::tap::TapWriter;
 use crate::nic::{Bytes, Frame, SendError, Transmitter};
@@ -20,30 +20,69 @@ const PATIENCE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     Wire,
-    /// A stack of this worker.
     Stack(StackId),
-    /// A stack of another worker, which matches the frame again.
-    Elsewhere(StackId, Ticket),
 }
 
-pub(super) enum Sink {
+/// A worker's way into a stack.
+pub(crate) enum Sink {
     Channel(usnet_channel::Outlet),
+    /// A channel with fewer ring sets than there are workers.
+    SharedChannel(Arc<Mutex<usnet_channel::Outlet>>),
     Kernel(TapWriter),
     Broken,
 }
 
+/// Why a stack did not take a frame, and if its channel is of no more use, how it broke.
+type Failure = (Loss, Option<usnet_channel::Broken>);
+
 impl Sink {
-    /// Sends with a system call.
-    #[inline(never)]
-    fn write(&mut self, frame: Frame<'_>) -> Result<(), Loss> {
+    /// All but the way into a channel is out of line, and gets a copy of `frame`, so that on that
+    /// way it can stay in registers.
+    #[inline(always)]
+    fn send(&mut self, frame: &Frame<'_>) -> Result<(), Failure> {
         match self {
-            Self::Kernel(tap) => tap.send(&frame).map_err(|error| match error {
-                SendError::Invalid => Loss::Unsendable,
-                SendError::LinkDown | SendError::Full => Loss::KernelDown,
-            }),
-            Self::Channel(_) | Self::Broken => Err(Loss::ServiceGone),
+            Self::Channel(channel) => deliver(channel, frame),
+            _ => self.send_slowly(*frame),
         }
     }
+
+    #[inline(never)]
+    fn send_slowly(&mut self, frame: Frame<'_>) -> Result<(), Failure> {
+        match self {
+            Self::SharedChannel(channel) => deliver(
+                &mut channel.lock().unwrap_or_else(PoisonError::into_inner),
+                &frame,
+            ),
+            Self::Kernel(tap) => tap.send(&frame).map_err(|error| match error {
+                SendError::Invalid => (Loss::Unsendable, None),
+                SendError::LinkDown | SendError::Full => (Loss::KernelDown, None),
+            }),
+            Self::Channel(_) | Self::Broken => Err((Loss::ServiceGone, None)),
+        }
+    }
+
+    fn flush(&mut self) {
+        match self {
+            Self::Channel(channel) => channel.flush(),
+            Self::SharedChannel(channel) => channel
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .flush(),
+            Self::Kernel(_) | Self::Broken => {}
+        }
+    }
+}
+
+#[inline(always)]
+fn deliver(channel: &mut usnet_channel::Outlet, frame: &Frame<'_>) -> Result<(), Failure> {
+    let delivered = match frame.bytes {
+        Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
+        Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
+    };
+    delivered.map_err(|error| match error {
+        DeliverError::Full => (Loss::ServiceFull, None),
+        DeliverError::Broken(cause) => (Loss::ServiceGone, Some(cause)),
+    })
 }
 
 struct Outlet {
@@ -59,11 +98,8 @@ pub(super) struct Outlets {
     wire: Box<dyn Transmitter>,
     wire_needs_flush: bool,
     pub(super) wire_traffic: Traffic,
-    stacks: Table<Outlet>,
+    stacks: ByStack<Outlet>,
     unflushed: Vec<StackId>,
-    /// The worker of each stack that is not this one's.
-    homes: Table<usize>,
-    couriers: Vec<Courier>,
     notifier: Notifier,
 }
 
@@ -73,16 +109,10 @@ impl Outlets {
             wire,
             wire_needs_flush: false,
             wire_traffic: Traffic::default(),
-            stacks: Table::new(),
+            stacks: ByStack::new(),
             unflushed: Vec::new(),
-            homes: Table::new(),
-            couriers: Vec::new(),
             notifier,
         }
-    }
-
-    pub(super) fn connect(&mut self, workers: &[Handle]) {
-        self.couriers = workers.iter().cloned().map(Courier::new).collect();
     }
 
     pub(super) fn add(&mut self, id: StackId, user: Option<u32>, sink: Sink) {
@@ -96,46 +126,20 @@ impl Outlets {
         self.stacks.insert(id, outlet);
     }
 
-    pub(super) fn add_elsewhere(&mut self, id: StackId, worker: usize) {
-        self.homes.insert(id, worker);
-    }
-
     pub(super) fn remove(&mut self, id: StackId) {
         self.stacks.remove(id);
-        self.homes.remove(id);
     }
 
-    pub(super) fn traffic(&self, id: StackId) -> Traffic {
-        self.stacks
-            .get(id)
-            .map(|outlet| outlet.traffic)
-            .unwrap_or_default()
+    pub(super) fn traffic(&self) -> impl Iterator<Item = (StackId, Traffic)> {
+        self.stacks.iter().map(|(id, outlet)| (id, outlet.traffic))
     }
 
-    /// The way to `stack`, whichever worker has it.
-    pub(super) fn target(&self, stack: StackId, ticket: Ticket) -> Target {
-        match self.homes.get(stack) {
-            Some(_) => Target::Elsewhere(stack, ticket),
-            None => Target::Stack(stack),
-        }
-    }
-
-    /// All but the way into a channel is out of line, and gets a copy of `frame`, so that on that
-    /// way it can stay in registers.
     #[inline(always)]
     pub(super) fn send(&mut self, target: Target, frame: &Frame<'_>) -> Result<(), Loss> {
         match target {
             Target::Stack(id) => self.send_to_stack(id, frame),
             Target::Wire => self.send_to_wire(*frame),
-            Target::Elsewhere(id, ticket) => self.hand_over(id, ticket, *frame),
         }
-    }
-
-    #[inline(never)]
-    fn hand_over(&mut self, id: StackId, ticket: Ticket, frame: Frame<'_>) -> Result<(), Loss> {
-        let home = self.homes.get(id);
-        let worker = home.and_then(|&home| self.couriers.get_mut(home));
-        worker.ok_or(Loss::ServiceGone)?.push(id, ticket, &frame)
     }
 
     #[inline(never)]
@@ -156,14 +160,14 @@ impl Outlets {
     /// See [`Transmitter::send_in_place`].
     pub(super) fn send_in_place(
         &mut self,
-        sent: &Sent<'_>,
+        frame: &Frame<'_>,
         pool: &ForeignMemory,
         tag: usize,
     ) -> bool {
-        let queued = self.wire.send_in_place(sent, pool, tag);
+        let queued = self.wire.send_in_place(frame, pool, tag);
         if queued {
             self.wire_needs_flush = true;
-            self.wire_traffic.count(sent.len());
+            self.wire_traffic.count(frame.len());
         }
         queued
     }
@@ -176,25 +180,15 @@ impl Outlets {
     #[inline(always)]
     fn send_to_stack(&mut self, id: StackId, frame: &Frame<'_>) -> Result<(), Loss> {
         let outlet = self.stacks.get_mut(id).ok_or(Loss::ServiceGone)?;
-        if let Sink::Channel(channel) = &mut outlet.sink {
-            let delivered = match frame.bytes {
-                Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
-                Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
-            };
-            match delivered {
-                Ok(()) => {}
-                Err(DeliverError::Full) => return Err(Loss::ServiceFull),
-                Err(DeliverError::Broken(cause)) => {
-                    outlet.sink = Sink::Broken;
-                    self.notifier.tell(Notice::Failed(id, cause.to_string()));
-                    return Err(Loss::ServiceGone);
-                }
+        if let Err((loss, broken)) = outlet.sink.send(frame) {
+            if let Some(cause) = broken {
+                outlet.sink = Sink::Broken;
+                self.notifier.tell(Notice::Failed(id, cause.to_string()));
             }
-            if !std::mem::replace(&mut outlet.needs_flush, true) {
-                self.unflushed.push(id);
-            }
-        } else {
-            outlet.sink.write(*frame)?;
+            return Err(loss);
+        }
+        if !std::mem::replace(&mut outlet.needs_flush, true) {
+            self.unflushed.push(id);
         }
         outlet.full_since = None;
         outlet.traffic.count(frame.len());
@@ -203,8 +197,8 @@ impl Outlets {
 
     /// Whether a stack of `user` should keep a frame that met `loss`, and try again.
     ///
-    /// It may wait for the card and for workers, which always make progress, but not for another
-    /// user's service, which could hold it up for good.
+    /// It may wait for the card, which always makes progress, but not for another user's service,
+    /// which could hold it up for good.
     pub(super) fn is_worth_waiting(
         &mut self,
         target: Target,
@@ -213,7 +207,7 @@ impl Outlets {
         now: Duration,
     ) -> bool {
         match (target, loss) {
-            (_, Loss::WireFull | Loss::WorkerBusy) => true,
+            (_, Loss::WireFull) => true,
             (Target::Stack(id), Loss::ServiceFull) => {
                 self.stacks.get_mut(id).is_some_and(|outlet| {
                     outlet.user == user && now < *outlet.full_since.get_or_insert(now) + PATIENCE
@@ -232,7 +226,6 @@ impl Outlets {
                     outlet.traffic.dropped += 1;
                 }
             }
-            Target::Elsewhere(..) => {}
         }
     }
 
@@ -241,16 +234,10 @@ impl Outlets {
         for id in self.unflushed.drain(..) {
             if let Some(outlet) = self.stacks.get_mut(id) {
                 outlet.needs_flush = false;
-                if let Sink::Channel(channel) = &mut outlet.sink {
-                    channel.flush();
-                }
+                outlet.sink.flush();
             }
         }
         self.wire_needs_flush = self.wire_needs_flush && self.wire.flush();
-        self.couriers
-            .iter_mut()
-            .fold(self.wire_needs_flush, |left, courier| {
-                courier.flush() | left
-            })
+        self.wire_needs_flush
     }
 }

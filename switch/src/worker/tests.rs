@@ -5,8 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use usnet_channel::{MIN_PAGES, ServiceEnd};
-use usnet_matcher::{Config, Local, Place, Rule};
-use usnet_packet::{Checksum, Offload, Sum, protocol};
+use usnet_matcher::{Local, Registry, Rule};
+use usnet_packet::{Checksum, Offload, ip, protocol, udp};
 
 use super::*;
 use crate::nic::{Arrival, Frame, SendError, Transmitter};
@@ -59,6 +59,7 @@ impl Receiver for Quiet {
 }
 
 struct Bench {
+    registry: Registry,
     worker: Worker,
     line: Arc<Mutex<Line>>,
 }
@@ -73,27 +74,39 @@ impl Bench {
             receiver,
             transmitter: Box::new(Arc::clone(&line)),
         };
-        let waker = Arc::new(mio::Waker::new(Poll::new().unwrap().registry(), MAIL).unwrap());
+        let waker = Arc::new(mio::Waker::new(Poll::new().unwrap().registry(), ALARM).unwrap());
         let notifier = Notifier {
             notices: mpsc::channel().0,
             waker,
         };
-        let mut matcher = Matcher::new(Config::new(MAC, [1, 2, 3, 4]));
-        matcher.set_addresses(&["192.0.2.1/24".parse().unwrap()]);
-        let (worker, _) = Worker::new(matcher, queues, notifier, Instant::now(), true).unwrap();
-        Self { worker, line }
+        let mut registry = Registry::new(MAC, [1, 2, 3, 4]);
+        registry.set_addresses(&["192.0.2.1/24".parse().unwrap()]);
+        let workers = Worker::for_queues(
+            vec![queues],
+            &registry.table(),
+            &notifier,
+            Instant::now(),
+            true,
+        );
+        let (worker, _) = workers.unwrap().remove(0);
+        Self {
+            registry,
+            worker,
+            line,
+        }
     }
 
     /// A service of `user` whose id is also its UDP port.
     fn service(&mut self, port: u16, user: u32) -> Service {
         let (id, (end, handover)) = (StackId(port), usnet_channel::pair(8 * MIN_PAGES).unwrap());
-        let matcher = self.worker.matcher();
-        matcher.add_stack(id, user, Place::Here).unwrap();
-        matcher
-            .claim(id, Rule::listener(protocol::UDP, Local::Shared, Some(port)))
-            .unwrap();
+        let rule = Rule::listener(protocol::UDP, Local::Shared, Some(port));
+        self.registry.add_stack(id, user).unwrap();
+        self.registry.claim(id, rule).unwrap();
+        self.worker.matcher().set_table(self.registry.table());
         self.worker
-            .attach(id, Some(user), Port::Channel(Box::new(end)))
+            .add_outlet(id, Some(user), Sink::Channel(end.outlet));
+        self.worker
+            .add_inlet(id, Some(user), Source::Channel(end.inlet))
             .unwrap();
         Service {
             port,
@@ -129,16 +142,17 @@ struct Service {
 impl Service {
     /// Queues up to `count` empty datagrams.
     fn send(&mut self, to: SocketAddrV4, count: usize) {
-        let mut ip = [
-            &[0x45, 0, 0, 28, 0, 0, 0, 0, 64, 17, 0, 0][..],
-            &SHARED.octets(),
-            &to.ip().octets(),
-        ]
-        .concat();
-        let checksum = Sum::of(&ip).finish();
-        ip[10..12].copy_from_slice(&checksum.to_be_bytes());
-        let udp = [self.port, to.port(), 8, 0].map(u16::to_be_bytes);
-        let frame = [&[2; 6][..], &MAC, &[8, 0], &ip, udp.as_flattened()].concat();
+        self.send_payloads(to, &[], count);
+    }
+
+    /// Queues up to `count` datagrams.
+    fn send_payloads(&mut self, to: SocketAddrV4, payload: &[u8], count: usize) {
+        let ip = ip::Header::new(SHARED.into(), (*to.ip()).into(), protocol::UDP);
+        let frame = ip.frame(
+            MAC,
+            [2; 6],
+            &[&udp::header(self.port, to.port(), payload.len()), payload],
+        );
         for _ in 0..count {
             if let Some(mut buffer) = self.end.allocate(frame.len()) {
                 self.end
@@ -177,6 +191,22 @@ fn a_flooding_service_gets_an_equal_share_of_a_full_wire() {
 }
 
 #[test]
+fn large_and_multicast_datagrams_wait_for_a_full_wire() {
+    let group = SocketAddrV4::new(Ipv4Addr::new(239, 1, 2, 3), 9);
+    for (to, len, pieces) in [(REMOTE, 4000, 3), (group, 100, 1), (group, 4000, 3)] {
+        let mut bench = Bench::new();
+        let (mut service, mut other) = (bench.service(1, 1), bench.service(2, 2));
+        // The line takes a later fragment's first two bytes for its port.
+        service.send_payloads(to, &[0, 1].repeat(len / 2), 10);
+        other.send(REMOTE, 100);
+        bench.turn(0, Duration::ZERO);
+        (0..20 * pieces).for_each(|_| bench.turn(1, Duration::ZERO));
+        let sent = (bench.sent_by(&service), bench.sent_by(&other));
+        assert_eq!((sent, bench.lost()), ((10 * pieces, 10 * pieces), 0));
+    }
+}
+
+#[test]
 fn a_full_service_holds_up_only_its_own_user_and_only_briefly() {
     for (user, waits) in [(1, true), (2, false)] {
         let mut bench = Bench::new();
@@ -206,6 +236,6 @@ fn what_a_departed_service_could_not_send_is_counted() {
     let mut service = bench.service(1, 1);
     service.send(REMOTE, 10);
     bench.turn(3, Duration::ZERO);
-    bench.worker.detach(StackId(1));
+    bench.worker.remove_inlet(StackId(1));
     assert_eq!((bench.sent_by(&service), bench.lost()), (3, 7));
 }

@@ -10,11 +10,10 @@ use mio::Events;
 use usnet_matcher::StackId;
 
 use super::inlet::Stop;
-use super::mail::Mail;
-use super::{Attention, Forwarder, Notice, Stack, WIRE, Worker};
+use super::{Attention, Forwarder, Notice, WIRE, Worker};
 
-/// The most calls and batches that one turn takes from the mailbox.
-const MAIL_PER_TURN: usize = 8;
+/// The most calls from other threads that one turn runs.
+const CALLS_PER_TURN: usize = 8;
 /// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
 const SPIN: Duration = Duration::from_micros(50);
 /// How often a busy worker asks the kernel whether an armed port has signalled.
@@ -63,7 +62,7 @@ impl Worker {
 
     pub(super) fn turn(&mut self, now: Duration) -> Turn {
         self.forwarder.exits.now = now;
-        let worked = self.read_mail() | self.serve_wire(now) | self.serve_stacks(now);
+        let worked = self.run_calls() | self.serve_wire(now) | self.serve_stacks(now);
         let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
         if worked {
             Turn::Worked
@@ -75,16 +74,9 @@ impl Worker {
     }
 
     /// Makes active the ports that have signalled, waiting up to `wait` for the first.
-    fn take_signals(&mut self, events: &mut Events, mut wait: Option<Duration>) {
-        let sleeps = wait != Some(Duration::ZERO);
-        if sleeps && !self.mailbox.arm() {
-            wait = Some(Duration::ZERO);
-        }
+    fn take_signals(&mut self, events: &mut Events, wait: Option<Duration>) {
         // It fails only when a signal handler has run.
         let _ = self.poll.poll(events, wait);
-        if sleeps {
-            self.mailbox.disarm();
-        }
         for event in events.iter() {
             let now = self.now();
             match (event.token(), u16::try_from(event.token().0)) {
@@ -96,10 +88,10 @@ impl Worker {
     }
 
     pub(super) fn activate(&mut self, id: StackId, now: Duration) {
-        if let Some(stack) = self.stacks.get_mut(id)
-            && stack.attention == Attention::Armed
+        if let Some(inlet) = self.inlets.get_mut(id)
+            && inlet.attention == Attention::Armed
         {
-            stack.attention = Attention::Active(now);
+            inlet.attention = Attention::Active(now);
             self.queue.push(id);
         }
     }
@@ -110,8 +102,7 @@ impl Worker {
         if !loans.is_empty() {
             exits.outlets.released(|tag| {
                 if let Some(Some((id, loan))) = loans.try_remove(tag)
-                    && let Some(Err(cause)) =
-                        self.stacks.get_mut(id).map(|stack| stack.inlet.repay(loan))
+                    && let Some(Err(cause)) = self.inlets.get_mut(id).map(|inlet| inlet.repay(loan))
                 {
                     self.notifier.tell(Notice::Failed(id, cause.to_string()));
                 }
@@ -120,15 +111,12 @@ impl Worker {
         !loans.is_empty()
     }
 
-    fn read_mail(&mut self) -> bool {
-        for count in 0..MAIL_PER_TURN {
-            match self.mailbox.take() {
-                Some(Mail::Call(call)) => call(self),
-                Some(Mail::Frames(batch)) => {
-                    batch.unpack(|label, frame| self.forwarder.forward_from_worker(label, frame));
-                }
-                None => return count > 0,
-            }
+    fn run_calls(&mut self) -> bool {
+        for count in 0..CALLS_PER_TURN {
+            let Ok(call) = self.calls.try_recv() else {
+                return count > 0;
+            };
+            call(self);
         }
         true
     }
@@ -152,31 +140,29 @@ impl Worker {
     /// the wire is full, whatever room opens goes to the stack that has waited longest.
     fn serve_stacks(&mut self, now: Duration) -> bool {
         self.queue.retain(|&id| {
-            let Some(Stack { inlet, attention }) = self.stacks.get_mut(id) else {
+            let Some(inlet) = self.inlets.get_mut(id) else {
                 return false;
             };
-            let before = inlet.traffic.packets;
-            let stop = inlet.take_turn(&mut self.forwarder);
+            let (moved, stop) = inlet.take_turn(&mut self.forwarder);
             if let Stop::WantsPool = stop {
                 self.notifier.tell(Notice::WantsPool(id));
             }
-            let moved = inlet.traffic.packets != before;
             let quiet = !self.busy_poll
-                && matches!(*attention, Attention::Active(since) if now > since + SPIN);
+                && matches!(inlet.attention, Attention::Active(since) if now > since + SPIN);
             let notice = match stop {
                 Stop::Failed(cause) => Notice::Failed(id, cause),
                 _ if moved => {
-                    *attention = Attention::Active(now);
+                    inlet.attention = Attention::Active(now);
                     self.served.push(id);
                     return false;
                 }
                 Stop::Empty if quiet && inlet.arm() => {
-                    *attention = Attention::Armed;
+                    inlet.attention = Attention::Armed;
                     return false;
                 }
                 Stop::Empty | Stop::Later | Stop::WantsPool => return true,
             };
-            *attention = Attention::Paused;
+            inlet.attention = Attention::Paused;
             self.notifier.tell(notice);
             false
         });

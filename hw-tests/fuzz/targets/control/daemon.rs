@@ -3,14 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
-use std::{process, thread};
+use std::{env, process, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::UnshareFlags;
 use usnet_channel::control::DEFAULT_SOCKET;
 use usnet_fuzz::MAC;
-use usnetd::nic::{Arrival, Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter};
+use usnetd::nic::{
+    Arrival, Control, Frame, Nic, QueuePair, Receiver, SendError, Status, Transmitter,
+};
 
 pub const LEGACY_SOCKET: &str = "/run/legacy";
 
@@ -28,10 +30,13 @@ pub fn start() {
 
     thread::spawn(|| {
         let silent = || Box::new(Silent(eventfd(0, EventfdFlags::CLOEXEC).unwrap()));
-        let queues = vec![QueuePair {
+        let workers =
+            env::var("USNET_FUZZ_WORKERS").map_or(1, |count| count.parse().expect("a number"));
+        let queues = (0..workers).map(|_| QueuePair {
             receiver: silent(),
             transmitter: silent(),
-        }];
+        });
+        let queues = queues.collect();
         let nic = Nic {
             mac: MAC,
             queues,

@@ -1,15 +1,17 @@
-//! The frame parser and the matcher, on one to three workers, among changing claims.
+//! The frame parser and the matcher, on one, two or four workers, among changing claims.
 #![no_main]
 
 mod frames;
 mod oracle;
 
+use std::task::Waker;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use usnet_fuzz::{MAC, Pick, Size};
 use usnet_matcher::{
-    Config, HEAD_LEN, Local, Matcher, Place, Quotas, Role, Rule, Shard, StackId, Ticket, Verdict,
+    Action, DropReason, HEAD_LEN, LinkId, Local, Matcher, Quotas, Registry, Role, Rule, Shard,
+    Sharing, StackId,
 };
 use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
 use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload};
@@ -24,10 +26,7 @@ const MTU: usize = 1500;
 
 #[derive(Arbitrary, Debug)]
 enum Step {
-    Arrive {
-        worker: u8,
-        frame: Recipe,
-    },
+    Arrive(Recipe),
     KernelSends(Recipe),
     Send {
         from: Pick,
@@ -48,6 +47,7 @@ enum Control {
         remote_port: Option<Pick>,
         replies_only: bool,
         shard: Option<bool>,
+        sharing: Pick,
     },
     Release(Pick),
     ClaimAddress(bool, Pick),
@@ -58,7 +58,10 @@ enum Control {
 }
 
 struct Switch {
+    registry: Registry,
     workers: Vec<Matcher>,
+    /// Frames go to the workers in turn, from one that the input chooses.
+    turn: usize,
     oracle: Oracle,
     now: Duration,
 }
@@ -68,17 +71,17 @@ struct Switch {
 struct Effects {
     stacks: Vec<(StackId, Vec<u8>, Offload)>,
     wire: Vec<Vec<u8>>,
-    handovers: Vec<(StackId, Ticket, Vec<u8>, Offload)>,
 }
 
-libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<Step>)| {
-    let (mut switch, mut kitchen) = (Switch::new(input.0.of(&[1, 2, 3])), Kitchen::new());
-    for step in input.1 {
+libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<(u8, Step)>)| {
+    let (mut switch, mut kitchen) = (Switch::new(input.0.of(&[1, 2, 4])), Kitchen::new());
+    for (worker, step) in input.1 {
+        switch.turn = worker.into();
         match step {
-            Step::Arrive { worker, frame } => kitchen
+            Step::Arrive(frame) => kitchen
                 .make(frame, true)
                 .iter()
-                .for_each(|frame| switch.arrive(worker, frame)),
+                .for_each(|frame| switch.arrive(frame)),
             Step::KernelSends(frame) => kitchen
                 .make(frame, false)
                 .iter()
@@ -114,18 +117,6 @@ libfuzzer_sys::fuzz_target!(|input: (Pick, Vec<Step>)| {
     switch.wind_down();
 });
 
-fn home(stack: StackId, workers: usize) -> usize {
-    usize::from(stack.0) % workers
-}
-
-fn place(stack: StackId, worker: usize, workers: usize) -> Place {
-    if home(stack, workers) == worker {
-        Place::Here
-    } else {
-        Place::Elsewhere
-    }
-}
-
 /// Whatever the parser makes of a frame's head, it must make of the whole frame.
 fn check_parser(frame: &[u8]) {
     let whole = Layout::parse(frame, frame.len());
@@ -143,25 +134,21 @@ fn check_parser(frame: &[u8]) {
 
 impl Switch {
     fn new(count: usize) -> Self {
-        let workers = (0..count).map(|worker| {
-            let mut config = Config::new(MAC, [1, 2, 3, 4]);
-            config.kernel = place(KERNEL, worker, count);
-            config.quotas = Quotas {
-                rules_per_user: 8,
-                flows_per_user: 4,
-                kernel_flows: 4,
-                ..config.quotas
-            };
-            let mut matcher = Matcher::new(config);
-            matcher
-                .set_addresses(&["192.0.2.1/24", "2001:db8::1/64"].map(|net| net.parse().unwrap()));
-            let exposed =
-                EXPOSED.map(|(protocol, port)| Rule::listener(protocol, Local::Shared, Some(port)));
-            matcher.set_kernel_rules(&exposed).unwrap();
-            matcher
+        let mut registry = Registry::new(MAC, [1, 2, 3, 4]);
+        registry.set_quotas(Quotas {
+            rules_per_user: 8,
+            flows_per_user: 4,
+            kernel_flows: 4,
+            ..Quotas::default()
         });
+        registry.set_addresses(&["192.0.2.1/24", "2001:db8::1/64"].map(|net| net.parse().unwrap()));
+        let exposed =
+            EXPOSED.map(|(protocol, port)| Rule::listener(protocol, Local::Shared, Some(port)));
+        registry.set_kernel_rules(&exposed).unwrap();
         let mut switch = Self {
-            workers: workers.collect(),
+            workers: Matcher::for_workers(&registry.table(), vec![Waker::noop().clone(); count]),
+            registry,
+            turn: 0,
             oracle: Oracle::default(),
             now: Duration::from_secs(1),
         };
@@ -176,21 +163,29 @@ impl Switch {
                 Rule::replies_only(UDP, Local::Shared, Some(443)),
             ),
         ] {
-            switch.claim(stack, rule);
+            switch.claim(stack, rule, Sharing::Exclusive);
         }
         switch
     }
 
-    /// Makes a control call on every worker, which must agree on its result.
-    fn all<T: PartialEq + std::fmt::Debug>(&mut self, call: impl FnMut(&mut Matcher) -> T) -> T {
-        let mut results: Vec<T> = self.workers.iter_mut().map(call).collect();
-        results.dedup();
-        assert_eq!(results.len(), 1, "{results:?}");
-        results.remove(0)
+    fn edit<T>(&mut self, edit: impl FnOnce(&mut Registry) -> T) -> T {
+        let result = edit(&mut self.registry);
+        for matcher in &mut self.workers {
+            matcher.set_table(self.registry.table());
+        }
+        result
     }
 
-    fn claim(&mut self, stack: StackId, rule: Rule) {
-        if self.all(|matcher| matcher.claim(stack, rule)).is_ok() {
+    fn next_worker(&mut self) -> &mut Matcher {
+        self.turn = (self.turn + 1) % self.workers.len();
+        &mut self.workers[self.turn]
+    }
+
+    fn claim(&mut self, stack: StackId, rule: Rule, sharing: Sharing) {
+        if self
+            .edit(|it| it.claim_sharing(stack, rule, sharing))
+            .is_ok()
+        {
             self.oracle.rules.push((stack, rule));
         }
     }
@@ -204,6 +199,7 @@ impl Switch {
                 remote_port,
                 replies_only,
                 shard,
+                sharing,
             } => {
                 let rule = Rule {
                     protocol: protocol.of(&[TCP, UDP, ICMP, ICMPV6, 47]),
@@ -225,54 +221,44 @@ impl Switch {
                         count: 2,
                     }),
                 };
-                self.claim(stack, rule);
+                let sharing =
+                    sharing.of(&[Sharing::Exclusive, Sharing::ReusePort, Sharing::Draining]);
+                self.claim(stack, rule, sharing);
             }
             Control::Release(which) if !self.oracle.rules.is_empty() => {
                 let (owner, rule) = which.of(&self.oracle.rules);
-                self.all(|matcher| matcher.release(owner, &rule));
+                self.edit(|it| it.release(owner, &rule));
                 self.oracle.rules.retain(|held| *held != (owner, rule));
             }
             Control::Release(_) => {}
             Control::ClaimAddress(v6, host) => {
                 let ip = address(v6, host);
-                if self.all(|matcher| matcher.claim_address(stack, ip)).is_ok() {
+                if self.edit(|it| it.claim_address(stack, ip)).is_ok() {
                     self.oracle.addresses.push((stack, ip));
                 }
             }
             Control::ReleaseAddress(v6, host) => {
                 let ip = address(v6, host);
-                self.all(|matcher| matcher.release_address(stack, ip));
+                self.edit(|it| it.release_address(stack, ip));
                 self.oracle.addresses.retain(|held| *held != (stack, ip));
             }
-            Control::Join(v6, host) => {
-                _ = self.all(|matcher| matcher.join(stack, address(v6, host)))
-            }
-            Control::Leave(v6, host) => {
-                _ = self.all(|matcher| matcher.leave(stack, address(v6, host)))
-            }
+            Control::Join(v6, host) => _ = self.edit(|it| it.join(stack, address(v6, host))),
+            Control::Leave(v6, host) => _ = self.edit(|it| it.leave(stack, address(v6, host))),
             Control::Restart => {
-                let count = self.workers.len();
-                for (worker, matcher) in self.workers.iter_mut().enumerate() {
-                    matcher.remove_stack(stack);
-                    let user = 1000 + u32::from(stack.0 % 2);
-                    matcher
-                        .add_stack(stack, user, place(stack, worker, count))
-                        .unwrap();
-                }
+                self.edit(|it| it.remove_stack(stack));
+                self.edit(|it| it.add_stack(stack, 1000 + u32::from(stack.0 % 2)))
+                    .unwrap();
                 self.oracle.rules.retain(|(owner, _)| *owner != stack);
                 self.oracle.addresses.retain(|(owner, _)| *owner != stack);
             }
         }
     }
 
-    fn arrive(&mut self, worker: u8, frame: &[u8]) {
+    fn arrive(&mut self, frame: &[u8]) {
         check_parser(frame);
-        let (mut effects, count) = (Effects::default(), self.workers.len());
-        let worker = usize::from(worker) % count;
-        let verdict = self.workers[worker].handle_wire(frame, Offload::NONE, self.now);
-        effects.record(verdict, frame, Offload::NONE, |stack| {
-            home(stack, count) == worker
-        });
+        let (now, matcher) = (self.now, self.next_worker());
+        let verdict = matcher.arrive(LinkId::FIRST, frame, Offload::NONE, now);
+        let effects = Effects::new(verdict, matcher, frame, Offload::NONE);
         self.judge(None, effects);
     }
 
@@ -281,54 +267,19 @@ impl Switch {
         if from == KERNEL {
             self.oracle.kernel_sends(frame);
         }
-        let (mut effects, count) = (Effects::default(), self.workers.len());
-        let worker = home(from, count);
-        let is_here = |stack| home(stack, count) == worker;
-        for len in [frame.len().min(HEAD_LEN), frame.len()] {
-            let mut head = frame[..len].to_vec();
-            let verdict = match self.workers[worker].handle_stack(
-                from,
-                &mut head,
-                frame.len(),
-                offload,
-                self.now,
-            ) {
-                Verdict::NeedWhole => continue,
-                // These three no longer borrow the head, which the matcher may have corrected.
-                Verdict::Stack {
-                    to,
-                    layout,
-                    offload,
-                } => Verdict::Stack {
-                    to,
-                    layout,
-                    offload,
-                },
-                Verdict::Wire { layout } => Verdict::Wire { layout },
-                Verdict::Handover { to, ticket } => Verdict::Handover { to, ticket },
-                other => {
-                    effects.record(other, &[], offload, is_here);
-                    return self.judge(Some(from), effects);
-                }
-            };
-            effects.record(verdict, &[&head, &frame[len..]].concat(), offload, is_here);
-            return self.judge(Some(from), effects);
-        }
-        panic!("the whole frame was not enough");
+        let (now, matcher) = (self.now, self.next_worker());
+        let (mut frame, len) = (frame.to_vec(), frame.len());
+        let mut depart =
+            |head: &mut [u8]| matcher.depart(from, LinkId::FIRST, head, len, offload, now);
+        let verdict = match depart(&mut frame[..len.min(HEAD_LEN)]) {
+            Ok(Action::NeedWhole) => depart(&mut frame),
+            verdict => verdict,
+        };
+        let effects = Effects::new(verdict, matcher, &frame, offload);
+        self.judge(Some(from), effects);
     }
 
-    fn judge(&mut self, sender: Option<StackId>, mut effects: Effects) {
-        let (count, mut hops) = (self.workers.len(), 0);
-        while let Some((to, ticket, frame, offload)) = effects.handovers.pop() {
-            hops += 1;
-            assert!(hops < 10, "a frame goes round in circles");
-            let worker = home(to, count);
-            let verdict =
-                self.workers[worker].handle_handover(to, ticket, &frame, offload, self.now);
-            effects.record(verdict, &frame, offload, |stack| {
-                home(stack, count) == worker
-            });
-        }
+    fn judge(&self, sender: Option<StackId>, effects: Effects) {
         for (to, frame, offload) in effects.stacks.iter().filter(|(to, ..)| Some(*to) != sender) {
             assert!(
                 self.oracle.may_get(*to, frame, *offload),
@@ -356,11 +307,11 @@ impl Switch {
 
     /// Once the services have left and the kernel has no sockets, nothing stays in the tables.
     fn wind_down(mut self) {
+        for stack in SERVICES {
+            self.edit(|it| it.remove_stack(stack));
+        }
+        let mut now = self.now;
         for matcher in &mut self.workers {
-            SERVICES
-                .into_iter()
-                .for_each(|stack| matcher.remove_stack(stack));
-            let mut now = self.now;
             for _ in 0..3 {
                 now += Duration::from_secs(86_400);
                 matcher.finish_kernel_listing(now);
@@ -371,6 +322,9 @@ impl Switch {
                 };
                 now = due;
             }
+        }
+        for matcher in &mut self.workers {
+            matcher.expire(now);
             let usage = matcher.usage();
             assert_eq!(
                 (usage.rules, usage.flows, usage.fragment_bytes),
@@ -381,48 +335,51 @@ impl Switch {
 }
 
 impl Effects {
-    fn record(
-        &mut self,
-        verdict: Verdict<'_>,
+    fn new(
+        verdict: Result<Action, DropReason>,
+        matcher: &Matcher,
         frame: &[u8],
         offload: Offload,
-        is_here: impl Fn(StackId) -> bool,
-    ) {
+    ) -> Self {
+        let mut effects = Self::default();
         match verdict {
-            Verdict::Stack {
+            Ok(Action::Stack {
                 to,
                 layout,
-                offload,
-            } => {
-                assert!(is_here(to));
-                self.stacks
+                checksum,
+            }) => {
+                let offload = Offload {
+                    checksum,
+                    ..offload
+                };
+                effects
+                    .stacks
                     .push((to, frame[..layout.frame_len()].into(), offload));
             }
             // The first segments stand for the rest.
-            Verdict::Wire { layout } => {
+            Ok(Action::Wire { layout }) => {
                 for segment in layout.segments(frame, offload.segment_size).take(3) {
                     let mut header = vec![0; layout.payload_offset()];
                     segment.write_header(&mut header);
-                    self.wire
+                    effects
+                        .wire
                         .push([&header, &frame[segment.payload()]].concat());
                 }
             }
-            Verdict::Handover { to, ticket } => {
-                assert!(!is_here(to));
-                self.handovers.push((to, ticket, frame.into(), offload));
+            Ok(Action::Outbox) => {
+                let outbox = matcher.outbox();
+                let (frame, offload) = outbox.frame();
+                effects.stacks.extend(
+                    outbox
+                        .stacks()
+                        .iter()
+                        .map(|&to| (to, frame.into(), offload)),
+                );
+                effects.wire.extend(outbox.wire().map(Vec::from));
             }
-            Verdict::Deliver(delivery) => {
-                for &to in delivery.stacks {
-                    let (frame, offload) = (delivery.frame.into(), delivery.offload);
-                    match is_here(to) {
-                        true => self.stacks.push((to, frame, offload)),
-                        false => self.handovers.push((to, delivery.ticket, frame, offload)),
-                    }
-                }
-                self.wire.extend(delivery.wire.map(Vec::from));
-            }
-            Verdict::NeedWhole => panic!("the frame was whole"),
+            Ok(Action::NeedWhole) => panic!("the frame was whole"),
             _ => {}
         }
+        effects
     }
 }

@@ -8,6 +8,7 @@ mod groups;
 mod hostile;
 mod icmp;
 mod ipv6;
+mod sanitized;
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};

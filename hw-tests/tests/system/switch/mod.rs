@@ -4,6 +4,7 @@ mod claims;
 mod control;
 mod datagram_stacks;
 mod inspect;
+mod ownership;
 mod scale;
 mod workers;
 

@@ -41,13 +41,13 @@ pub(super) fn unsafe_machine() -> Machine {
     }
 }
 
-/// As root, with huge pages and two workers.
+/// As root, with huge pages and four workers.
 pub(super) fn as_root(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
     let story = Story {
         guest,
         port: &guest.ports[0],
         prefix: "",
-        flags: "--workers 2",
+        flags: "--workers 4",
     };
     story.begin(checks)?;
     checks.require("usnetd runs on huge pages", || {

@@ -103,10 +103,10 @@ fn an_own_address_belongs_to_one_user() {
         let (own, shared) = (net.own, net.shared);
         let taken = |address, owner| Err(ClaimError::AddressInUse { address, owner });
         let on_own = |port| Rule::listener(TCP, Local::Address(own), port);
-        net.all(|m| m.claim_address(A, own)).unwrap();
-        assert_eq!(net.all(|m| m.claim_address(B, own)), taken(own, A));
+        net.edit(|it| it.claim_address(A, own)).unwrap();
+        assert_eq!(net.edit(|it| it.claim_address(B, own)), taken(own, A));
         assert_eq!(
-            net.all(|m| m.claim_address(B, shared)),
+            net.edit(|it| it.claim_address(B, shared)),
             taken(shared, KERNEL)
         );
         assert_eq!(
@@ -114,12 +114,12 @@ fn an_own_address_belongs_to_one_user() {
             Err(ClaimError::AddressNotAvailable(own))
         );
 
-        net.all(|m| m.claim_address(A2, own)).unwrap();
+        net.edit(|it| it.claim_address(A2, own)).unwrap();
         net.claim(A, on_own(Some(80))).unwrap();
         assert_eq!(net.claim(A2, on_own(None)), in_use(A));
-        assert!(net.all(|m| m.release_address(A, own)));
+        assert!(net.edit(|it| it.release_address(A, own)));
         net.claim(A2, on_own(None)).unwrap();
-        net.all(|m| m.claim_address(A, own)).unwrap();
+        net.edit(|it| it.claim_address(A, own)).unwrap();
         assert_eq!(net.claim(A, on_own(Some(80))), in_use(A2));
     });
 }
@@ -129,7 +129,7 @@ fn an_address_that_the_kernel_takes_is_lost_to_its_service() {
     each(|net| {
         net.claim_own(A);
         let own = net.own;
-        net.all(|m| m.set_addresses(&[own.into()]));
+        net.edit(|it| it.set_addresses(&[own.into()]));
         net.claim(A, Rule::listener(TCP, Local::Address(own), Some(22)))
             .unwrap();
         net.arrive(&tcp(net.there(9), (own, 22).into(), SYN))
@@ -143,20 +143,20 @@ fn a_removed_stack_leaves_nothing_behind() {
         let (baseline, group) = (net.workers[0].usage(), net.group);
         net.claim_own(A);
         net.claim(A, replies(UDP, 5000)).unwrap();
-        net.all(|m| m.join(A, group)).unwrap();
+        net.edit(|it| it.join(A, group)).unwrap();
         net.send(A, &udp(net.here(5000), net.there(53), b"?"))
             .only_wire();
-        net.all(|m| m.remove_stack(A));
+        net.edit(|it| it.remove_stack(A));
 
         net.claim_own(B);
         net.claim(B, replies(UDP, 5000)).unwrap();
         net.arrive(&udp(net.there(53), net.here(5000), b"!"))
             .silently(NoFlow);
-        net.all(|m| m.remove_stack(B));
+        net.edit(|it| it.remove_stack(B));
         net.wait(10);
         let stacks = baseline.stacks - 2;
-        assert_eq!(net.all(|m| m.usage()), Usage { stacks, ..baseline });
-        assert!(net.all(|m| m.members.is_empty()));
+        assert_eq!(net.usage(), Usage { stacks, ..baseline });
+        assert!(net.registry.table().members.is_empty());
     });
 }
 
@@ -172,14 +172,10 @@ fn quotas_bind_each_user_alone() {
             ..Quotas::default()
         };
         let (own, group) = (net.own, net.group);
-        net.all(|m| m.set_user_quotas(1000, quotas));
-        assert!(is_quota(net.all(|m| m.add_stack(
-            StackId(9),
-            1000,
-            Place::Here
-        ))));
-        assert!(is_quota(net.all(|m| m.claim_address(A, own))));
-        assert!(is_quota(net.all(|m| m.join(A, group))));
+        net.edit(|it| it.set_user_quotas(1000, quotas));
+        assert!(is_quota(net.edit(|it| it.add_stack(StackId(9), 1000))));
+        assert!(is_quota(net.edit(|it| it.claim_address(A, own))));
+        assert!(is_quota(net.edit(|it| it.join(A, group))));
         net.claim(A, replies(UDP, 5000)).unwrap();
         assert!(is_quota(net.claim(A2, replies(UDP, 5001))));
         net.send(A, &udp(net.here(5000), net.there(1), b""))
@@ -193,7 +189,7 @@ fn quotas_bind_each_user_alone() {
         net.wait(45);
         net.send(A, &udp(net.here(5000), net.there(2), b""))
             .only_wire();
-        assert!(net.all(|m| m.release(A, &replies(UDP, 5000))));
+        assert!(net.edit(|it| it.release(A, &replies(UDP, 5000))));
         net.claim(A2, replies(UDP, 5002)).unwrap();
     });
 }
@@ -228,7 +224,7 @@ fn a_reload_that_conflicts_changes_nothing() {
         net.expose(&[listener(TCP, 22)]);
         net.claim(A, listener(TCP, 80)).unwrap();
         let rules = [listener(TCP, 25), listener(TCP, 80)];
-        assert_eq!(net.all(|m| m.set_kernel_rules(&rules)), in_use(A));
+        assert_eq!(net.edit(|it| it.set_kernel_rules(&rules)), in_use(A));
         net.arrive(&tcp(net.there(9), net.here(22), SYN))
             .only_to(KERNEL);
         net.arrive(&tcp(net.there(9), net.here(25), SYN)).refused();

@@ -112,6 +112,57 @@ fn tcp_flags_and_options_are_checked() {
 }
 
 #[test]
+fn the_kernel_gets_no_urgent_data_and_no_multipath() {
+    each(|net| {
+        let (here, there) = (net.here(40_000), net.there(443));
+        net.send(KERNEL, &tcp(here, there, SYN)).only_wire();
+        let offer = tcp_with(there, here, SYN | ACK, &[30, 4, 1, 0x81], b"");
+        assert_eq!(
+            net.arrive(&offer).only_to(KERNEL),
+            tcp_with(there, here, SYN | ACK, &[1; 4], b"")
+        );
+        net.send(KERNEL, &tcp(here, there, ACK)).only_wire();
+
+        let urgent = tcp_with(there, here, ACK | usnet_packet::tcp::URG, &[], &[7; 3000]);
+        assert_eq!(
+            net.arrive(&urgent).only_to(KERNEL),
+            tcp_with(there, here, ACK, &[], &[7; 3000])
+        );
+        let large = Offload {
+            checksum: Checksum::Pending,
+            segment_size: 1400,
+        };
+        let (_, frame, offload) = net.arrive_with(&urgent, large).stacks.remove(0);
+        assert_eq!(
+            (frame[layout(&frame).transport_offset() + 13], offload),
+            (ACK, large)
+        );
+    });
+}
+
+#[test]
+fn the_budget_for_refusals_cannot_be_counted() {
+    let net = &mut Net::new(false, 4);
+    let probe = udp(net.there(9), net.here(9), b"");
+    let mut bursts = Vec::new();
+    for _ in 0..50 {
+        net.wait(1);
+        bursts.push(
+            (0..1000)
+                .filter(|_| !net.arrive(&probe).wire.is_empty())
+                .count(),
+        );
+    }
+    assert!(
+        bursts.iter().all(|burst| (200..300).contains(burst)),
+        "{bursts:?}"
+    );
+    bursts.sort_unstable();
+    bursts.dedup();
+    assert!(bursts.len() > 15, "{bursts:?}");
+}
+
+#[test]
 fn ip_options_smuggle_nothing() {
     each(|net| {
         net.expose(&[listener(UDP, 53)]);

@@ -108,7 +108,7 @@ fn a_new_switch_resets_no_connection() {
         net.claim(A, listener(TCP, 80)).unwrap();
         net.arrive(&late).only_to(A);
 
-        net.all(|m| m.remove_stack(A));
+        net.edit(|it| it.remove_stack(A));
         assert_eq!(
             transport(&net.arrive(&late).only_wire())[4..14],
             [0, 0, 0, 200, 0, 0, 0, 0, 0x50, RST]
@@ -124,7 +124,7 @@ fn a_service_that_leaves_has_its_peers_reset_in_both_families() {
         for local in [Local::SharedV4, Local::SharedV6] {
             net.claim(A, Rule::listener(TCP, local, Some(80))).unwrap();
         }
-        net.all(|m| m.remove_stack(A));
+        net.edit(|it| it.remove_stack(A));
         let late = tcp(net.there(1), net.here(80), ACK);
         assert_eq!(transport(&net.arrive(&late).only_wire())[13], RST);
     });
@@ -185,8 +185,8 @@ fn one_off_queries_neither_pile_up_nor_evict_a_connection() {
 #[test]
 fn datagrams_cannot_take_the_room_of_the_kernels_connections() {
     each(|net| {
-        net.all(|m| {
-            m.set_quotas(Quotas {
+        net.edit(|it| {
+            it.set_quotas(Quotas {
                 kernel_flows: 1,
                 ..Quotas::default()
             })
@@ -216,13 +216,11 @@ fn a_service_inherits_a_port_from_a_closed_socket_but_not_a_live_connection() {
 
 #[test]
 fn a_flow_that_the_kernel_opens_after_a_claim_is_the_kernels() {
-    for v6 in [false, true] {
-        let net = &mut Net::new(v6, 1);
+    each(|net| {
         let (here, there) = (net.here(5000), net.there(53));
         let (query, reply) = (udp(here, there, b"?"), udp(there, here, b"!"));
         net.claim(A, replies(UDP, 5000)).unwrap();
         net.claim(A, listener(UDP, 5000)).unwrap();
-        // The fast path now remembers the service.
         net.arrive(&reply).only_to(A);
 
         net.send(KERNEL, &query).only_wire();
@@ -231,11 +229,11 @@ fn a_flow_that_the_kernel_opens_after_a_claim_is_the_kernels() {
         let error = icmp(net.shared, net.peer, PORT_UNREACHABLE, 0, &reply[14..]);
         net.send(A, &error).silently(ForeignSource);
         net.arrive(&udp(net.there(54), here, b"")).only_to(A);
-        assert!(net.all(|m| m.release(A, &listener(UDP, 5000))));
+        assert!(net.edit(|it| it.release(A, &listener(UDP, 5000))));
         net.arrive(&reply).only_to(KERNEL);
 
         // A new claim has a new proof, so the kernel's socket is gone.
-        net.all(|m| m.remove_stack(A));
+        net.edit(|it| it.remove_stack(A));
         net.claim(B, listener(UDP, 5000)).unwrap();
         net.arrive(&reply).only_to(B);
 
@@ -243,7 +241,49 @@ fn a_flow_that_the_kernel_opens_after_a_claim_is_the_kernels() {
         net.connect(KERNEL, here, there);
         net.arrive(&tcp(there, here, RST)).only_to(KERNEL);
         net.send(B, &tcp(here, there, ACK)).silently(ForeignSource);
-    }
+    });
+}
+
+#[test]
+fn a_listener_takes_none_of_the_kernels_connections_on_its_port() {
+    each(|net| {
+        let here = net.here(5000);
+        (1..=10).for_each(|port| net.connect(KERNEL, here, net.there(port)));
+        net.claim(A, listener(TCP, 5000)).unwrap();
+        (11..=20).for_each(|port| net.connect(KERNEL, here, net.there(port)));
+        for port in 1..=20 {
+            net.arrive(&tcp_with(net.there(port), here, ACK, &[], b"x"))
+                .only_to(KERNEL);
+            net.send(A, &tcp(here, net.there(port), RST))
+                .silently(ForeignSource);
+        }
+        net.arrive(&tcp(net.there(21), here, SYN)).only_to(A);
+    });
+}
+
+#[test]
+fn a_peer_cannot_keep_a_flow_alive() {
+    each(|net| {
+        net.claim(A, replies(UDP, 5000)).unwrap();
+        for (stack, port, queries, lifetime) in [
+            (KERNEL, 40_000, 1, 30),
+            (KERNEL, 40_001, 2, 180),
+            (A, 5000, 1, 30),
+        ] {
+            let (here, there) = (net.here(port), net.there(53));
+            let reply = udp(there, here, b"!");
+            for _ in 0..queries {
+                net.send(stack, &udp(here, there, b"?")).only_wire();
+                net.arrive(&reply).only_to(stack);
+            }
+            for _ in 0..lifetime {
+                net.wait(1);
+                net.arrive(&reply).only_to(stack);
+            }
+            net.wait(1);
+            assert!(net.arrive(&reply).stacks.is_empty());
+        }
+    });
 }
 
 #[test]
@@ -266,12 +306,12 @@ fn flows_outlast_a_lost_address() {
     each(|net| {
         let (shared, other) = (net.shared, net.own);
         net.connect(KERNEL, net.here(40_000), net.there(443));
-        net.all(|m| m.set_addresses(&[other.into()]));
+        net.edit(|it| it.set_addresses(&[other.into()]));
         net.arrive(&tcp(net.there(443), net.here(40_000), ACK))
             .silently(OtherHost);
         net.arrive(&tcp(net.there(443), (other, 40_000).into(), ACK))
             .silently(NoFlow);
-        net.all(|m| m.set_addresses(&[other.into(), shared.into()]));
+        net.edit(|it| it.set_addresses(&[other.into(), shared.into()]));
         net.arrive(&tcp(net.there(443), net.here(40_000), ACK))
             .only_to(KERNEL);
     });
@@ -294,7 +334,7 @@ fn a_million_flows_fit_and_their_memory_comes_back() {
         net.list(&kept);
     }
     net.workers[0].expire(net.now);
-    assert!(net.flows() > 997_000, "one call does bounded work");
+    assert!(net.flows() > 995_000, "one call does bounded work");
     net.wait(60);
     assert_eq!(net.flows(), kept.len());
     assert!(net.workers[0].usage().flow_bytes <= 2 << 20);

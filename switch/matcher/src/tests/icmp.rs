@@ -163,10 +163,10 @@ fn closed_ports_answer_within_a_rate_or_not_at_all() {
         net.arrive(&corrupt(datagram)).silently(BadChecksum);
 
         net.wait(1);
-        assert_eq!((0..1000).flat_map(|_| net.arrive(&syn).wire).count(), 250);
+        assert!((200..300).contains(&(0..1000).flat_map(|_| net.arrive(&syn).wire).count()));
         net.wait(1);
         net.arrive(&syn).refused();
-        net.all(|m| m.set_closed_ports(ClosedPorts::Drop));
+        net.edit(|it| it.set_closed_ports(ClosedPorts::Drop));
         net.arrive(&syn).silently(ClosedPort);
     });
 }

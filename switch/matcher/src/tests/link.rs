@@ -4,8 +4,6 @@ use usnet_packet::protocol::{ICMPV6, IGMP};
 
 use super::*;
 
-const EVERYONE: [StackId; 4] = [KERNEL, A, B, A2];
-
 fn neighbor(kind: u8, from: &str, to: &str, target: &str, options: &[u8]) -> Vec<u8> {
     let body = [
         &[kind, 0, 0, 0, 0, 0, 0, 0][..],
@@ -22,13 +20,11 @@ fn advertisement(from: &str, hop_limit: u8, options: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn each_arp_request_has_one_answerer_and_everyone_learns() {
-    let net = &mut Net::new(false, 3);
+fn each_arp_request_has_one_answerer() {
+    let net = &mut Net::new(false, 4);
     net.claim_own(A);
-    assert_eq!(
-        net.arrive(&arp(1, "192.0.2.2", "192.0.2.1")).receivers(),
-        EVERYONE
-    );
+    net.arrive(&arp(1, "192.0.2.2", "192.0.2.1"))
+        .only_to(KERNEL);
     net.send(A, &arp(2, "192.0.2.1", "192.0.2.2"))
         .silently(ForgedNeighbor);
     let reply = net
@@ -45,7 +41,7 @@ fn each_arp_request_has_one_answerer_and_everyone_learns() {
     net.send(B, &arp(1, "192.0.2.1", "192.0.2.2")).only_wire();
     assert_eq!(
         net.arrive(&arp(2, "192.0.2.2", "192.0.2.1")).receivers(),
-        EVERYONE
+        [KERNEL, B]
     );
     net.arrive(&arp(3, "192.0.2.2", "192.0.2.1"))
         .silently(BadLinkControl);
@@ -55,6 +51,57 @@ fn each_arp_request_has_one_answerer_and_everyone_learns() {
     net.send(A, &arp(1, "192.0.2.9", "192.0.2.1")).only_to(A);
     net.send(KERNEL, &arp(1, "192.0.2.1", "192.0.2.9"))
         .only_to(KERNEL);
+}
+
+#[test]
+fn a_service_hears_only_from_the_neighbours_that_it_has_asked_for() {
+    let net = &mut Net::new(false, 4);
+    net.send(A, &arp(1, "192.0.2.1", "192.0.2.2")).only_wire();
+    net.send(
+        B,
+        &neighbor(135, "2001:db8::1", "ff02::1:ff00:2", "2001:db8::2", &[]),
+    )
+    .only_wire();
+    for (frame, services) in [
+        (arp(2, "192.0.2.2", "192.0.2.1"), &[A][..]),
+        (arp(1, "192.0.2.2", "192.0.2.1"), &[A]),
+        (arp(1, "192.0.2.2", "192.0.2.2"), &[A]),
+        (arp(2, "192.0.2.2", "192.0.2.2"), &[A]),
+        (arp(1, "192.0.2.2", "192.0.2.3"), &[]),
+        (arp(2, "192.0.2.2", "192.0.2.3"), &[]),
+        (arp(1, "192.0.2.3", "192.0.2.3"), &[]),
+        (arp(2, "192.0.2.3", "192.0.2.1"), &[]),
+        (
+            neighbor(136, "2001:db8::2", "ff02::1", "2001:db8::2", &[]),
+            &[B],
+        ),
+        (
+            neighbor(135, "2001:db8::2", "2001:db8::1", "2001:db8::1", &[]),
+            &[B],
+        ),
+        (
+            neighbor(135, "2001:db8::2", "ff02::1:ff00:3", "2001:db8::3", &[]),
+            &[],
+        ),
+        (
+            neighbor(136, "2001:db8::3", "ff02::1", "2001:db8::3", &[]),
+            &[],
+        ),
+    ] {
+        assert_eq!(
+            net.arrive(&frame).receivers(),
+            [&[KERNEL], services].concat()
+        );
+    }
+
+    // Past the limit of what is remembered, a service must still get its answers.
+    for host in 0x100..0x300 {
+        let target = format!("2001:db8::{host:x}");
+        net.send(A2, &neighbor(135, "2001:db8::1", "ff02::1", &target, &[]))
+            .only_wire();
+        let answer = neighbor(136, &target, "2001:db8::1", &target, &[]);
+        assert_eq!(net.arrive(&answer).receivers(), [KERNEL, A2]);
+    }
 }
 
 #[test]
@@ -99,7 +146,7 @@ fn a_service_speaks_only_for_its_own_addresses() {
 
 #[test]
 fn neighbours_are_found_and_the_kernels_probe_gets_no_local_answer() {
-    let net = &mut Net::new(true, 3);
+    let net = &mut Net::new(true, 4);
     net.claim_own(A);
     net.send(
         KERNEL,
@@ -107,13 +154,11 @@ fn neighbours_are_found_and_the_kernels_probe_gets_no_local_answer() {
     )
     .only_wire();
     let asks = |from, target| neighbor(135, from, "ff02::1:ff00:1", target, &[]);
-    assert_eq!(
-        net.arrive(&asks("2001:db8::2", "2001:db8::1")).receivers(),
-        EVERYONE
-    );
+    net.arrive(&asks("2001:db8::2", "2001:db8::1"))
+        .only_to(KERNEL);
     net.arrive(&asks("::", "2001:db8::77")).only_to(KERNEL);
     let duplicate = neighbor(136, "2001:db8::1", "ff02::1", "2001:db8::1", &[]);
-    assert_eq!(net.arrive(&duplicate).receivers(), EVERYONE);
+    net.arrive(&duplicate).only_to(KERNEL);
 
     for (from, flags) in [("2001:db8::2", 0x60), ("::", 0x20)] {
         let answer = net.arrive(&asks(from, "2001:db8::9")).only_wire();
@@ -130,7 +175,7 @@ fn neighbours_are_found_and_the_kernels_probe_gets_no_local_answer() {
 
 #[test]
 fn only_sound_router_advertisements_from_the_link_pass() {
-    let net = &mut Net::new(true, 3);
+    let net = &mut Net::new(true, 4);
     let good = advertisement("fe80::2", 255, &[5, 1, 0, 0, 0, 0, 5, 0]);
     net.arrive(&good).only_to(KERNEL);
     for bad in [
@@ -199,7 +244,8 @@ fn multicast_goes_to_the_stacks_that_asked() {
         net.claim_own(B);
         net.arrive(&frame).silently(NoSubscriber);
 
-        net.all(|m| m.join(A, group).and(m.join(B, group))).unwrap();
+        net.edit(|it| it.join(A, group).and(it.join(B, group)))
+            .unwrap();
         net.claim(A2, Rule::listener(UDP, Local::Address(group), Some(5353)))
             .unwrap();
         assert_eq!(net.arrive(&frame).receivers(), [A, B, A2]);
@@ -209,7 +255,7 @@ fn multicast_goes_to_the_stacks_that_asked() {
         assert_eq!(seen.receivers(), [B, A2]);
         assert_eq!(transport(&seen.wire[0]).len(), 508);
 
-        assert!(net.all(|m| m.leave(A, group)));
+        assert!(net.edit(|it| it.leave(A, group)));
         net.expose(&[Rule::listener(UDP, Local::Address(group), Some(5353))]);
         assert_eq!(net.arrive(&frame).receivers(), [KERNEL, B, A2]);
         net.arrive(&corrupt(frame)).silently(BadChecksum);
@@ -218,7 +264,7 @@ fn multicast_goes_to_the_stacks_that_asked() {
 
 #[test]
 fn broadcast_goes_to_wildcard_listeners() {
-    let net = &mut Net::new(false, 3);
+    let net = &mut Net::new(false, 4);
     net.claim(A, listener(UDP, 137)).unwrap();
     net.claim(A2, replies(UDP, 138)).unwrap();
     net.claim_own(B);
@@ -228,7 +274,7 @@ fn broadcast_goes_to_wildcard_listeners() {
         net.arrive(&udp(net.there(9), (everyone, 138).into(), b""))
             .silently(NoSubscriber);
     }
-    net.all(|m| m.join(B, ip("255.255.255.255"))).unwrap();
+    net.edit(|it| it.join(B, ip("255.255.255.255"))).unwrap();
     let seen = net.send(
         KERNEL,
         &udp(net.here(9), (ip("192.0.2.255"), 137).into(), b""),

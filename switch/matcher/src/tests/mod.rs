@@ -1,6 +1,7 @@
-//! Scenarios on a virtual clock. Most run for both versions of IP, on one worker and on three.
+//! Scenarios on a virtual clock. Most run for both versions of IP, on one worker and on four.
 
 mod claims;
+mod deprecated;
 mod firewall;
 mod flows;
 mod frames;
@@ -8,17 +9,19 @@ mod icmp;
 mod link;
 mod properties;
 mod services;
-mod shortcut;
+mod sharing;
+mod workers;
 
 use std::net::{IpAddr, SocketAddr};
+use std::task::Waker;
 use std::time::Duration;
 
 use usnet_packet::protocol::{TCP, UDP};
+use usnet_packet::tcp::{ACK, FIN, RST, SYN};
 use usnet_packet::{Checksum, Layout, Offload};
 
 use self::frames::*;
 use crate::DropReason::*;
-use crate::proto::tcp::{ACK, FIN, RST, SYN};
 use crate::*;
 
 const KERNEL: StackId = StackId::KERNEL;
@@ -29,9 +32,10 @@ const A2: StackId = StackId(3);
 
 /// A switch, with the addresses of one family.
 struct Net {
+    registry: Registry,
     workers: Vec<Matcher>,
     now: Duration,
-    /// Frames from the wire go to the workers in turn.
+    /// Frames go to the workers in turn.
     turn: usize,
     shared: IpAddr,
     /// Free for a service to claim.
@@ -47,13 +51,10 @@ struct Seen {
     stacks: Vec<(StackId, Vec<u8>, Offload)>,
     wire: Vec<Vec<u8>>,
     dropped: Option<DropReason>,
-    unclaimed: Option<(u8, IpAddr, Option<u16>)>,
 }
 
-type Handover = (StackId, Ticket, Vec<u8>, Offload);
-
 fn each(scenario: impl Fn(&mut Net)) {
-    for (v6, workers) in [(false, 1), (true, 1), (false, 3), (true, 3)] {
+    for (v6, workers) in [(false, 1), (true, 1), (false, 4), (true, 4)] {
         println!("IPv6: {v6}, workers: {workers}");
         scenario(&mut Net::new(v6, workers));
     }
@@ -90,24 +91,15 @@ impl Net {
             ],
         }
         .map(ip);
-        let workers = (0..workers).map(|worker| {
-            let place = |stack: StackId| match usize::from(stack.0) % workers == worker {
-                true => Place::Here,
-                false => Place::Elsewhere,
-            };
-            let mut matcher = Matcher::new(Config {
-                kernel: place(KERNEL),
-                ..Config::new(MAC, [worker as u64; 4])
-            });
-            let addresses = ["192.0.2.1/24", "2001:db8::1/64", "fe80::1/64"];
-            matcher.set_addresses(&addresses.map(|net| net.parse().unwrap()));
-            for (stack, user) in [(A, 1000), (B, 1001), (A2, 1000)] {
-                matcher.add_stack(stack, user, place(stack)).unwrap();
-            }
-            matcher
-        });
+        let mut registry = Registry::new(MAC, [1, 2, 3, 4]);
+        let addresses = ["192.0.2.1/24", "2001:db8::1/64", "fe80::1/64"];
+        registry.set_addresses(&addresses.map(|net| net.parse().unwrap()));
+        for (stack, user) in [(A, 1000), (B, 1001), (A2, 1000)] {
+            registry.add_stack(stack, user).unwrap();
+        }
         Self {
-            workers: workers.collect(),
+            workers: Matcher::for_workers(&registry.table(), vec![Waker::noop().clone(); workers]),
+            registry,
             now: Duration::from_secs(1),
             turn: 0,
             shared,
@@ -126,22 +118,29 @@ impl Net {
         (self.peer, port).into()
     }
 
-    /// Makes a control call on every worker, which must agree on its result.
-    fn all<T: PartialEq + std::fmt::Debug>(&mut self, call: impl Fn(&mut Matcher) -> T) -> T {
-        let mut results: Vec<T> = self.workers.iter_mut().map(call).collect();
-        results.dedup();
-        assert_eq!(results.len(), 1, "{results:?}");
-        results.remove(0)
+    /// Makes a change, and gives every worker the new table.
+    fn edit<T>(&mut self, edit: impl FnOnce(&mut Registry) -> T) -> T {
+        let result = edit(&mut self.registry);
+        for matcher in &mut self.workers {
+            matcher.set_table(self.registry.table());
+        }
+        result
+    }
+
+    fn next_worker(&mut self) -> &mut Matcher {
+        self.turn += 1;
+        let worker = self.turn % self.workers.len();
+        &mut self.workers[worker]
     }
 
     fn claim(&mut self, stack: StackId, rule: Rule) -> Result<(), ClaimError> {
-        self.all(|matcher| matcher.claim(stack, rule))
+        self.edit(|registry| registry.claim(stack, rule))
     }
 
     /// Gives `stack` the own address, and all of its TCP and UDP ports.
     fn claim_own(&mut self, stack: StackId) {
         let own = self.own;
-        self.all(|matcher| matcher.claim_address(stack, own))
+        self.edit(|registry| registry.claim_address(stack, own))
             .unwrap();
         for protocol in [TCP, UDP] {
             self.claim(stack, Rule::listener(protocol, Local::Address(own), None))
@@ -150,7 +149,8 @@ impl Net {
     }
 
     fn expose(&mut self, rules: &[Rule]) {
-        self.all(|matcher| matcher.set_kernel_rules(rules)).unwrap();
+        self.edit(|registry| registry.set_kernel_rules(rules))
+            .unwrap();
     }
 
     /// Opens a TCP connection from `stack`.
@@ -162,10 +162,10 @@ impl Net {
 
     fn list(&mut self, sockets: &[Connection]) {
         let now = self.now;
-        self.all(|matcher| {
-            matcher.keep_kernel_flows(sockets, now);
-            matcher.finish_kernel_listing(now);
-        });
+        for sockets in sockets.chunks(512) {
+            self.next_worker().keep_kernel_flows(sockets, now);
+        }
+        self.next_worker().finish_kernel_listing(now);
     }
 
     /// Lets time pass, with every sweep that falls due.
@@ -180,11 +180,20 @@ impl Net {
         self.now = end;
     }
 
-    fn flows(&self) -> usize {
-        self.workers
-            .iter()
-            .map(|matcher| matcher.usage().flows)
-            .sum()
+    /// How full the tables are, on which all workers must agree.
+    fn usage(&mut self) -> Usage {
+        let mut usages = Vec::new();
+        for matcher in &mut self.workers {
+            matcher.journal.catch_up(&mut matcher.tracker);
+            usages.push(matcher.usage());
+        }
+        usages.dedup();
+        assert_eq!(usages.len(), 1, "{usages:?}");
+        usages[0]
+    }
+
+    fn flows(&mut self) -> usize {
+        self.usage().flows
     }
 
     fn arrive(&mut self, frame: &[u8]) -> Seen {
@@ -192,12 +201,10 @@ impl Net {
     }
 
     fn arrive_with(&mut self, frame: &[u8], offload: Offload) -> Seen {
-        self.turn += 1;
-        let worker = self.turn % self.workers.len();
-        let (mut seen, count) = (Seen::default(), self.workers.len());
-        let verdict = self.workers[worker].handle_wire(frame, offload, self.now);
-        let handovers = seen.record(verdict, frame, offload, (worker, count));
-        self.hand_over(seen, handovers)
+        let (now, matcher) = (self.now, self.next_worker());
+        matcher.look_ahead([frame]);
+        let verdict = matcher.arrive(LinkId::FIRST, frame, offload, now);
+        Seen::new(verdict, matcher, frame, offload)
     }
 
     fn send(&mut self, from: StackId, frame: &[u8]) -> Seen {
@@ -206,106 +213,67 @@ impl Net {
 
     /// As the daemon does it: the head first, and the whole only on request.
     fn send_with(&mut self, from: StackId, frame: &[u8], offload: Offload) -> Seen {
-        let count = self.workers.len();
-        let worker = usize::from(from.0) % count;
-        let first = if from == KERNEL {
-            frame.len()
+        let (now, matcher) = (self.now, self.next_worker());
+        let (mut frame, len) = (frame.to_vec(), frame.len());
+        let mut depart =
+            |head: &mut [u8]| matcher.depart(from, LinkId::FIRST, head, len, offload, now);
+        let head_len = if from == KERNEL {
+            len
         } else {
-            frame.len().min(HEAD_LEN)
+            len.min(HEAD_LEN)
         };
-        for len in [first, frame.len()] {
-            let (mut seen, mut head) = (Seen::default(), frame[..len].to_vec());
-            let verdict = match self.workers[worker].handle_stack(
-                from,
-                &mut head,
-                frame.len(),
-                offload,
-                self.now,
-            ) {
-                Verdict::NeedWhole => continue,
-                Verdict::Stack {
-                    to,
-                    layout,
-                    offload,
-                } => Verdict::Stack {
-                    to,
-                    layout,
-                    offload,
-                },
-                Verdict::Wire { layout } => Verdict::Wire { layout },
-                Verdict::Handover { to, ticket } => Verdict::Handover { to, ticket },
-                other => {
-                    let handovers = seen.record(other, &[], offload, (worker, count));
-                    return self.hand_over(seen, handovers);
-                }
-            };
-            head.extend(&frame[len..]);
-            let handovers = seen.record(verdict, &head, offload, (worker, count));
-            return self.hand_over(seen, handovers);
-        }
-        panic!("the whole frame was not enough");
-    }
-
-    fn hand_over(&mut self, mut seen: Seen, mut handovers: Vec<Handover>) -> Seen {
-        let count = self.workers.len();
-        while let Some((to, ticket, frame, offload)) = handovers.pop() {
-            let worker = usize::from(to.0) % count;
-            let verdict =
-                self.workers[worker].handle_handover(to, ticket, &frame, offload, self.now);
-            handovers.extend(seen.record(verdict, &frame, offload, (worker, count)));
-        }
-        seen.stacks.sort_by_key(|(stack, ..)| *stack);
-        seen
+        let verdict = match depart(&mut frame[..head_len]) {
+            Ok(Action::NeedWhole) => depart(&mut frame),
+            verdict => verdict,
+        };
+        Seen::new(verdict, matcher, &frame, offload)
     }
 }
 
 impl Seen {
-    fn record(
-        &mut self,
-        verdict: Verdict<'_>,
+    fn new(
+        verdict: Result<Action, DropReason>,
+        matcher: &Matcher,
         frame: &[u8],
         offload: Offload,
-        (worker, workers): (usize, usize),
-    ) -> Vec<Handover> {
-        let is_here = |stack: StackId| usize::from(stack.0) % workers == worker;
-        let mut handovers = Vec::new();
+    ) -> Self {
+        let mut seen = Self::default();
         match verdict {
-            Verdict::Stack {
+            Ok(Action::Stack {
                 to,
                 layout,
-                offload,
-            } => {
-                assert!(is_here(to));
-                self.stacks
-                    .push((to, frame[..layout.frame_len()].to_vec(), offload));
+                checksum,
+            }) => {
+                let frame = frame[..layout.frame_len()].to_vec();
+                seen.stacks.push((
+                    to,
+                    frame,
+                    Offload {
+                        checksum,
+                        ..offload
+                    },
+                ));
             }
-            Verdict::Wire { layout } => self.wire.push(frame[..layout.frame_len()].to_vec()),
-            Verdict::Handover { to, ticket } => {
-                assert!(!is_here(to));
-                handovers.push((to, ticket, frame.to_vec(), offload));
+            Ok(Action::Wire { layout }) => seen.wire.push(frame[..layout.frame_len()].to_vec()),
+            Ok(Action::Outbox) => {
+                let outbox = matcher.outbox();
+                let (frame, offload) = outbox.frame();
+                seen.stacks.extend(
+                    outbox
+                        .stacks()
+                        .iter()
+                        .map(|&to| (to, frame.to_vec(), offload)),
+                );
+                seen.wire.extend(outbox.wire().map(<[u8]>::to_vec));
+                seen.dropped = outbox.refused();
             }
-            Verdict::Deliver(delivery) => {
-                for &to in delivery.stacks {
-                    let frame = delivery.frame.to_vec();
-                    match is_here(to) {
-                        true => self.stacks.push((to, frame, delivery.offload)),
-                        false => handovers.push((to, delivery.ticket, frame, delivery.offload)),
-                    }
-                }
-                self.wire.extend(delivery.wire.map(<[u8]>::to_vec));
-                self.dropped = self.dropped.or(delivery.refused);
-            }
-            Verdict::NeedWhole => panic!("the frame was whole"),
-            Verdict::Held => {}
-            Verdict::Unclaimed {
-                protocol,
-                address,
-                port,
-            } => self.unclaimed = Some((protocol, address, port)),
-            Verdict::Drop(reason) => self.dropped = Some(reason),
+            Ok(Action::NeedWhole) => panic!("the frame was whole"),
+            Ok(Action::Held) => {}
+            Err(reason) => seen.dropped = Some(reason),
         }
-        assert!(self.wire.iter().all(|frame| frame[6..12] == MAC));
-        handovers
+        assert!(seen.wire.iter().all(|frame| frame[6..12] == MAC));
+        seen.stacks.sort_by_key(|(stack, ..)| *stack);
+        seen
     }
 
     fn receivers(&self) -> Vec<StackId> {

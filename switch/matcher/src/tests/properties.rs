@@ -111,7 +111,7 @@ pub(super) struct Damage {
     mend: bool,
 }
 
-pub(super) fn damage() -> impl Strategy<Value = Vec<Damage>> {
+pub(super) fn damage() -> impl Strategy<Value = Damage> {
     let noise = prop::option::weighted(0.05, prop::collection::vec(any::<u8>(), 0..100));
     let value = prop_oneof![
         any::<u8>(),
@@ -126,14 +126,13 @@ pub(super) fn damage() -> impl Strategy<Value = Vec<Damage>> {
         len,
         prop::bool::weighted(0.8),
     );
-    let one = one.prop_map(|(sample, noise, changes, len, mend)| Damage {
+    one.prop_map(|(sample, noise, changes, len, mend)| Damage {
         sample,
         noise,
         changes,
         len,
         mend,
-    });
-    prop::collection::vec(one, 100)
+    })
 }
 
 impl Damage {
@@ -232,7 +231,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn nothing_from_the_wire_reaches_the_kernel_unasked(v6: bool, workers in 1..=3usize, damage in damage()) {
+    fn nothing_from_the_wire_reaches_the_kernel_unasked(v6: bool, workers in 1..=4usize, damage in prop::collection::vec(damage(), 100)) {
         let mut net = busy_net(v6, workers);
         let samples = samples(&net);
         for frame in damage.into_iter().map(|damage| damage.apply(&samples)) {
@@ -243,7 +242,7 @@ proptest! {
     }
 
     #[test]
-    fn a_service_never_sends_as_another(v6: bool, workers in 1..=3usize, offload in offload(), damage in damage()) {
+    fn a_service_never_sends_as_another(v6: bool, workers in 1..=4usize, offload in offload(), damage in prop::collection::vec(damage(), 100)) {
         let (mut net, mut other) = (busy_net(v6, workers), busy_net(v6, workers));
         let samples = samples(&net);
         for frame in damage.into_iter().map(|damage| damage.apply(&samples)) {

@@ -25,15 +25,8 @@ fn a_service_sends_only_from_what_it_holds() {
         net.send(B, &tcp(net.here(81), net.there(443), SYN))
             .only_wire();
         for port in [80, 81, 82] {
-            let seen = net.send(B, &tcp(net.here(port), net.there(9), SYN));
-            let unclaimed = Some((TCP, net.shared, Some(port)));
-            assert_eq!(
-                seen,
-                Seen {
-                    unclaimed,
-                    ..Seen::default()
-                }
-            );
+            net.send(B, &tcp(net.here(port), net.there(9), SYN))
+                .silently(UnclaimedPort);
         }
         for source in [net.own, net.router] {
             net.send(B, &tcp((source, 81).into(), net.there(443), SYN))
@@ -81,15 +74,24 @@ fn the_head_decides_ordinary_frames() {
     for to in [net.peer, net.own] {
         let frame = tcp_with(net.here(80), (to, 9).into(), ACK, &[1; 40], &[7; 60_000]);
         let mut head = frame[..HEAD_LEN].to_vec();
-        match net.workers[0].handle_stack(A, &mut head, frame.len(), large(1400), net.now) {
-            Verdict::Wire { layout } if to == net.peer => {
-                assert_eq!(layout.frame_len(), frame.len())
-            }
-            Verdict::Stack { to: B, offload, .. } if to == net.own => {
-                assert_eq!(offload, large(1400))
-            }
-            other => panic!("{other:?}"),
-        }
+        let (layout, checksum) = (layout(&frame), Checksum::Pending);
+        let expected = match to == net.peer {
+            true => Action::Wire { layout },
+            false => Action::Stack {
+                to: B,
+                layout,
+                checksum,
+            },
+        };
+        let verdict = net.workers[0].depart(
+            A,
+            LinkId::FIRST,
+            &mut head,
+            frame.len(),
+            large(1400),
+            net.now,
+        );
+        assert_eq!(verdict, Ok(expected));
     }
 }
 
@@ -127,7 +129,7 @@ fn nothing_impossible_goes_to_the_wire() {
             ),
         )
         .silently(IpOptions);
-        net.all(|m| m.set_mtu(9000));
+        net.edit(|it| it.set_mtu(LinkId::FIRST, 9000));
         net.send(A, &long).only_wire();
     });
 }
@@ -153,7 +155,7 @@ fn a_long_datagram_is_cut_to_the_mtu() {
 #[test]
 fn local_stacks_reach_each_other_or_fail_at_once() {
     each(|net| {
-        net.all(|m| m.set_closed_ports(ClosedPorts::Drop));
+        net.edit(|it| it.set_closed_ports(ClosedPorts::Drop));
         net.claim_own(A);
         net.claim(B, listener(TCP, 80)).unwrap();
         net.claim(A2, replies(TCP, 5000)).unwrap();
@@ -198,17 +200,34 @@ fn protocols_without_ports_match_on_protocol_alone() {
         net.send(B, &raw(net.shared, net.peer, 132, b""))
             .only_wire();
         net.arrive(&raw(net.peer, net.shared, 132, b"")).only_to(B);
-        let seen = net.send(B, &raw(net.shared, net.peer, 47, b""));
-        assert_eq!(seen.unclaimed, Some((47, net.shared, None)));
+        net.send(B, &raw(net.shared, net.peer, 47, b""))
+            .silently(UnclaimedPort);
     });
 }
 
 #[test]
-fn workers_that_disagree_do_not_pass_a_frame_for_ever() {
-    let net = &mut Net::new(false, 3);
-    net.workers[0].claim(A, listener(TCP, 80)).unwrap();
-    for _ in 0..3 {
-        net.arrive(&tcp(net.there(9), net.here(80), SYN))
-            .silently(StackGone);
-    }
+fn a_source_port_hears_only_its_peers() {
+    each(|net| {
+        net.edit(|it| it.set_closed_ports(ClosedPorts::Drop));
+        net.claim(A, replies(TCP, 5000)).unwrap();
+        let (here, stranger) = (net.here(5000), net.there(444));
+        net.connect(A, here, net.there(443));
+        net.arrive(&tcp(stranger, here, SYN)).silently(ClosedPort);
+        net.arrive(&tcp(stranger, here, ACK)).silently(NoFlow);
+        net.edit(|it| it.set_closed_ports(ClosedPorts::Reject));
+        net.arrive(&tcp(stranger, here, SYN)).refused();
+    });
+}
+
+#[test]
+fn a_frame_of_an_unknown_link_is_dropped() {
+    let net = &mut Net::new(false, 1);
+    let mut frame = udp(net.here(9), net.there(9), b"");
+    let (matcher, len) = (&mut net.workers[0], frame.len());
+    assert_eq!(
+        matcher.arrive(LinkId(1), &frame, Offload::NONE, net.now),
+        Err(UnknownLink)
+    );
+    let verdict = matcher.depart(KERNEL, LinkId(1), &mut frame, len, Offload::NONE, net.now);
+    assert_eq!(verdict, Err(UnknownLink));
 }

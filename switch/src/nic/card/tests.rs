@@ -198,7 +198,8 @@ impl Lender {
         self.service.flush();
         let sent = self.inlet.peek().unwrap().unwrap();
         let transmitter = &mut nic.queues[0].transmitter;
-        let is_taken = transmitter.send_in_place(&sent, &self.memory, tag);
+        let is_taken =
+            transmitter.send_in_place(&Frame::shared(&sent, sent.offload()), &self.memory, tag);
         drop(self.inlet.lend());
         is_taken
     }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use usnet_channel::Sent;
 use usnet_ixgbe::{ForeignMemory, Packet, Pool, TxQueue};
 use usnet_packet::{Layout, Segment};
 
 use super::work::{Work, unfinished_layout};
-use crate::nic::{Frame, SendError, Transmitter};
+use crate::nic::{Bytes, Frame, SendError, Transmitter};
 
 pub(super) struct CardTransmitter {
     queue: TxQueue,
@@ -57,9 +56,11 @@ impl CardTransmitter {
     }
 
     /// A packet with the checked copy of the frame's head, and the rest where it lies in `memory`.
-    fn borrow(&mut self, sent: &Sent<'_>, memory: &ForeignMemory, tag: usize) -> Option<Packet> {
-        let frame = Frame::shared(sent, sent.offload());
-        let work = match unfinished_layout(&frame).ok()? {
+    fn borrow(&mut self, frame: &Frame<'_>, memory: &ForeignMemory, tag: usize) -> Option<Packet> {
+        let Bytes::Shared(sent) = frame.bytes else {
+            return None;
+        };
+        let work = match unfinished_layout(frame).ok()? {
             Some(layout) if layout.payload_offset() > sent.head().len() => return None,
             Some(layout) => Some(Work::of(layout, sent.offload().segment_size)?),
             None => None,
@@ -159,10 +160,10 @@ impl Transmitter for CardTransmitter {
         }
     }
 
-    fn send_in_place(&mut self, sent: &Sent<'_>, memory: &ForeignMemory, tag: usize) -> bool {
+    fn send_in_place(&mut self, frame: &Frame<'_>, memory: &ForeignMemory, tag: usize) -> bool {
         if self.queue.is_link_up()
             && self.has_room()
-            && let Some(packet) = self.borrow(sent, memory, tag)
+            && let Some(packet) = self.borrow(frame, memory, tag)
         {
             self.stage(packet);
             self.sent_in_place.fetch_add(1, Ordering::Relaxed);

@@ -12,7 +12,7 @@ pub(super) fn unfinished_layout(frame: &Frame<'_>) -> Result<Option<Layout>, Sen
         segment_size,
     } = frame.offload();
     (checksum == Checksum::Pending || segment_size != 0)
-        .then(|| Layout::parse(frame.head(), frame.len()).map_err(|_| SendError::Invalid))
+        .then(|| frame.layout().ok_or(SendError::Invalid))
         .transpose()
 }
 

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::net::RecvFlags;
 use socket2::Socket;
 use usnet_channel::control::transport::{self, MAX_REQUEST_LEN};
-use usnet_channel::control::{Code, MAX_RULES, Refusal, Reply, Request, VERSION};
-use usnet_ixgbe::ForeignMemory;
+use usnet_channel::control::{Code, Feature, MAX_RULES, Refusal, Reply, Request, VERSION};
 use usnet_matcher::StackId;
 use usnet_tapdev::Credentials;
 
@@ -16,7 +15,9 @@ use super::reservation::Proof;
 use super::services::process_name;
 use super::{Daemon, has_room};
 use crate::allowance::Allowance;
-use crate::worker::Port;
+
+/// The parts of the protocol that this daemon has.
+const FEATURES: [Feature; 1] = [Feature::RingSets];
 
 const REQUESTS_PER_SECOND: u64 = 10_000;
 const REQUEST_INTERVAL: Duration = Duration::from_micros(1_000_000 / REQUESTS_PER_SECOND);
@@ -30,16 +31,8 @@ pub(crate) struct Connection {
     allowance: Allowance,
     /// It has yet to be told of the network as it is now.
     behind: bool,
-    pool: Pool,
-}
-
-/// A channel's pages, as far as the card is concerned. Mapping pins them all, so it waits until a
-/// service sends large frames.
-enum Pool {
-    None,
-    Unmapped(OwnedFd, usize),
-    /// Kept so that this thread, and not a worker, spends the time that unmapping takes.
-    Mapped(#[expect(dead_code, reason = "held for its drop")] ForeignMemory),
+    /// Those that both sides have.
+    pub(super) features: Vec<Feature>,
 }
 
 impl AsFd for Connection {
@@ -48,7 +41,7 @@ impl AsFd for Connection {
     }
 }
 
-type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
+pub(super) type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
 
 impl Daemon {
     /// Accepts one client, and tells whether more may wait.
@@ -82,7 +75,7 @@ impl Daemon {
                     greeted: false,
                     allowance: Allowance::new(REQUEST_INTERVAL, REQUEST_BURST, Instant::now()),
                     behind: false,
-                    pool: Pool::None,
+                    features: Vec::new(),
                 };
                 let name = name.unwrap_or_else(|| process_name(&who));
                 self.services.insert(id, who, name, connection);
@@ -122,10 +115,8 @@ impl Daemon {
             );
             Err(Refusal::new(Code::Invalid, message))
         } else {
-            self.answer(id, packet.bytes, &proofs)
+            self.answer(id, packet.bytes, proofs)
         };
-        // A port must be free again as soon as its service closes the socket.
-        drop(proofs);
         let (reply, descriptors) =
             answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
@@ -139,7 +130,7 @@ impl Daemon {
         sent
     }
 
-    fn answer(&mut self, id: StackId, request: &[u8], proofs: &[Proof]) -> Answer {
+    fn answer(&mut self, id: StackId, request: &[u8], proofs: Vec<Proof>) -> Answer {
         let greeted = self
             .connection(id)
             .is_some_and(|connection| connection.greeted);
@@ -157,17 +148,17 @@ impl Daemon {
                 format!("the request is malformed: {complaint}"),
             )
         })?;
+        self.services.start_channel(id)?;
         match request {
-            Request::Hello { version } => return self.greet(id, version),
+            Request::Hello { version } => return self.greet(id, version, None),
+            Request::Negotiate { version, features } => {
+                return self.greet(id, version, Some(features));
+            }
             _ if !greeted => return Err(Refusal::new(Code::Invalid, "send `hello` first")),
-            Request::Attach { pages } => return self.attach_channel(id, pages),
+            Request::Attach { pages } => return self.services.attach(id, pages),
+            Request::Start => {}
             Request::Claim { rules } => {
-                self.services.claim(id, &rules, proofs)?;
-                let reservations = self.services.hand_over(id, &rules).map_err(|error| {
-                    self.services.release(id, &rules);
-                    Refusal::new(Code::InUse, format!("cannot listen on the port: {error}"))
-                })?;
-                return Ok((Reply::Done, reservations));
+                return Ok((Reply::Done, self.services.claim(id, &rules, proofs)?));
             }
             Request::Release { rules } => self.services.release(id, &rules),
             Request::AddAddress { address } => self.services.add_address(id, address)?,
@@ -183,51 +174,29 @@ impl Daemon {
         Ok((Reply::Done, Vec::new()))
     }
 
-    fn greet(&mut self, id: StackId, version: u32) -> Answer {
+    fn greet(&mut self, id: StackId, version: u32, asked: Option<Vec<Feature>>) -> Answer {
         if version != VERSION {
             let message = format!(
                 "usnetd speaks version {VERSION}, not {version}; update the older of the two"
             );
             return Err(Refusal::new(Code::Version, message));
         }
+        let mut features = FEATURES.to_vec();
+        features.retain(|feature| asked.as_ref().is_some_and(|asked| asked.contains(feature)));
         if let Some(connection) = self.connection(id) {
             connection.greeted = true;
+            connection.features.clone_from(&features);
         }
         let network = self.kernel.network().clone();
-        Ok((Reply::Welcome { version, network }, Vec::new()))
-    }
-
-    fn attach_channel(&mut self, id: StackId, pages: u32) -> Answer {
-        let (end, handover) = usnet_channel::pair(pages).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidInput => Refusal::new(Code::Invalid, error),
-            _ => Refusal::new(
-                Code::Other,
-                format!("cannot make a channel: {error}; see usnetd's limits"),
-            ),
-        })?;
-        self.services.attach(id, Port::Channel(Box::new(end)))?;
-        let (file, len) = handover.memory();
-        if let (Some(connection), Ok(file)) = (self.connection(id), file.try_clone_to_owned()) {
-            connection.pool = Pool::Unmapped(file, len);
-        }
-        Ok((Reply::Attached { pages }, handover.descriptors.into()))
-    }
-
-    /// Lets the card read a service's pages. Where that is refused, its frames go on being copied.
-    pub(super) fn map_pool(&mut self, id: StackId) {
-        let pool = self
-            .connection(id)
-            .map(|connection| std::mem::replace(&mut connection.pool, Pool::None));
-        if let Some(Pool::Unmapped(file, len)) = pool
-            && let Some(memory) = self.card.map_pool(file.as_fd(), len)
-            && let Some(connection) = self.connection(id)
-        {
-            connection.pool = Pool::Mapped(memory.clone());
-            self.services
-                .fabric
-                .home(id)
-                .call(move |worker| worker.set_pool(id, memory));
-        }
+        let reply = match asked {
+            Some(_) => Reply::Negotiated {
+                version,
+                features,
+                network,
+            },
+            None => Reply::Welcome { version, network },
+        };
+        Ok((reply, Vec::new()))
     }
 
     /// Tells clients of the network: all of them if it has `changed`, else those that missed it.

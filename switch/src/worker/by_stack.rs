@@ -2,9 +2,9 @@
 
 use usnet_matcher::StackId;
 
-pub(super) struct Table<T>(Vec<Option<Box<T>>>);
+pub(super) struct ByStack<T>(Vec<Option<Box<T>>>);
 
-impl<T> Table<T> {
+impl<T> ByStack<T> {
     pub(super) fn new() -> Self {
         Self(Vec::new())
     }

@@ -39,7 +39,7 @@ fn multiply(a: u64, b: u64) -> u64 {
     (product >> 64) as u64 ^ product as u64
 }
 
-/// Hashes the integer keys of a `HashMap`.
+/// Hashes the addresses that are the keys of a `HashMap`.
 pub(crate) struct KeyedHasher {
     state: u64,
     factor: u64,
@@ -57,12 +57,16 @@ impl BuildHasher for Keyed {
 
 impl Hasher for KeyedHasher {
     fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+        bytes.iter().for_each(|&byte| self.write_u128(byte.into()));
     }
 
     #[inline]
-    fn write_u64(&mut self, word: u64) {
-        self.state = multiply(self.state ^ word, self.factor);
+    #[expect(clippy::cast_possible_truncation, reason = "halves are taken apart")]
+    fn write_u128(&mut self, words: u128) {
+        self.state = multiply(
+            self.state ^ words as u64,
+            self.factor ^ (words >> 64) as u64,
+        );
     }
 
     #[inline]

@@ -1,13 +1,15 @@
-//! What is to be done with a frame.
+//! The types of the earlier interface.
 
 use std::net::IpAddr;
 use std::slice::Chunks;
 
-use usnet_packet::{Checksum, Layout, Offload};
+use usnet_packet::{Layout, Offload};
 
-use crate::{DropReason, StackId};
+use crate::packet::Origin;
+use crate::{ClosedPorts, DropReason, Quotas, StackId};
 
 /// What is to be done with a frame.
+#[deprecated(note = "use `Action`")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub enum Verdict<'a> {
@@ -54,6 +56,7 @@ pub enum Verdict<'a> {
 }
 
 /// Frames for any number of stacks and the wire.
+#[deprecated(note = "use `Outbox`")]
 #[derive(Clone, Debug)]
 pub struct Delivery<'a> {
     /// The frame for `stacks`: the one given, or one built or reassembled.
@@ -71,53 +74,54 @@ pub struct Delivery<'a> {
 }
 
 /// What one worker's matcher tells another's about a frame.
+#[deprecated(note = "matchers from `Matcher::for_workers` hand no frames over")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket {
-    pub(crate) origin: Origin,
+    pub(super) origin: Origin,
     /// How often the frame has been handed over.
-    pub(crate) hops: u8,
+    pub(super) hops: u8,
     /// Whether its receiver is decided, so that it is not matched again.
-    pub(crate) settled: bool,
+    pub(super) settled: bool,
 }
 
-/// Where a frame entered the switch.
+/// Which worker serves a stack.
+#[deprecated(note = "every matcher from `Matcher::for_workers` serves every stack")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
-    Wire,
-    Stack(StackId),
+pub enum Place {
+    /// The one that owns this matcher.
+    Here,
+    /// Another.
+    Elsewhere,
 }
 
-impl Origin {
-    /// A card's word that a checksum is right is taken, but not a stack's.
-    #[inline]
-    pub(crate) fn trusted_part(self, mut offload: Offload) -> Offload {
-        if self != Self::Wire && offload.checksum == Checksum::Verified {
-            offload.checksum = Checksum::Unverified;
-        }
-        offload
-    }
+/// The settings of a [`Matcher`](crate::Matcher) that has a registry of its own.
+#[deprecated(note = "use a `Registry`")]
+#[derive(Clone, Copy)]
+pub struct Config {
+    /// The card's MAC address, which all stacks share.
+    pub mac: [u8; 6],
+    /// The longest IP packet that the wire carries.
+    pub mtu: u16,
+    /// Random bits that key the tables against chosen collisions.
+    pub secret: [u64; 4],
+    /// Which worker serves the kernel.
+    pub kernel: Place,
+    /// How closed ports answer.
+    pub closed: ClosedPorts,
+    /// Bounds on the tables.
+    pub quotas: Quotas,
 }
 
-impl Ticket {
-    pub(crate) const SETTLED: Self = Self {
-        settled: true,
-        ..Self::new(Origin::Wire)
-    };
-
-    /// The ticket for one more hop. Two are enough: to the kernel's worker, which sorts out
-    /// fragments and ICMP, and on to the owner's.
-    #[inline]
-    pub(crate) fn onward(self) -> Option<Self> {
-        let hops = self.hops + 1;
-        (hops <= 2).then_some(Self { hops, ..self })
-    }
-
-    #[inline]
-    pub(crate) const fn new(origin: Origin) -> Self {
+impl Config {
+    /// The defaults for a single worker.
+    pub fn new(mac: [u8; 6], secret: [u64; 4]) -> Self {
         Self {
-            origin,
-            hops: 0,
-            settled: false,
+            mac,
+            mtu: 1500,
+            secret,
+            kernel: Place::Here,
+            closed: ClosedPorts::default(),
+            quotas: Quotas::default(),
         }
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! Sequence numbers are not tracked, so what arrives is taken as a hint and what the stack sends as
 //! the truth. A forged reset starts a short countdown, which the stack's next segment stops.
+//! Nothing that arrives makes a flow last longer.
 
 use usnet_packet::protocol::TCP;
-
-use crate::proto::tcp::{ACK, FIN, Flags, RST, SYN};
+use usnet_packet::tcp::{ACK, FIN, Flags, RST, SYN};
 
 /// How far a flow has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub enum FlowState {
     Stream,
     /// Datagrams: the kernel has a socket connected to the peer.
     Connected,
+    /// TCP: of the services that share the port, this one has lately sent on the connection.
+    Steered,
 }
 
 impl FlowState {
@@ -47,14 +49,15 @@ impl FlowState {
             Self::Replied => "replied",
             Self::Stream => "stream",
             Self::Connected => "connected",
+            Self::Steered => "steered",
         }
     }
 
-    /// The seconds that a flow lasts without traffic.
+    /// The seconds that a flow lasts after the stack has sent on it, or after it has ended.
     #[inline]
     pub(crate) fn timeout(self) -> u32 {
         match self {
-            Self::Closed | Self::Reset => 5,
+            Self::Closed | Self::Reset | Self::Steered => 5,
             Self::Opening | Self::Unreplied | Self::Replied => 30,
             Self::Stream => 180,
             Self::Established | Self::SentFin | Self::ReceivedFin | Self::Connected => 30 * 86_400,
@@ -74,26 +77,13 @@ impl FlowState {
         !self.follows_socket() && self != Self::Opening
     }
 
-    /// Whether arriving packets keep the flow alive.
-    pub(crate) fn is_open(self) -> bool {
-        !matches!(self, Self::Opening | Self::Closed | Self::Reset)
-    }
-
-    /// Whether a packet with `flags` certainly arrives without changing anything.
-    #[inline]
-    pub(crate) fn stays_on_receiving(self, flags: Flags) -> bool {
-        matches!(self, Self::Established | Self::Replied | Self::Stream)
-            && !flags.any(SYN | FIN | RST)
-    }
-
-    /// Whether a packet with `flags` certainly leaves without changing anything.
-    #[inline]
-    pub(crate) fn stays_on_sending(self, flags: Flags) -> bool {
-        matches!(self, Self::Established | Self::Unreplied | Self::Stream)
-            && !flags.any(SYN | FIN | RST)
+    /// Whether the connection is over, and the flow stays only for stragglers.
+    pub(crate) fn has_ended(self) -> bool {
+        matches!(self, Self::Closed | Self::Reset)
     }
 
     /// The state after the stack has sent a packet, or `None` if that ends the flow.
+    #[inline]
     pub(crate) fn after_sending(state: Option<Self>, protocol: u8, flags: Flags) -> Option<Self> {
         Some(match state {
             None if protocol != TCP => Self::Unreplied,
@@ -103,23 +93,26 @@ impl FlowState {
             _ if flags.any(SYN) => Self::Established,
             Some(Self::ReceivedFin | Self::Closed) if flags.any(FIN) => Self::Closed,
             _ if flags.any(FIN) => Self::SentFin,
-            None | Some(Self::Opening | Self::Reset) => Self::Established,
+            None | Some(Self::Opening | Self::Reset | Self::Steered) => Self::Established,
             Some(state) => state,
         })
     }
 
     /// The state after a packet has arrived, or `None` if the packet is no part of this flow.
+    #[inline]
     pub(crate) fn after_receiving(self, flags: Flags, has_payload: bool) -> Option<Self> {
         Some(match self {
             Self::Unreplied => Self::Replied,
-            Self::Closed if flags.any(RST) => self,
-            _ if flags.any(RST) => Self::Reset,
+            Self::Opening if flags.any(RST) => Self::Reset,
             // A bare ACK comes from a peer that remembers an older connection.
             Self::Opening if flags.any(SYN) => self,
             Self::Opening if flags.any(ACK) && !flags.any(FIN) && !has_payload => self,
             Self::Opening => return None,
+            _ if !flags.any(SYN | FIN | RST) => self,
             // A new connection needs a listener, even on the ports of an old one.
             _ if flags.is_request() => return None,
+            Self::Closed | Self::Steered => self,
+            _ if flags.any(RST) => Self::Reset,
             Self::Established if flags.any(FIN) => Self::ReceivedFin,
             Self::SentFin if flags.any(FIN) => Self::Closed,
             _ => self,

@@ -1,0 +1,110 @@
+//! Makes a service's channel, and gives its ends to the workers and its pages to the card.
+
+use std::io;
+
+use usnet_channel::control::{Code, Feature, Refusal};
+use usnet_channel::{Channel, MAX_RING_SETS, Shape};
+use usnet_ixgbe::ForeignMemory;
+use usnet_matcher::StackId;
+
+use super::Daemon;
+use super::claims::refusal;
+use super::requests::Answer;
+use super::services::Services;
+
+/// A service's channel. It outlasts the workers' ends, so that this thread, and not a worker,
+/// spends the time that unmapping takes.
+pub(super) struct Attachment {
+    channel: Channel,
+    /// The card's view of the pages. Mapping pins them all, so it waits for large frames.
+    pool: Option<ForeignMemory>,
+}
+
+impl Services {
+    /// Gives a client a channel, with a ring set for each worker if it can use them.
+    pub(super) fn attach(&mut self, id: StackId, pages: u32) -> Answer {
+        let service = self.get(id).filter(|service| service.channel.is_none());
+        let service = service.ok_or_else(|| {
+            Refusal::new(
+                Code::Invalid,
+                "this client has a channel; connect again for another",
+            )
+        })?;
+        let user = service.who.uid;
+        log::debug!("service {} is {:?}, of user {user}", id.0, service.name);
+        let ring_sets = match service.connection.features.contains(&Feature::RingSets) {
+            true => self.fabric.workers().len().min(MAX_RING_SETS),
+            false => 1,
+        };
+        self.apply_quota(user);
+        let home = self.fabric.add(id, user).map_err(refusal)?;
+        let made = Shape::new(pages, ring_sets, home % ring_sets)
+            .and_then(|shape| Ok((shape, Channel::new(shape)?)));
+        let (shape, (channel, descriptors)) = made.map_err(|error| {
+            self.fabric.remove(id);
+            match error.kind() {
+                io::ErrorKind::InvalidInput => Refusal::new(Code::Invalid, error),
+                _ => Refusal::new(
+                    Code::Other,
+                    format!("cannot make a channel: {error}; see usnetd's limits"),
+                ),
+            }
+        })?;
+        if let Some(service) = self.get_mut(id) {
+            service.channel = Some(Attachment {
+                channel,
+                pool: None,
+            });
+        }
+        Ok((shape.into(), descriptors))
+    }
+
+    /// Has the workers serve a service's channel, if it has just mapped it.
+    pub(super) fn start_channel(&mut self, id: StackId) -> Result<(), Refusal> {
+        let Some(service) = self.get_mut(id) else {
+            return Ok(());
+        };
+        let Some(attachment) = service
+            .channel
+            .as_mut()
+            .filter(|it| it.channel.awaits_start())
+        else {
+            return Ok(());
+        };
+        let (user, ends) = (service.who.uid, attachment.channel.start());
+        let started = ends.and_then(|ends| self.fabric.connect(id, user, ends));
+        started.map_err(|error| {
+            Refusal::new(
+                Code::Other,
+                format!("cannot start the channel: {error}; attach again"),
+            )
+        })
+    }
+
+    /// [`Self::start_channel`] for those that have not said so. One that fails is hung up on.
+    pub(super) fn start_channels(&mut self) {
+        let ids: Vec<_> = self.iter().map(|(id, _)| id).collect();
+        for id in ids {
+            if self.start_channel(id).is_err() {
+                self.remove(id);
+            }
+        }
+    }
+}
+
+impl Daemon {
+    /// Lets the card read a service's pages. Where that is refused, its frames go on being copied.
+    pub(super) fn map_pool(&mut self, id: StackId) {
+        let Some(attachment) = self.services.get_mut(id).and_then(|it| it.channel.as_mut()) else {
+            return;
+        };
+        let (file, len) = attachment.channel.memory();
+        attachment.pool = self.card.map_pool(file, len);
+        if let Some(pool) = attachment.pool.clone() {
+            self.services
+                .fabric
+                .home(id)
+                .call(move |worker| worker.set_pool(id, pool));
+        }
+    }
+}
