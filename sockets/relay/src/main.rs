@@ -3,6 +3,7 @@
 mod backend;
 mod proxy_header;
 mod relay;
+mod server;
 
 use std::io::{self, Write};
 use std::net::{Ipv6Addr, SocketAddr};
@@ -15,6 +16,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use backend::Backend;
 use proxy_header::Version;
 use relay::Relay;
+use server::Server;
 
 /// Accepts TCP connections through usnetd and forwards them to a server on this host, which so
 /// never meets a remote packet.
@@ -36,6 +38,9 @@ struct Options {
     /// Reset a connection that has carried nothing for this long; 0 for never
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     idle_timeout: u32,
+    /// After SIGTERM or SIGINT, how long open connections may go on before they are reset
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    drain_timeout: u32,
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -56,12 +61,14 @@ fn main() -> ExitCode {
         })
         .init();
     let listen = options.listen;
-    let Err(error) = run(options);
+    let Err(error) = run(options) else {
+        return ExitCode::SUCCESS;
+    };
     log::error!("cannot relay from {listen}: {error}");
     ExitCode::FAILURE
 }
 
-fn run(options: Options) -> io::Result<std::convert::Infallible> {
+fn run(options: Options) -> io::Result<()> {
     // Each connection takes a descriptor, and the usual soft limit is 1,024.
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.maximum;
@@ -70,10 +77,12 @@ fn run(options: Options) -> io::Result<std::convert::Infallible> {
     let relay = Relay {
         backend: options.backend,
         header: options.proxy_protocol,
-        max_connections: options.max_connections as usize,
         idle_timeout: (options.idle_timeout > 0)
             .then(|| Duration::from_secs(options.idle_timeout.into())),
+        backend_was_up: true.into(),
     };
+    let server = Server::new(relay, options.max_connections as usize);
+    let drain_timeout = Duration::from_secs(options.drain_timeout.into());
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    (runtime.enable_all().build()?).block_on(relay.serve(options.listen))
+    (runtime.enable_all().build()?).block_on(server.run(options.listen, drain_timeout))
 }

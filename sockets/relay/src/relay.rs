@@ -1,74 +1,65 @@
-//! Accepting connections, and carrying their bytes.
+//! Carrying one connection's bytes.
 
-use std::convert::Infallible;
 use std::future::pending;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
-use usnet_sockets::tokio::{TcpListener, TcpStream};
+use usnet_sockets::tokio::TcpStream;
 
 use crate::backend::{Backend, Stream};
 use crate::proxy_header::Version;
 
 /// What each direction of a connection holds at most.
 const BUFFER: usize = 16 << 10;
-/// How long to wait when the process is out of descriptors or memory.
-const PAUSE: Duration = Duration::from_secs(1);
 /// How long a client has to take what the server sent before it failed. A reset would discard that.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Relay {
     pub(crate) backend: Backend,
     pub(crate) header: Option<Version>,
-    pub(crate) max_connections: usize,
     pub(crate) idle_timeout: Option<Duration>,
+    pub(crate) backend_was_up: AtomicBool,
 }
 
 impl Relay {
-    pub(crate) async fn serve(self, address: SocketAddr) -> io::Result<Infallible> {
-        if self.backend.leads_to(address) {
-            let message = "the relay would connect to itself; give the server another port";
-            return Err(io::Error::other(message));
-        }
-        let listener = TcpListener::bind(address).await?;
-        log::info!(
-            "relaying from {} to {}",
-            listener.local_addr()?,
-            self.backend
-        );
-        let places = Arc::new(Semaphore::new(self.max_connections));
-        let shared = Arc::new((self, AtomicBool::new(true)));
-        loop {
-            let place = (places.clone().acquire_owned().await).map_err(io::Error::other)?;
-            match listener.accept().await {
-                Ok((client, peer)) => {
-                    let shared = shared.clone();
-                    tokio::spawn(async move {
-                        let (relay, backend_was_up) = &*shared;
-                        relay.serve_client(client, peer, backend_was_up).await;
-                        drop(place);
-                    });
-                }
-                Err(error) => {
-                    log::error!("cannot accept a connection, trying again in {PAUSE:?}: {error}");
-                    sleep(PAUSE).await;
-                }
+    /// A failure resets both sides, so that neither takes what it got for the whole stream. So does
+    /// the end of `cut_off`.
+    pub(crate) async fn serve_client(
+        &self,
+        mut client: TcpStream,
+        peer: SocketAddr,
+        cut_off: impl Future<Output = ()>,
+    ) {
+        let mut server = None;
+        let relayed = async {
+            let server = server.insert(self.connect().await?);
+            self.carry(&mut client, peer, &mut **server).await
+        };
+        let result = tokio::select! {
+            biased;
+            () = cut_off => Err(io::Error::other("the relay is stopping")),
+            result = relayed => result,
+        };
+        if let Err(error) = result {
+            log::debug!("{peer}: {error}");
+            let _ = client.set_linger(Some(Duration::ZERO));
+            if let Some(server) = server {
+                let _ = SockRef::from(&server.as_fd()).set_linger(Some(Duration::ZERO));
             }
         }
     }
 
-    /// A failure resets both sides, so that neither takes what it got for the whole stream.
-    async fn serve_client(&self, mut client: TcpStream, peer: SocketAddr, was_up: &AtomicBool) {
+    async fn connect(&self) -> io::Result<Box<dyn Stream>> {
         let server = self.backend.connect().await;
         // Only changes are logged, or clients could fill the log.
-        match (&server, was_up.swap(server.is_ok(), Relaxed)) {
+        match (&server, self.backend_was_up.swap(server.is_ok(), Relaxed)) {
             (Ok(_), false) => log::info!("{} accepts connections again", self.backend),
             (Err(error), true) => {
                 log::warn!(
@@ -78,14 +69,7 @@ impl Relay {
             }
             _ => {}
         }
-        if let Ok(mut server) = server {
-            let Err(error) = self.carry(&mut client, peer, &mut *server).await else {
-                return;
-            };
-            log::debug!("{peer}: {error}");
-            let _ = SockRef::from(&server.as_fd()).set_linger(Some(Duration::ZERO));
-        }
-        let _ = client.set_linger(Some(Duration::ZERO));
+        server
     }
 
     async fn carry(

@@ -136,6 +136,66 @@ fn an_idle_connection_is_reset() {
 }
 
 #[test]
+fn a_backend_that_cannot_tell_clients_apart_is_warned_of() {
+    on_network(|network| {
+        for (arguments, warning) in [
+            ("8081 9000", Some("every client as loopback")),
+            ("8082 /run/backend", Some("every client as a local process")),
+            ("8083 9000 --proxy-protocol v2", None),
+        ] {
+            let log = relay(network, arguments).log();
+            assert!(log.contains(warning.unwrap_or_default()), "{log}");
+            assert_eq!(log.contains("warn"), warning.is_some(), "{log}");
+        }
+    });
+}
+
+#[test]
+fn on_sigterm_new_clients_are_refused_and_those_who_had_connected_finish() {
+    on_network(|network| {
+        network.server.kernel_echo(([127, 0, 0, 1], 9000));
+        let relay = relay(network, "8080 9000 --max-connections 1");
+        let [served, queued] = [(); 2].map(|()| network.client.connect(SERVER));
+        // The echo follows the second handshake's last segment, so that one is complete.
+        check_echo(&served, 1, 1000);
+        relay.signal(Signal::TERM);
+        relay.wait_for_log("2 connections");
+        let late = network.client.run(|| TcpStream::connect(SERVER));
+        assert_eq!(late.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+
+        for client in [served, queued] {
+            check_echo(&client, 2, 100_000);
+            assert!(relay.is_running());
+            client.shutdown(Shutdown::Write).unwrap();
+            assert_eq!((&client).read(&mut [0]).unwrap(), 0);
+        }
+        relay.finish();
+    });
+}
+
+#[test]
+fn the_drain_timeout_or_a_second_signal_resets_what_is_left() {
+    on_network(|network| {
+        let backend = TcpListener::bind("127.0.0.1:9000").unwrap();
+        for (port, timeout, second_signal) in [(8081, 1, None), (8082, 600, Some(Signal::INT))] {
+            let relay = relay(network, &format!("{port} 9000 --drain-timeout {timeout}"));
+            let client = network.client.connect((SERVER_V4, port));
+            let (mut server, _) = backend.accept().unwrap();
+            (&client).write_all(b"x").unwrap();
+            server.read_exact(&mut [0]).unwrap();
+            relay.signal(Signal::TERM);
+            relay.wait_for_log("stopping");
+            if let Some(signal) = second_signal {
+                relay.signal(signal);
+            }
+            assert_reset(&client);
+            assert_reset(&server);
+            relay.finish();
+        }
+    });
+}
+
+#[test]
 fn mistakes_are_explained() {
     on_network(|network| {
         for (arguments, message) in [
