@@ -27,6 +27,9 @@ reasons! {
     LinkDown = "link_down",
     /// A connection that the kernel accepted on an interface which usnetd does not serve.
     OtherInterface = "other_interface",
+    /// What quinn could not send, mostly a probe that is too long for the link.
+    #[cfg_attr(not(feature = "quinn"), allow(dead_code))]
+    QuicRefused = "quic_refused",
 }
 
 #[derive(Default)]

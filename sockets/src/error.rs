@@ -61,6 +61,9 @@ pub enum Error {
     /// A socket was used while a stack was locked for a closure.
     #[error("a closure of read_with or write_with uses or drops a socket; do that after it")]
     InsideClosure,
+    /// A socket was to be tied to one interface.
+    #[error("a socket cannot be tied to an interface; bind it to that interface's address instead")]
+    BindDevice,
 }
 
 impl From<Error> for io::Error {
@@ -72,7 +75,7 @@ impl From<Error> for io::Error {
                 io::ErrorKind::InvalidInput
             }
             Error::NoLease(_) | Error::Dns { .. } | Error::DaemonSilent => io::ErrorKind::TimedOut,
-            Error::Forked => io::ErrorKind::Unsupported,
+            Error::Forked | Error::BindDevice => io::ErrorKind::Unsupported,
             Error::InsideClosure => io::ErrorKind::Deadlock,
         };
         Self::new(kind, error)

@@ -53,6 +53,13 @@ macro_rules! udp_options {
             fn broadcast() -> bool;
             fn set_ttl(ttl: u32) -> ();
             fn ttl() -> u32;
+            fn set_tos_v4(tos: u32) -> ();
+            fn tos_v4() -> u32;
+            fn set_tclass_v6(class: u32) -> ();
+            fn tclass_v6() -> u32;
+            fn set_dont_fragment(on: bool) -> ();
+            fn dont_fragment() -> bool;
+            fn only_v6() -> bool;
             fn set_multicast_loop_v4(on: bool) -> ();
             fn multicast_loop_v4() -> bool;
             fn set_multicast_loop_v6(on: bool) -> ();

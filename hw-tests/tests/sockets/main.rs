@@ -10,6 +10,7 @@ mod parity;
 mod porting;
 mod process;
 mod routing;
+mod script;
 mod scripts;
 mod shards;
 mod threads;

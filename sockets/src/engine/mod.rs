@@ -25,6 +25,7 @@ use crate::device::Device;
 use crate::ip::routes::Routes;
 use crate::ip::{Input, Ip, Path, Report};
 use datagrams::Datagrams;
+use observers::Ready;
 use source_ports::SourcePorts;
 use waiters::{BothWays, Slot, Waiters};
 
@@ -202,6 +203,7 @@ impl Engine {
             }
             Input::Error(report) => {
                 if let Some(slot) = report_to_udp(&mut self.ip, &mut self.udp, &report) {
+                    self.slots[slot].waiters.notify(Ready::ERROR, Ready::ERROR);
                     self.slots[slot].wake(&mut self.woken);
                 }
             }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use usnet_channel::Wait;
 use usnet_tcp::{ConnectionId, ListenerId, State, Tcp};
 
-use super::{Connection, Direction, Engine};
+use super::{Connection, Engine};
 
 /// A set of conditions, as `epoll` has them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -21,6 +21,7 @@ impl Ready {
     pub(crate) const READABLE: Self = Self(1);
     pub(crate) const WRITABLE: Self = Self(1 << 1);
     pub(crate) const READ_CLOSED: Self = Self(1 << 2);
+    /// A hang-up: `epoll` tells that writing is closed only once reading is too.
     pub(crate) const WRITE_CLOSED: Self = Self(1 << 3);
     pub(crate) const ERROR: Self = Self(1 << 4);
 
@@ -32,16 +33,12 @@ impl Ready {
         Self(self.0 & other.0)
     }
 
-    pub(crate) fn intersects(self, other: Self) -> bool {
-        self.within(other) != Self::NONE
+    pub(crate) fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
     }
 
-    /// Whose wake-up tells of these conditions. An error wakes readers.
-    pub(crate) fn direction(self) -> Direction {
-        match self.intersects(Self::WRITABLE) {
-            true => Direction::Write,
-            false => Direction::Read,
-        }
+    pub(crate) fn intersects(self, other: Self) -> bool {
+        self.within(other) != Self::NONE
     }
 
     /// Fails with `WouldBlock` unless one of the `wanted` conditions holds.
@@ -51,10 +48,11 @@ impl Ready {
 
     fn of_connection(tcp: &Tcp<Connection>, id: ConnectionId) -> Self {
         let is_over = tcp.state(id) == State::Closed;
+        let is_read_closed = tcp.is_read_closed(id);
         Self::READABLE.when(tcp.is_readable(id))
             | Self::WRITABLE.when(tcp.is_writable(id))
-            | Self::READ_CLOSED.when(tcp.is_read_closed(id))
-            | Self::WRITE_CLOSED.when(is_over)
+            | Self::READ_CLOSED.when(is_read_closed)
+            | Self::WRITE_CLOSED.when(is_read_closed && tcp.is_write_closed(id))
             | Self::ERROR.when(is_over && tcp.has_error(id))
     }
 }

@@ -24,6 +24,14 @@ impl Event {
         }
     }
 
+    /// Reads the flags as mio reads those of `epoll`: a hang-up closes both directions, and an error
+    /// the writing one.
+    pub(super) fn from_stack(token: Token, ready: Ready) -> Self {
+        let read_closed = Ready::READ_CLOSED.when(ready.intersects(Ready::WRITE_CLOSED));
+        let write_closed = Ready::WRITE_CLOSED.when(ready.intersects(Ready::ERROR));
+        Self::new(token, ready | read_closed | write_closed)
+    }
+
     pub(super) fn from_kernel(event: &::mio::event::Event) -> Self {
         Self {
             token: event.token(),
@@ -69,6 +77,16 @@ impl Event {
     /// Whether a kernel descriptor has urgent data.
     pub fn is_priority(&self) -> bool {
         self.is_priority
+    }
+
+    /// Whether asynchronous I/O has completed, which Linux never reports.
+    pub fn is_aio(&self) -> bool {
+        false
+    }
+
+    /// Whether list I/O has completed, which Linux never reports.
+    pub fn is_lio(&self) -> bool {
+        false
     }
 }
 

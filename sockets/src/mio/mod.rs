@@ -15,13 +15,14 @@
 //!
 //! This module's [`Poll`] takes any [`Source`](event::Source), and drives the stack itself, so its
 //! sockets' events cost no system call. The sockets also work in mio's own `Poll`, more slowly:
-//! there each signals through eventfds, from the stack's background thread.
+//! there each signals through a pair of Unix sockets, from the stack's background thread.
 
 pub mod event;
 pub mod net;
 mod poll;
 mod queue;
 mod registration;
+mod stand_in;
 
 pub use ::mio::{Interest, Registry, Token, Waker, unix};
 pub use event::Events;

@@ -8,12 +8,13 @@ use std::os::fd::AsRawFd;
 
 use super::event::Source;
 use super::registration::Registration;
+use super::stand_in::ERRORS_ONLY;
 use super::unix::SourceFd;
 use super::{Interest, Registry, Token};
 use crate::forward::{debug_as_inner, forward, listener_options, stream_options, udp_options};
 use crate::runtime::Mode;
 use crate::stack::Stack;
-use crate::{Transmit, userspace};
+use crate::{RecvInfo, Transmit, userspace};
 
 /// A TCP server socket.
 pub struct TcpListener {
@@ -45,6 +46,22 @@ impl TcpListener {
     listener_options!();
 }
 
+impl Source for TcpListener {
+    fn register(&mut self, at: &Registry, token: Token, interests: Interest) -> io::Result<()> {
+        self.registration
+            .register(self.inner.subject(), at, token, interests)
+    }
+
+    fn reregister(&mut self, at: &Registry, token: Token, interests: Interest) -> io::Result<()> {
+        self.deregister(at)?;
+        self.register(at, token, interests)
+    }
+
+    fn deregister(&mut self, _: &Registry) -> io::Result<()> {
+        self.registration.deregister()
+    }
+}
+
 /// A TCP connection.
 pub struct TcpStream {
     registration: Registration,
@@ -74,6 +91,11 @@ impl TcpStream {
     /// Reads without removing what is read.
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.inner.peek_in(Mode::Now, buffer)
+    }
+
+    /// Makes `call`. As with mio on Linux, a `WouldBlock` from it needs no further step.
+    pub fn try_io<F: FnOnce() -> io::Result<T>, T>(&self, call: F) -> io::Result<T> {
+        call()
     }
 
     forward! { TcpStream: fn shutdown(how: Shutdown) -> (); }
@@ -176,18 +198,34 @@ impl UdpSocket {
 
     /// Sends one datagram to `target`.
     pub fn send_to(&self, data: &[u8], target: SocketAddr) -> io::Result<usize> {
-        self.send_or_ask_for_room(data, Some(target))
+        self.send_msg(&Transmit::new(data, Some(target)))
     }
 
     /// Sends one datagram to the peer.
     pub fn send(&self, data: &[u8]) -> io::Result<usize> {
-        self.send_or_ask_for_room(data, None)
+        self.send_msg(&Transmit::new(data, None))
     }
 
-    /// Room is the channel's and not the socket's, so it is watched only once it has run out.
-    fn send_or_ask_for_room(&self, data: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
+    /// See [`send_msg`](userspace::UdpSocket::send_msg).
+    pub fn send_msg(&self, transmit: &Transmit<'_>) -> io::Result<usize> {
+        // Room is the channel's and not the socket's, so it is watched only once it has run out.
         let mode = self.registration.room_waker().map_or(Mode::Now, Mode::Task);
-        self.inner.send_in(mode, &Transmit::new(data, to))
+        self.inner.send_in(mode, transmit)
+    }
+
+    /// See [`recv_msgs`](userspace::UdpSocket::recv_msgs).
+    pub fn recv_msgs(
+        &self,
+        buffers: &mut [IoSliceMut<'_>],
+        infos: &mut [RecvInfo],
+    ) -> io::Result<usize> {
+        self.inner
+            .recv_msgs_in(self.registration.mode(), buffers, infos)
+    }
+
+    /// Makes `call`. As with mio on Linux, a `WouldBlock` from it needs no further step.
+    pub fn try_io<F: FnOnce() -> io::Result<T>, T>(&self, call: F) -> io::Result<T> {
+        call()
     }
 
     forward! { UdpSocket:
@@ -198,24 +236,43 @@ impl UdpSocket {
     udp_options!();
 }
 
-macro_rules! source {
-    ($($type:ty),*) => {$(
-        impl Source for $type {
-            fn register(&mut self, at: &Registry, token: Token, of: Interest) -> io::Result<()> {
-                self.registration.register(self.inner.subject(), at, token, of)
-            }
+/// An error from a local peer is the kernel socket's, so that is registered too.
+impl Source for UdpSocket {
+    fn register(&mut self, at: &Registry, token: Token, interests: Interest) -> io::Result<()> {
+        self.registration
+            .register(self.inner.subject(), at, token, interests)?;
+        let kernel = self.inner.kernel_socket().as_raw_fd();
+        match SourceFd(&kernel).register(at, token, ERRORS_ONLY) {
+            // A clone is in this poll already, and hears of the error.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result.inspect_err(|_| drop(self.registration.deregister())),
+        }
+    }
 
-            fn reregister(&mut self, at: &Registry, token: Token, of: Interest) -> io::Result<()> {
-                self.deregister(at)?;
-                self.register(at, token, of)
-            }
+    fn reregister(&mut self, at: &Registry, token: Token, interests: Interest) -> io::Result<()> {
+        self.deregister(at)?;
+        self.register(at, token, interests)
+    }
 
-            fn deregister(&mut self, _: &Registry) -> io::Result<()> {
-                self.registration.deregister()
+    fn deregister(&mut self, at: &Registry) -> io::Result<()> {
+        self.registration.deregister()?;
+        let _ = SourceFd(&self.inner.kernel_socket().as_raw_fd()).deregister(at);
+        Ok(())
+    }
+}
+
+macro_rules! into_std {
+    ($($type:ident),*) => {$(
+        /// Gives the socket with std's methods, in non-blocking mode.
+        impl From<$type> for userspace::$type {
+            fn from(socket: $type) -> Self {
+                // Only a forked child is refused, and its every other call is too.
+                let _ = socket.inner.set_nonblocking(true);
+                socket.inner
             }
         }
     )*};
 }
 
-source!(TcpListener, UdpSocket);
+into_std!(TcpListener, TcpStream, UdpSocket);
 debug_as_inner!(TcpListener, TcpStream, UdpSocket);

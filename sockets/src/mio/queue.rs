@@ -65,7 +65,10 @@ impl Queue {
             if let Some(event) = list.events.get_mut(key)
                 && event.ready != Ready::NONE
             {
-                into.push(Event::new(event.token, std::mem::take(&mut event.ready)));
+                into.push(Event::from_stack(
+                    event.token,
+                    std::mem::take(&mut event.ready),
+                ));
             }
         }
     }
@@ -116,6 +119,8 @@ pub(super) struct Entry {
 
 impl Observer for Entry {
     fn notify(&self, changed: Ready, ready: Ready) {
+        // As in `epoll`, a connection's end is reported whatever the interest.
+        let changed = changed | ready.within(Ready::WRITE_CLOSED);
         if !changed.intersects(self.wanted) || !ready.intersects(self.wanted) {
             return;
         }

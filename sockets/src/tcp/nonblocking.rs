@@ -89,8 +89,12 @@ impl TcpStream {
     }
 
     /// What the stream is ready for, once that includes something `wanted`.
-    pub(crate) fn ready_in(&self, mode: Mode<'_>, wanted: Ready) -> io::Result<Ready> {
-        let direction = wanted.direction();
+    pub(crate) fn ready_in(
+        &self,
+        mode: Mode<'_>,
+        direction: Direction,
+        wanted: Ready,
+    ) -> io::Result<Ready> {
         match &*self.0 {
             Own(own) => {
                 let interest = Interest::Connection(own.id, direction);

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::TcpStream;
 use super::lookup::{ToSocketAddrs, first_success};
-use super::reactor::Registration;
+use super::registration::Registration;
 use crate::forward::{debug_as_inner, listener_options};
 use crate::runtime::Mode;
 use crate::userspace;
@@ -58,6 +58,14 @@ impl TcpListener {
     }
 
     listener_options!();
+}
+
+impl TryFrom<userspace::TcpListener> for TcpListener {
+    type Error = io::Error;
+
+    fn try_from(listener: userspace::TcpListener) -> io::Result<Self> {
+        Self::from_std(listener)
+    }
 }
 
 debug_as_inner!(TcpListener);

@@ -19,14 +19,21 @@
 
 #[cfg(feature = "axum")]
 mod axum;
+mod buf;
 #[cfg(feature = "hyper")]
 mod connector;
 mod listener;
 mod lookup;
+mod options;
 mod pollers;
+#[cfg(feature = "quinn")]
+mod quinn;
 mod reactor;
+mod registration;
 mod stream;
 pub mod tcp;
+#[cfg(feature = "tonic")]
+mod tonic;
 mod udp;
 
 #[cfg(feature = "hyper")]

@@ -21,21 +21,26 @@ pub(super) struct Pollers {
     others: OnceLock<(Arc<Latest>, Waker)>,
 }
 
+/// The waker of the last task that polled.
 #[derive(Default)]
-struct Latest(Mutex<Option<Waker>>);
+pub(super) struct Latest(Mutex<Option<Waker>>);
 
 impl Latest {
-    fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
+    pub(super) fn replace(&self, waker: Option<Waker>) -> Option<Waker> {
         let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         std::mem::replace(&mut *latest, waker)
+    }
+
+    pub(super) fn wake_now(&self) {
+        if let Some(waker) = self.replace(None) {
+            waker.wake();
+        }
     }
 }
 
 impl Wake for Latest {
     fn wake(self: Arc<Self>) {
-        if let Some(waker) = self.replace(None) {
-            waker.wake();
-        }
+        self.wake_now();
     }
 }
 

@@ -3,14 +3,18 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use ::tokio::io::{Interest, ReadBuf, Ready};
+use ::tokio::io::{Interest, ReadBuf};
+use bytes::BufMut;
 
+use super::buf;
 use super::lookup::{ToSocketAddrs, first_success};
 use super::pollers::Pollers;
-use super::reactor::Registration;
+use super::registration::{Readiness, Registration, readiness_methods};
 use super::tcp::{self, OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
-use crate::engine::observers;
+use crate::engine::Direction;
+use crate::engine::observers::Ready;
 use crate::forward::{debug_as_inner, stream_options};
 use crate::runtime::Mode;
 use crate::stack::Stack;
@@ -63,41 +67,7 @@ impl TcpStream {
         tcp::split_owned(self)
     }
 
-    /// Waits until the stream is ready for something in `interest`.
-    pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let ready_in = |mode: Mode<'_>, wanted| self.inner.ready_in(mode, wanted);
-        self.registration.ready(interest, ready_in).await
-    }
-
-    /// Waits until [`try_read`](Self::try_read) is worth calling.
-    pub async fn readable(&self) -> io::Result<()> {
-        self.ready(Interest::READABLE).await.map(drop)
-    }
-
-    /// Waits until [`try_write`](Self::try_write) is worth calling.
-    pub async fn writable(&self) -> io::Result<()> {
-        self.ready(Interest::WRITABLE).await.map(drop)
-    }
-
-    /// Polls for [`readable`](Self::readable).
-    pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.registration
-            .readers
-            .poll(context, |mode| {
-                self.inner.ready_in(mode, observers::Ready::READABLE)
-            })
-            .map_ok(drop)
-    }
-
-    /// Polls for [`writable`](Self::writable).
-    pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.registration
-            .writers
-            .poll(context, |mode| {
-                self.inner.ready_in(mode, observers::Ready::WRITABLE)
-            })
-            .map_ok(drop)
-    }
+    readiness_methods!(poll_read_ready, poll_write_ready);
 
     /// Reads, or fails with `WouldBlock`.
     pub fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -107,6 +77,12 @@ impl TcpStream {
     /// Reads into several buffers, or fails with `WouldBlock`.
     pub fn try_read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         self.inner.read_in(Mode::Now, buffers)
+    }
+
+    /// Reads and appends to `buffer`, or fails with `WouldBlock`.
+    pub fn try_read_buf<B: BufMut>(&self, buffer: &mut B) -> io::Result<usize> {
+        let (len, ()) = buf::append(buffer, |room| Ok((self.try_read(room)?, ())))?;
+        Ok(len)
     }
 
     /// Writes, or fails with `WouldBlock`.
@@ -138,6 +114,11 @@ impl TcpStream {
             buffer.advance(len);
             Ok(len)
         })
+    }
+
+    /// Makes dropping the stream reset the connection, and discard what has not been sent.
+    pub fn set_zero_linger(&self) -> io::Result<()> {
+        self.set_linger(Some(Duration::ZERO))
     }
 
     stream_options!();
@@ -174,6 +155,20 @@ impl TcpStream {
 impl AsRef<Self> for TcpStream {
     fn as_ref(&self) -> &Self {
         self
+    }
+}
+
+impl Readiness for userspace::TcpStream {
+    fn readiness(&self, mode: Mode<'_>, direction: Direction, wanted: Ready) -> io::Result<Ready> {
+        self.ready_in(mode, direction, wanted)
+    }
+}
+
+impl TryFrom<userspace::TcpStream> for TcpStream {
+    type Error = io::Error;
+
+    fn try_from(stream: userspace::TcpStream) -> io::Result<Self> {
+        Self::from_std(stream)
     }
 }
 

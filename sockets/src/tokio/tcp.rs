@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use ::tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+use bytes::BufMut;
 
 use super::TcpStream;
 
@@ -73,11 +74,12 @@ impl OwnedWriteHalf {
 macro_rules! share {
     ($($half:ty),+: $methods:tt) => {$(share!(@for $half: $methods);)+};
     (@for $half:ty: {$(
-        $(#[$wait:ident])? [$($signature:tt)+] $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;
+        $(#[$wait:ident])? [$($signature:tt)+] $name:ident $(<$generic:ident: $bound:ident>)?
+            ($($argument:ident: $kind:ty),*) -> $result:ty;
     )*}) => {
         impl $half {$(
             #[doc = concat!("See [`TcpStream::", stringify!($name), "`].")]
-            pub $($signature)+ $name(&self $(, $argument: $kind)*) -> $result {
+            pub $($signature)+ $name $(<$generic: $bound>)? (&self $(, $argument: $kind)*) -> $result {
                 self.0.$name($($argument),*)$(.$wait)?
             }
         )*}
@@ -95,6 +97,7 @@ share!(ReadHalf<'_>, OwnedReadHalf: {
     #[await] [async fn] peek(buffer: &mut [u8]) -> io::Result<usize>;
     [fn] poll_peek(context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<usize>>;
     [fn] try_read(buffer: &mut [u8]) -> io::Result<usize>;
+    [fn] try_read_buf<B: BufMut>(buffer: &mut B) -> io::Result<usize>;
     [fn] try_read_vectored(buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
 });
 

@@ -1,20 +1,23 @@
 //! The UDP socket.
 
 use std::future::ready;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::task::{Context, Poll};
 
-use ::tokio::io::{Interest, ReadBuf, Ready};
+use ::tokio::io::{Interest, ReadBuf};
+use bytes::BufMut;
 
+use super::buf;
 use super::lookup::{ToSocketAddrs, first_success, lookup_host};
-use super::reactor::Registration;
+use super::options::{device_options, old_tos_names};
+use super::registration::{Readiness, Registration, readiness_methods};
 use crate::address::invalid;
-use crate::engine::observers::{self, Subject};
+use crate::engine::observers::{Ready, Subject};
 use crate::engine::{self, Direction};
 use crate::forward::{debug_as_inner, udp_options};
 use crate::runtime::Mode;
-use crate::{Transmit, userspace};
+use crate::{RecvInfo, Transmit, userspace};
 
 type Polled<T> = Poll<io::Result<T>>;
 
@@ -49,73 +52,18 @@ impl UdpSocket {
         first_success(address, |peer| ready(self.inner.connect(peer))).await
     }
 
-    /// Waits until the socket is ready for something in `interest`.
-    pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let ready_in = |mode: Mode<'_>, wanted| self.ready_in(mode, wanted);
-        self.registration.ready(interest, ready_in).await
-    }
-
-    /// Waits until [`try_recv`](Self::try_recv) is worth calling.
-    pub async fn readable(&self) -> io::Result<()> {
-        self.ready(Interest::READABLE).await.map(drop)
-    }
-
-    /// Waits until [`try_send`](Self::try_send) is worth calling.
-    pub async fn writable(&self) -> io::Result<()> {
-        self.ready(Interest::WRITABLE).await.map(drop)
-    }
-
-    /// Polls for [`readable`](Self::readable).
-    pub fn poll_recv_ready(&self, context: &mut Context<'_>) -> Polled<()> {
-        self.registration
-            .readers
-            .poll(context, |mode| {
-                self.ready_in(mode, observers::Ready::READABLE)
-            })
-            .map_ok(drop)
-    }
-
-    /// Polls for [`writable`](Self::writable).
-    pub fn poll_send_ready(&self, context: &mut Context<'_>) -> Polled<()> {
-        self.registration
-            .writers
-            .poll(context, |mode| {
-                self.ready_in(mode, observers::Ready::WRITABLE)
-            })
-            .map_ok(drop)
-    }
-
-    fn ready_in(&self, mode: Mode<'_>, wanted: observers::Ready) -> io::Result<observers::Ready> {
-        let (direction, error) = (wanted.direction(), observers::Ready::ERROR);
-        let (stack, subject) = self.inner.subject();
-        let interest = match (subject, direction) {
-            (Subject::Datagrams(slot, _), Direction::Read) => {
-                engine::Interest::Slot(slot, direction)
-            }
-            _ => engine::Interest::Room,
-        };
-        (stack.runtime()).run(mode, interest, |engine| {
-            let has_failed = wanted.intersects(error) && self.inner.has_local_error()?;
-            (engine.readiness(subject) | error.when(has_failed)).including(wanted)
-        })
-    }
+    readiness_methods!(poll_recv_ready, poll_send_ready);
 
     /// Sends one datagram to the peer.
     pub async fn send(&self, data: &[u8]) -> io::Result<usize> {
-        (self
-            .registration
-            .wait(|mode| self.inner.send_in(mode, &Transmit::new(data, None))))
-        .await
+        self.send_msg(&Transmit::new(data, None)).await
     }
 
     /// Sends one datagram to the first of the addresses.
     pub async fn send_to<A: ToSocketAddrs>(&self, data: &[u8], target: A) -> io::Result<usize> {
         let to = lookup_host(target).await?.next();
         let to = Some(to.ok_or_else(|| invalid("no addresses to send data to"))?);
-        (self
-            .registration
-            .wait(|mode| self.inner.send_in(mode, &Transmit::new(data, to))))
-        .await
+        self.send_msg(&Transmit::new(data, to)).await
     }
 
     /// Polls for [`send`](Self::send).
@@ -250,6 +198,97 @@ impl UdpSocket {
         Ok(self.try_peek_from(&mut [])?.1)
     }
 
+    /// Like [`recv_from`](Self::recv_from), but appends to `buffer`.
+    pub async fn recv_buf_from<B: BufMut>(
+        &self,
+        buffer: &mut B,
+    ) -> io::Result<(usize, SocketAddr)> {
+        self.registration
+            .wait(|mode| self.recv_buf_in(mode, buffer))
+            .await
+    }
+
+    /// Like [`recv`](Self::recv), but appends to `buffer`.
+    pub async fn recv_buf<B: BufMut>(&self, buffer: &mut B) -> io::Result<usize> {
+        Ok(self.recv_buf_from(buffer).await?.0)
+    }
+
+    /// [`recv_buf_from`](Self::recv_buf_from), or fails with `WouldBlock`.
+    pub fn try_recv_buf_from<B: BufMut>(&self, buffer: &mut B) -> io::Result<(usize, SocketAddr)> {
+        self.recv_buf_in(Mode::Now, buffer)
+    }
+
+    /// [`recv_buf`](Self::recv_buf), or fails with `WouldBlock`.
+    pub fn try_recv_buf<B: BufMut>(&self, buffer: &mut B) -> io::Result<usize> {
+        Ok(self.try_recv_buf_from(buffer)?.0)
+    }
+
+    fn recv_buf_in(
+        &self,
+        mode: Mode<'_>,
+        buffer: &mut impl BufMut,
+    ) -> io::Result<(usize, SocketAddr)> {
+        buf::append(buffer, |room| self.inner.recv_in(mode, room, false))
+    }
+
+    /// See [`send_msg`](userspace::UdpSocket::send_msg).
+    pub async fn send_msg(&self, transmit: &Transmit<'_>) -> io::Result<usize> {
+        self.registration
+            .wait(|mode| self.inner.send_in(mode, transmit))
+            .await
+    }
+
+    /// [`send_msg`](Self::send_msg), or fails with `WouldBlock`.
+    pub fn try_send_msg(&self, transmit: &Transmit<'_>) -> io::Result<usize> {
+        self.inner.send_in(Mode::Now, transmit)
+    }
+
+    /// See [`recv_msgs`](userspace::UdpSocket::recv_msgs).
+    pub async fn recv_msgs(
+        &self,
+        buffers: &mut [IoSliceMut<'_>],
+        infos: &mut [RecvInfo],
+    ) -> io::Result<usize> {
+        self.registration
+            .wait(|mode| self.inner.recv_msgs_in(mode, buffers, infos))
+            .await
+    }
+
+    /// Polls for [`recv_msgs`](Self::recv_msgs).
+    pub fn poll_recv_msgs(
+        &self,
+        context: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        infos: &mut [RecvInfo],
+    ) -> Polled<usize> {
+        self.registration.readers.poll(context, |mode| {
+            self.inner.recv_msgs_in(mode, buffers, infos)
+        })
+    }
+
+    /// [`recv_msgs`](Self::recv_msgs), or fails with `WouldBlock`.
+    pub fn try_recv_msgs(
+        &self,
+        buffers: &mut [IoSliceMut<'_>],
+        infos: &mut [RecvInfo],
+    ) -> io::Result<usize> {
+        self.inner.recv_msgs_in(Mode::Now, buffers, infos)
+    }
+
+    /// Counts a transmit whose failure its sender will not hear of.
+    #[cfg(feature = "quinn")]
+    pub(super) fn count_refused(&self) {
+        let runtime = self.inner.subject().0.runtime();
+        if runtime.check_caller().is_ok() {
+            runtime.inspect(|engine| {
+                engine
+                    .ip
+                    .counters
+                    .count(crate::counters::Dropped::QuicRefused)
+            });
+        }
+    }
+
     /// Receives the datagrams of an IPv4 group, on the interface that has this address.
     pub fn join_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
         self.inner.join_multicast_v4(&group, &interface)
@@ -261,6 +300,32 @@ impl UdpSocket {
     }
 
     udp_options!();
+    old_tos_names!();
+    device_options!();
+}
+
+impl Readiness for userspace::UdpSocket {
+    fn readiness(&self, mode: Mode<'_>, direction: Direction, wanted: Ready) -> io::Result<Ready> {
+        let (stack, subject) = self.subject();
+        let interest = match (subject, direction) {
+            (Subject::Datagrams(slot, _), Direction::Read) => {
+                engine::Interest::Slot(slot, direction)
+            }
+            _ => engine::Interest::Room,
+        };
+        stack.runtime().run(mode, interest, |engine| {
+            let has_failed = wanted.intersects(Ready::ERROR) && self.has_local_error()?;
+            (engine.readiness(subject) | Ready::ERROR.when(has_failed)).including(wanted)
+        })
+    }
+}
+
+impl TryFrom<userspace::UdpSocket> for UdpSocket {
+    type Error = io::Error;
+
+    fn try_from(socket: userspace::UdpSocket) -> io::Result<Self> {
+        Self::from_std(socket)
+    }
 }
 
 debug_as_inner!(UdpSocket);

@@ -85,6 +85,11 @@ impl UdpSocket {
         (&watch.stack, subject)
     }
 
+    #[cfg(feature = "mio")]
+    pub(crate) fn kernel_socket(&self) -> &socket2::Socket {
+        &self.0.bound.kernel
+    }
+
     /// Whether the kernel's socket has an error to report, which this leaves in place.
     #[cfg(feature = "tokio")]
     pub(crate) fn has_local_error(&self) -> io::Result<bool> {

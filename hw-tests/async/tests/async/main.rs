@@ -1,8 +1,16 @@
 //! The mio and Tokio sockets, name resolution and the relay, against Linux across the switch.
 
+#[cfg(feature = "ecosystem")]
+mod ecosystem;
 mod mio_sockets;
 mod names;
+#[allow(unused)]
+#[path = "../../../tests/sockets/oracle.rs"]
+mod oracle;
 mod relay;
+#[path = "../../../tests/sockets/script.rs"]
+mod script;
+mod scripts;
 mod tiny_http;
 mod tokio_sockets;
 mod web;
@@ -15,14 +23,17 @@ use usnet_hw_tests::{Network, SERVER_V4};
 
 const SERVER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4), 8080);
 
-/// Runs the calling test in its own namespaces, on a network whose daemon this package built.
+/// A network whose daemon this package built.
+fn start_network() -> Network {
+    let daemon = "/run/bin/usnetd";
+    let _ = File::create_new(daemon);
+    rustix::mount::mount_bind(env!("CARGO_BIN_EXE_async-usnetd"), daemon).unwrap();
+    Network::tap().start()
+}
+
+/// Runs the calling test in its own namespaces, on a network.
 fn on_network(body: impl FnOnce(&Network)) {
-    usnet_hw_tests::isolated(|| {
-        let daemon = "/run/bin/usnetd";
-        let _ = File::create_new(daemon);
-        rustix::mount::mount_bind(env!("CARGO_BIN_EXE_async-usnetd"), daemon).unwrap();
-        body(&Network::tap().start());
-    });
+    usnet_hw_tests::isolated(|| body(&start_network()));
 }
 
 /// The body of the response to a request for `/`, which must succeed.

@@ -102,7 +102,7 @@ macro_rules! script {
 
                     let mut refused = TcpStream::connect((CLIENT_V4, 9).into()).unwrap();
                     events.add(&mut refused, 2, Interest::WRITABLE);
-                    events.expect(2, Event::is_writable);
+                    events.expect(2, |it| it.is_writable() && it.is_error() && it.is_read_closed());
                     let error = refused.take_error().unwrap().unwrap();
                     assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
 
@@ -202,17 +202,32 @@ macro_rules! script {
             }
 
             #[test]
+            fn each_refusal_of_a_datagram_is_an_error_event() {
+                $network(|_: &Host| {
+                    for peer in [CLIENT_V4, SERVER_V4] {
+                        let mut events = Loop::new();
+                        let mut ours = UdpSocket::bind(SERVER).unwrap();
+                        events.add(&mut ours, 1, Interest::READABLE);
+                        ours.connect((peer, 9).into()).unwrap();
+                        for _ in 0..3 {
+                            assert!(!events.poll(MOMENT).iter().any(Event::is_error));
+                            ours.send(b"lost").unwrap();
+                            events.expect(1, |it| it.is_error() && !it.is_read_closed());
+                            let error = ours.take_error().unwrap().unwrap();
+                            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+                        }
+                    }
+                });
+            }
+
+            #[test]
             fn a_reset_is_reported() {
                 $network(|client: &Host| {
                     let mut events = Loop::new();
                     let (mut ours, theirs) = events.accept(client);
                     events.add(&mut ours, 1, Interest::READABLE);
                     reset(theirs);
-                    events.expect(1, match stringify!($name) {
-                        // An eventfd cannot give these hints.
-                        "in_mios_poll" => Event::is_readable,
-                        _ => |it| it.is_error() && it.is_read_closed() && it.is_write_closed(),
-                    });
+                    events.expect(1, |it| it.is_error() && it.is_read_closed() && it.is_write_closed());
                     let error = ours.read(&mut [0]).unwrap_err();
                     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
                 });

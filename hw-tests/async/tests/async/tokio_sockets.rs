@@ -3,13 +3,14 @@
 use std::future::poll_fn;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, ReadBuf};
 use tokio::runtime::Builder;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
@@ -163,6 +164,72 @@ fn readiness_and_the_try_calls_go_together() {
 }
 
 #[test]
+fn a_call_that_finds_too_little_waits_for_more() {
+    on_both_runtimes(async |network| {
+        for peer in [&network.client, &network.server] {
+            let (ours, mut theirs) = pair(peer).await;
+            let calls = std::cell::Cell::new(0);
+            let whole_header = || {
+                calls.set(calls.get() + 1);
+                let (mut header, mut context) = ([0; 4], Context::from_waker(Waker::noop()));
+                match ours.poll_peek(&mut context, &mut ReadBuf::new(&mut header)) {
+                    Poll::Ready(Ok(4)) => Ok(header),
+                    _ => Err(ErrorKind::WouldBlock.into()),
+                }
+            };
+            assert!(ours.try_io(Interest::READABLE, whole_header).is_err());
+            assert_eq!(calls.get(), 0);
+
+            theirs.write_all(b"he").unwrap();
+            ours.readable().await.unwrap();
+            let header = ours.async_io(Interest::READABLE, whole_header);
+            assert!(timeout(MOMENT, header).await.is_err());
+            assert!((1..5).contains(&calls.get()), "{calls:?}");
+            assert!(timeout(MOMENT, ours.readable()).await.is_err());
+
+            let mut polled = pin!(poll_fn(|context| ours.poll_read_ready(context)));
+            assert!(timeout(MOMENT, &mut polled).await.is_err());
+            theirs.write_all(b"ad").unwrap();
+            polled.await.unwrap();
+            let header = ours.async_io(Interest::READABLE, whole_header).await;
+            assert_eq!(&header.unwrap(), b"head");
+        }
+    });
+}
+
+#[test]
+fn the_buf_calls_append() {
+    on_both_runtimes(async |network| {
+        for peer in [&network.client, &network.server] {
+            let ((reader, _writer), mut theirs) = {
+                let (ours, theirs) = pair(peer).await;
+                (ours.into_split(), theirs)
+            };
+            let mut all = b"zero ".to_vec();
+            let error = reader.try_read_buf(&mut all).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::WouldBlock);
+            theirs.write_all(b"one two ").unwrap();
+            reader.readable().await.unwrap();
+            let mut three = [0; 3];
+            assert_eq!(reader.try_read_buf(&mut &mut three[..]).unwrap(), 3);
+            assert_eq!(&three, b"one");
+            all.reserve(100);
+            assert_eq!(reader.try_read_buf(&mut all).unwrap(), 5);
+
+            let ours = UdpSocket::bind(SERVER).await.unwrap();
+            let theirs = peer.run(|| std::net::UdpSocket::bind("0.0.0.0:0").unwrap());
+            for text in ["three ", "four"] {
+                theirs.send_to(text.as_bytes(), SERVER).unwrap();
+            }
+            let (len, from) = ours.recv_buf_from(&mut all).await.unwrap();
+            assert_eq!((len, from.port()), (6, theirs.local_addr().unwrap().port()));
+            assert_eq!(ours.recv_buf(&mut all).await.unwrap(), 4);
+            assert_eq!(all, b"zero  two three four");
+        }
+    });
+}
+
+#[test]
 fn cancelled_calls_lose_nothing() {
     on_both_runtimes(async |network| {
         let (mut ours, theirs) = pair(&network.client).await;
@@ -292,7 +359,7 @@ fn datagrams_go_both_ways() {
             assert_eq!(theirs.recv_from(&mut buffer).unwrap(), (4, SERVER));
             ours.connect(address).await.unwrap();
             theirs.send_to(b"seven", SERVER).unwrap();
-            let mut filled = tokio::io::ReadBuf::new(&mut buffer);
+            let mut filled = ReadBuf::new(&mut buffer);
             poll_fn(|context| ours.poll_recv(context, &mut filled))
                 .await
                 .unwrap();

@@ -138,13 +138,18 @@ fn the_client_example_fetches_a_page() {
     });
 }
 
-/// Both ends of TLS, with a new certificate for `server.test`.
-fn tls() -> (TlsAcceptor, TlsConnector) {
+/// Makes `/run/certificate.pem`, for `server.test`, and `/run/key.pem`.
+pub(crate) fn make_certificate() {
     let make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 \
         -subj /CN=server.test -addext subjectAltName=DNS:server.test \
         -addext basicConstraints=CA:FALSE -keyout /run/key.pem -out /run/certificate.pem";
     let output = command(make).output().unwrap();
     assert!(output.status.success(), "{output:?}");
+}
+
+/// Both ends of TLS, with a new certificate for `server.test`.
+fn tls() -> (TlsAcceptor, TlsConnector) {
+    make_certificate();
     let certificate = CertificateDer::from_pem_file("/run/certificate.pem").unwrap();
     let key = PrivateKeyDer::from_pem_file("/run/key.pem").unwrap();
 

@@ -18,7 +18,7 @@ impl Connection {
         self.receiver.unread() > 0 || self.is_read_closed()
     }
 
-    fn is_write_closed(&self) -> bool {
+    pub(crate) fn is_write_closed(&self) -> bool {
         self.is_over() || self.sender.is_closed()
     }
 

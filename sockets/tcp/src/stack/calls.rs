@@ -110,6 +110,11 @@ impl<T: Default> Tcp<T> {
         self.get(id).is_none_or(Connection::is_read_closed)
     }
 
+    /// Whether writes fail, because this end has shut them down or the connection is over.
+    pub fn is_write_closed(&self, id: ConnectionId) -> bool {
+        self.get(id).is_none_or(Connection::is_write_closed)
+    }
+
     /// Whether the connection has failed, and no call has reported that yet.
     pub fn has_error(&self, id: ConnectionId) -> bool {
         self.get(id).is_some_and(Connection::has_error)
