@@ -90,6 +90,14 @@ impl StackBuilder {
         self
     }
 
+    /// Whether TCP listeners share their ports with those of the same user that say so too, as with
+    /// `SO_REUSEPORT`. A new process can then listen before the old one stops, and is given the
+    /// connections that the old one has not accepted.
+    pub fn reuse_port(mut self, on: bool) -> Self {
+        self.0.reuse_port = on;
+        self
+    }
+
     /// Whether checksums and segmentation are left to the switch or device, as they are by default.
     pub fn offloads(mut self, on: bool) -> Self {
         self.0.offloads = on;

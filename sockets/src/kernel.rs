@@ -15,8 +15,8 @@ use crate::engine::source_ports::random_port;
 use crate::engine::{Claim, Direction, Engine, Interest, Lease};
 use crate::error::{Error, would_block};
 use crate::family::on_wire;
+use crate::runtime::Mode;
 use crate::runtime::poller::Token;
-use crate::runtime::{Mode, PATIENCE};
 use crate::stack::Stack;
 
 /// How many random ports of an own address are tried before all count as taken.
@@ -50,11 +50,15 @@ pub(crate) struct Bound<T> {
 
 impl Stack {
     /// Gets a TCP or UDP port, and has `enter` tell the engine its address and `only_v6`.
+    ///
+    /// That comes before the claim, so that the first packet finds its socket. If the port is not
+    /// granted, `leave` undoes it.
     pub(crate) fn bind<T>(
         &self,
         protocol: u8,
         address: SocketAddr,
         mut enter: impl FnMut(&mut Engine, SocketAddr, bool) -> io::Result<T>,
+        leave: impl FnOnce(&mut Engine, T),
     ) -> io::Result<Bound<T>> {
         let settings = &self.runtime().settings;
         let on_link = !address.ip().to_canonical().is_loopback() && self.reach_link()?;
@@ -69,29 +73,41 @@ impl Stack {
         if on_link && !settings.shares_addresses() {
             return self.bind_own(protocol, bound, enter);
         }
-        match bound.kernel.bind(&address.into()) {
-            Err(error) if on_link && is_denied(&error) => {
-                let rule = self.rule(protocol, &bound, address);
-                let (kernel, lease) = self.runtime().claim_granted(rule)?;
-                self.confine(&kernel)?;
-                (bound.kernel, bound.lease) = (kernel, Some(lease));
-            }
-            result => result?,
+        let needs_grant = match self.bind_kernel(protocol, &bound.kernel, address, on_link) {
+            Err(error) if on_link && is_denied(&error) => true,
+            result => result.map(|()| false)?,
+        };
+        if !needs_grant {
+            bound.local = local_address(&bound.kernel)?;
+            listen_if_tcp(protocol, &bound.kernel)?;
         }
-        bound.local = local_address(&bound.kernel)?;
-        if protocol == protocol::TCP {
-            bound
-                .kernel
-                .listen(crate::tcp::DEFAULT_BACKLOG.cast_signed())?;
-        }
-        if on_link && bound.lease.is_none() {
-            bound.lease = self.claim_port(self.rule(protocol, &bound, address), &bound.kernel)?;
-        }
-        if bound.lease.is_some() {
+        if on_link {
             let (local, only_v6) = (on_wire(bound.local), bound.only_v6);
-            bound.on_link = Some((self.runtime()).update(|engine| enter(engine, local, only_v6))?);
+            let entry = (self.runtime()).update(|engine| enter(engine, local, only_v6))?;
+            let claimed = self.claim_port(protocol, &mut bound, address, needs_grant);
+            match (&claimed, &bound.lease) {
+                (Ok(()), Some(_)) => bound.on_link = Some(entry),
+                _ => self.runtime().update(|engine| leave(engine, entry)),
+            }
+            claimed?;
         }
         Ok(bound)
+    }
+
+    fn bind_kernel(
+        &self,
+        protocol: u8,
+        socket: &Socket,
+        address: SocketAddr,
+        on_link: bool,
+    ) -> io::Result<()> {
+        match socket.bind(&address.into()) {
+            Err(error) if on_link && error.kind() == io::ErrorKind::AddrInUse => {
+                self.runtime().await_port(protocol, address.port());
+                socket.bind(&address.into())
+            }
+            result => result,
+        }
     }
 
     fn kernel_socket(
@@ -106,7 +122,9 @@ impl Stack {
         if is_tcp {
             socket.set_reuse_address(true)?;
         }
-        if self.runtime().settings.shard.is_some() && (is_tcp || address.port() != 0) {
+        let settings = &self.runtime().settings;
+        let is_sharded = settings.shard.is_some() && (is_tcp || address.port() != 0);
+        if is_sharded || (is_tcp && settings.reuse_port) {
             socket.set_reuse_port(true)?;
         }
         if on_link {
@@ -127,7 +145,8 @@ impl Stack {
     }
 
     /// A UDP socket on a port of the kernel's choice is a client, whose replies are not shared out.
-    fn rule<T>(&self, protocol: u8, bound: &Bound<T>, asked: SocketAddr) -> Rule {
+    fn rule<T>(&self, protocol: u8, bound: &Bound<T>, asked: SocketAddr) -> io::Result<Rule> {
+        let settings = &self.runtime().settings;
         let address = bound.local.ip().to_canonical();
         let dual_stack = address == Ipv6Addr::UNSPECIFIED && !bound.only_v6;
         let mut rule = Rule::port(
@@ -136,21 +155,42 @@ impl Stack {
             bound.local.port(),
         );
         if protocol == protocol::TCP || asked.port() != 0 {
-            rule.shard = self.runtime().settings.shard;
+            rule.shard = settings.shard;
         }
-        rule
+        // A shard's kernel socket has the option for the sake of the other shards.
+        rule.reuse_port = protocol == protocol::TCP
+            && bound.kernel.reuse_port()?
+            && (settings.shard.is_none() || settings.reuse_port);
+        Ok(rule)
     }
 
     /// Gives no lease if the address is another interface's, and the kernel may serve those.
-    fn claim_port(&self, rule: Rule, proof: &Arc<Socket>) -> io::Result<Option<Arc<Lease>>> {
-        let runtime = self.runtime();
-        let wanted = vec![(Claim::Port(rule), Some(proof.clone()))];
-        match (runtime.claim(wanted, PATIENCE), rule.address) {
-            (Err(error), Some(address)) if error.is_refusal(Code::NoSuchAddress) => {
-                self.allow_other_interface(address).map(|()| None)
-            }
-            (leases, _) => Ok(leases?.pop()),
+    fn claim_port<T>(
+        &self,
+        protocol: u8,
+        bound: &mut Bound<T>,
+        asked: SocketAddr,
+        needs_grant: bool,
+    ) -> io::Result<()> {
+        let (rule, runtime) = (self.rule(protocol, bound, asked)?, self.runtime());
+        if needs_grant {
+            let (kernel, lease) = runtime.claim_granted(rule)?;
+            self.confine(&kernel)?;
+            listen_if_tcp(protocol, &kernel)?;
+            bound.kernel = kernel;
+            bound.lease = Some(lease);
+            return Ok(());
         }
+        match (
+            runtime.claim_port(rule, Some(bound.kernel.clone())),
+            rule.address,
+        ) {
+            (Err(error), Some(address)) if error.is_refusal(Code::NoSuchAddress) => {
+                self.allow_other_interface(address)?;
+            }
+            (lease, _) => bound.lease = lease?,
+        }
+        Ok(())
     }
 
     fn bind_own<T>(
@@ -230,6 +270,13 @@ pub(crate) fn is_on_this_host(address: SocketAddr) -> io::Result<bool> {
     Ok(probe.connect(&address.into()).is_ok() && local_address(&probe)?.ip() == address.ip())
 }
 
+fn listen_if_tcp(protocol: u8, socket: &Socket) -> io::Result<()> {
+    match protocol {
+        protocol::TCP => socket.listen(crate::tcp::DEFAULT_BACKLOG.cast_signed()),
+        _ => Ok(()),
+    }
+}
+
 fn is_denied(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::PermissionDenied
 }
@@ -251,8 +298,10 @@ fn reserve_port() -> io::Result<(Rule, Socket)> {
         }
     };
     socket.bind(&SocketAddr::new(any, 0).into())?;
-    let port = local_address(&socket)?.port();
-    Ok((Rule::port(protocol::TCP, address, port), socket))
+    let mut rule = Rule::port(protocol::TCP, address, local_address(&socket)?.port());
+    // Strangers then find the port closed, and never reach this process.
+    rule.replies_only = true;
+    Ok((rule, socket))
 }
 
 pub(crate) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {

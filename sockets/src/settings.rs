@@ -33,6 +33,7 @@ pub(crate) struct Settings {
     pub(crate) kernel_fallback: bool,
     pub(crate) other_interfaces: bool,
     pub(crate) shard: Option<Shard>,
+    pub(crate) reuse_port: bool,
 }
 
 impl Default for Settings {
@@ -49,6 +50,7 @@ impl Default for Settings {
             kernel_fallback: false,
             other_interfaces: false,
             shard: None,
+            reuse_port: false,
         }
     }
 }
@@ -69,6 +71,7 @@ impl Settings {
             offloads: variables.switch("USNET_OFFLOADS", default.offloads)?,
             cpus: variables.list("USNET_CPUS", "CPU numbers, such as 2,3")?,
             shard: variables.shard("USNET_SHARD")?,
+            reuse_port: variables.switch("USNET_REUSE_PORT", default.reuse_port)?,
             ..default
         })
     }

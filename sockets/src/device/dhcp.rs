@@ -9,13 +9,11 @@ use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::socket::dhcpv4::{Event, RetryConfig, Socket};
 use smoltcp::time::Instant;
-use smoltcp::wire::{DHCP_CLIENT_PORT, EthernetAddress};
-use usnet_packet::{Checksum, IpVersion, Layout, Offload, protocol};
+use smoltcp::wire::EthernetAddress;
+use usnet_packet::{Checksum, IpVersion, Offload, ParsedFrame, arp, ethernet, udp};
 
 use super::Port;
 
-const ARP: [u8; 2] = [0x08, 0x06];
-const ARP_REPLY: [u8; 2] = [0, 2];
 /// smoltcp waits 10 s, which makes a start on a link that is just coming up slow.
 const DISCOVER_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -35,7 +33,7 @@ pub(super) struct Dhcp {
 }
 
 impl Dhcp {
-    pub(super) fn new(mac: [u8; 6]) -> Self {
+    pub(super) fn new(mac: ethernet::Mac) -> Self {
         let mut config = Config::new(EthernetAddress(mac).into());
         config.random_seed = crate::random().into();
         let mut retries = RetryConfig::default();
@@ -63,16 +61,15 @@ impl Dhcp {
 
     /// Copies a frame that the client needs. Returns true if nobody else does.
     pub(super) fn offer(&mut self, frame: &mut [u8], offload: Offload) -> bool {
-        let dhcp = Layout::parse(frame, frame.len()).ok().filter(|layout| {
-            let port = frame.get(layout.transport_offset() + 2..layout.transport_offset() + 4);
-            (layout.version(), layout.protocol()) == (IpVersion::V4, protocol::UDP)
-                && !layout.is_fragment()
-                && port == Some(&DHCP_CLIENT_PORT.to_be_bytes())
-        });
-        let is_dhcp = dhcp.is_some();
-        let is_arp = frame.get(12..14) == Some(&ARP);
-        if is_dhcp || (is_arp && frame.get(20..22) == Some(&ARP_REPLY)) {
-            if let Some(layout) = dhcp.filter(|_| offload.checksum == Checksum::Pending) {
+        let reply = (ParsedFrame::parse(frame).ok())
+            .filter(|it| it.layout().version() == IpVersion::V4)
+            .filter(|it| matches!(udp::Dhcp::parse(it), Some(udp::Dhcp::Reply(_))))
+            .map(|it| it.layout());
+        let is_dhcp = reply.is_some();
+        let is_arp =
+            ethernet::Header::parse(frame).is_some_and(|it| it.ether_type == ethernet::ARP);
+        if is_dhcp || (is_arp && arp::Message::parse(frame).is_some_and(|it| !it.is_request)) {
+            if let Some(layout) = reply.filter(|_| offload.checksum == Checksum::Pending) {
                 layout.finish_checksum(frame);
             }
             self.queues.received.push_back(frame.to_vec());

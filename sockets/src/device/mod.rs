@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use usnet_channel::{DEFAULT_PAGES, Network, ServiceEnd, SwitchEnd};
-use usnet_packet::{Layout, MAX_FRAME_LEN, Offload, Reassembler};
+use usnet_packet::{Layout, MAX_FRAME_LEN, Offload, Reassembler, ethernet};
 
 pub(crate) use memory::Cable;
 pub(crate) use port::Port;
@@ -102,8 +102,10 @@ impl Device {
 
     fn accept(&mut self, now: Duration, len: usize, offload: Offload) -> Result<(), Dropped> {
         let frame = &mut self.frame[..len];
-        let for_many = frame.first().is_some_and(|first| first & 1 == 1);
-        if !for_many && !frame.starts_with(&self.port.mac) {
+        let to = ethernet::Header::parse(frame)
+            .ok_or(Dropped::Malformed)?
+            .destination;
+        if to != self.port.mac && !ethernet::is_group(to) {
             return Err(Dropped::NotForUs);
         }
         if self

@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use usnet_packet::ethernet::Mac;
 use usnet_packet::{Checksum, Layout, Offload};
 use usnet_tapdev::{Netlink, Tap, TapOptions, Transport};
 
@@ -13,7 +14,7 @@ const ETHERNET_MTU: u16 = 1500;
 
 pub(crate) struct Port {
     medium: Medium,
-    pub(super) mac: [u8; 6],
+    pub(super) mac: Mac,
     pub(super) mtu: u16,
     _macvtap: Option<Macvtap>,
 }
@@ -112,7 +113,7 @@ impl Port {
 }
 
 /// A locally administered unicast address.
-fn random_mac() -> [u8; 6] {
+fn random_mac() -> Mac {
     let [a, b, c, d] = crate::random().to_be_bytes();
     [2, 0, a, b, c, d]
 }

@@ -6,12 +6,11 @@ use std::ops::Range;
 
 use slab::Slab;
 use usnet_channel::{Buffer, DEFAULT_PAGES, PAGE_SIZE, Pool};
-use usnet_packet::Layout;
+use usnet_packet::{Layout, ParsedFrame};
 
 use crate::counters::Dropped;
 use crate::family::unspecified;
-use crate::ip::wire::{self, DEFAULT_TTL};
-use crate::ip::{Ip, Path};
+use crate::ip::{DEFAULT_TTL, Ip, Path};
 
 /// The most memory in one socket's queue, each datagram counting for [`OVERHEAD`] more.
 const QUEUE_LIMIT: usize = 4 << 20;
@@ -184,14 +183,15 @@ impl Datagrams {
         wake: impl FnOnce(usize),
     ) -> Option<Buffer> {
         let frame = pool.bytes(&page);
-        let ports = wire::ports(&frame[layout.transport_offset()..]).unwrap_or_default();
+        let parsed = ParsedFrame::new(frame, layout);
+        let [source_port, port] = parsed.ports().unwrap_or_default();
         let envelope = Envelope {
-            from: (layout.source(frame), ports.0).into(),
-            to: layout.destination(frame),
-            traffic_class: wire::traffic_class(layout, frame),
+            from: (parsed.source(), source_port).into(),
+            to: parsed.destination(),
+            traffic_class: parsed.traffic_class(),
         };
-        let Some(key) = self.key_for((envelope.to, ports.1).into(), envelope.from) else {
-            ip.refuse(layout, frame);
+        let Some(key) = self.key_for((envelope.to, port).into(), envelope.from) else {
+            ip.refuse(&parsed);
             return Some(page);
         };
         let payload = layout.payload_offset()..layout.frame_len();

@@ -1,12 +1,12 @@
 //! The protocol state of one stack. It takes its time as an argument and never blocks.
 
 pub(crate) mod datagrams;
+mod listeners;
 pub(crate) mod observers;
 mod published;
 pub(crate) mod source_ports;
 mod waiters;
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
@@ -15,8 +15,8 @@ use std::time::Duration;
 use slab::Slab;
 use usnet_channel::connections::Table;
 use usnet_channel::{Buffer, Pool, ServiceEnd};
-use usnet_packet::{Offload, protocol};
-use usnet_tcp::{Blocked, Event, IcmpError, ListenerId, Packet, Tcp};
+use usnet_packet::{Offload, ParsedFrame, protocol};
+use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
 
 pub(crate) use crate::ip::lease::{Claim, Lease, Lessor};
 pub(crate) use waiters::{Direction, Interest};
@@ -25,6 +25,7 @@ use crate::device::Device;
 use crate::ip::routes::Routes;
 use crate::ip::{Input, Ip, Path, Report};
 use datagrams::Datagrams;
+use listeners::Listeners;
 use observers::Ready;
 use source_ports::SourcePorts;
 use waiters::{BothWays, Slot, Waiters};
@@ -49,8 +50,6 @@ pub(crate) struct Engine {
     pub(crate) udp: Datagrams,
     pub(crate) source_ports: SourcePorts,
     pub(crate) slots: Slab<Slot>,
-    /// The slot of each listener.
-    pub(crate) listeners: HashMap<ListenerId, usize>,
     /// To be woken once the lock is released.
     pub(crate) woken: Vec<Waker>,
     /// Where the connections are published, if there is a daemon to read it.
@@ -58,6 +57,7 @@ pub(crate) struct Engine {
     /// The pages of `ip`'s channel, which can so be read while it sends.
     pool: Option<Pool>,
     device: Option<Device>,
+    listeners: Listeners,
     waiting_for_room: Waiters,
     waiting_for_anything: Waiters,
     activity: u64,
@@ -77,6 +77,7 @@ impl Engine {
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
         let mut config = usnet_tcp::Config::new(secret);
+        config.ecn = usnet_tcp::Ecn::Accept;
         if !offloads {
             config.max_packet_len = 0;
         }
@@ -86,7 +87,7 @@ impl Engine {
             udp: Datagrams::default(),
             source_ports: SourcePorts::default(),
             slots: Slab::new(),
-            listeners: HashMap::new(),
+            listeners: Listeners::default(),
             woken: Vec::new(),
             table: None,
             pool: None,
@@ -189,9 +190,10 @@ impl Engine {
         match self.ip.input(frame, offload) {
             Input::Nothing => {}
             Input::Tcp(layout) => {
-                let segment = &frame[layout.transport_offset()..layout.frame_len()];
-                let (from, to) = (layout.source(frame), layout.destination(frame));
-                self.tcp.receive(self.ip.now, from, to, segment);
+                let frame = ParsedFrame::new(frame, layout);
+                let (from, to, class) =
+                    (frame.source(), frame.destination(), frame.traffic_class());
+                (self.tcp).receive_with_tos(self.ip.now, from, to, class, frame.transport());
             }
             Input::Udp(layout) => {
                 let wake = |slot: usize| self.slots[slot].wake_readers(&mut self.woken);
@@ -199,7 +201,13 @@ impl Engine {
             }
             Input::Error(report) if report.protocol == protocol::TCP => {
                 let (local, remote) = (report.local.ip(), report.remote.ip());
-                (self.tcp).receive_icmp(self.ip.now, local, remote, report.transport, report.error);
+                (self.tcp).receive_icmp(
+                    self.ip.now,
+                    local,
+                    remote,
+                    &report.transport,
+                    report.error,
+                );
             }
             Input::Error(report) => {
                 if let Some(slot) = report_to_udp(&mut self.ip, &mut self.udp, &report) {
@@ -237,11 +245,7 @@ impl Engine {
         while let Some(event) = self.tcp.next_event() {
             any = true;
             match event {
-                Event::Acceptable(id) => {
-                    if let Some(&slot) = self.listeners.get(&id) {
-                        self.wake_readers(slot);
-                    }
-                }
+                Event::Acceptable(id) => self.wake_acceptors(id),
                 Event::Ready {
                     id,
                     readable,
@@ -341,7 +345,7 @@ impl Engine {
 }
 
 /// Acts on an error about a datagram. Returns the slot of the socket that must hear of it.
-fn report_to_udp(ip: &mut Ip, udp: &mut Datagrams, report: &Report<'_>) -> Option<usize> {
+fn report_to_udp(ip: &mut Ip, udp: &mut Datagrams, report: &Report) -> Option<usize> {
     let binding = udp.find(report.local, report.remote);
     let binding = binding.filter(|_| report.protocol == protocol::UDP)?;
     match report.error {

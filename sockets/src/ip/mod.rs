@@ -7,7 +7,6 @@ pub(crate) mod lease;
 mod neighbours;
 mod output;
 pub(crate) mod routes;
-pub(crate) mod wire;
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -15,7 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_channel::{Buffer, ServiceEnd, Wait};
-use usnet_packet::{Layout, Offload};
+use usnet_packet::ethernet::{self, Mac};
+use usnet_packet::{Offload, ParsedFrame};
 
 pub(crate) use icmp::Report;
 pub(crate) use input::Input;
@@ -26,6 +26,7 @@ use lease::Lease;
 use neighbours::{Due, Neighbours};
 use routes::Routes;
 
+pub(crate) const DEFAULT_TTL: u8 = 64;
 /// The most bytes that wait for room on the channel, and the most that wait for neighbours.
 const QUEUE_LIMIT: usize = 2 << 20;
 
@@ -76,9 +77,8 @@ struct Frames {
 impl Frames {
     fn has_datagram_from(&self, port: Option<u16>) -> bool {
         self.queue.iter().any(|frame| {
-            let layout = Layout::parse(frame, frame.len()).ok();
-            let ports = layout.and_then(|it| wire::ports(frame.get(it.transport_offset()..)?));
-            ports.map(|(source, _)| source) == port
+            let ports = ParsedFrame::parse(frame).ok().and_then(|it| it.ports());
+            ports.map(|[source, _]| source) == port
         })
     }
 
@@ -125,7 +125,7 @@ impl Ip {
         let addresses = self.routes.addresses.iter().map(|net| net.addr());
         let unannounced = addresses.filter(|&new| self.alone && !old.has_address(new));
         for address in unannounced.collect::<Vec<_>>() {
-            self.enqueue(discovery::answer(self.routes.mac, address, None));
+            self.announce(address);
         }
     }
 
@@ -250,6 +250,12 @@ impl Ip {
         self.send_backlog();
     }
 
+    fn enqueue_to(&mut self, neighbour: Mac, mut frame: Vec<u8>) {
+        ethernet::set_source(&mut frame, self.routes.mac);
+        ethernet::set_destination(&mut frame, neighbour);
+        self.enqueue(frame);
+    }
+
     fn send_backlog(&mut self) {
         while let Some(channel) = &mut self.channel
             && let Some(frame) = self.backlog.queue.front()
@@ -268,28 +274,18 @@ impl Ip {
         }
     }
 
-    fn probe(&mut self, neighbour: IpAddr) {
-        let source = self.routes.source(neighbour, neighbour);
-        let question =
-            source.and_then(|ours| discovery::question(self.routes.mac, ours, neighbour));
-        if let Some(frame) = question {
-            self.enqueue(frame);
-        }
-    }
-
     /// Releases what waited for a neighbour that has answered, or never will.
-    fn settle(&mut self, neighbour: IpAddr, mac: Option<wire::Mac>) {
+    fn settle(&mut self, neighbour: IpAddr, mac: Option<Mac>) {
         self.generation += 1;
         self.news = true;
         let waiting = self.unresolved.remove(&neighbour).unwrap_or_default();
         self.unresolved_bytes -= waiting.bytes;
-        for mut frame in waiting.queue {
+        for frame in waiting.queue {
             let Some(mac) = mac else {
                 self.counters.count(Dropped::NoNeighbour);
                 continue;
             };
-            wire::write_macs(&mut frame, self.routes.mac, mac);
-            self.enqueue(frame);
+            self.enqueue_to(mac, frame);
         }
         self.backlog.leases.extend(waiting.leases);
         self.send_backlog();

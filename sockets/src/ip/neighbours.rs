@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::wire::Mac;
+use usnet_packet::ethernet::Mac;
 
 /// The most neighbours held. Linux's default limit is 1,024.
 const CAPACITY: usize = 4096;

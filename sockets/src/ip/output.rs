@@ -5,13 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use smoltcp::wire::TcpPacket;
 use usnet_channel::{Buffer, ServiceEnd};
-use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, protocol};
+use usnet_packet::ethernet::{self, Mac};
+use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload, ParsedFrame, ip, protocol, udp};
 use usnet_tcp::{Blocked, Error, Packet};
 
 use super::neighbours::Lookup;
-use super::wire::{self, Header, Mac, UDP_HEADER_LEN};
 use super::{Ip, QUEUE_LIMIT};
 use crate::counters::Dropped;
 
@@ -67,28 +66,30 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    fn header(&self) -> Header {
-        Header {
-            source: self.from.ip(),
-            destination: self.to.ip(),
-            protocol: protocol::UDP,
-            ttl: self.ttl,
-            traffic_class: self.traffic_class,
-            dont_fragment: self.dont_fragment,
-        }
+    fn header(&self, id: u16) -> ip::Header {
+        let mut header = ip::Header::new(self.from.ip(), self.to.ip(), protocol::UDP);
+        header.hop_limit = self.ttl;
+        header.traffic_class = self.traffic_class;
+        header.id = id;
+        header.dont_fragment = self.dont_fragment;
+        header
+    }
+
+    fn udp_header(&self, payload_len: usize) -> [u8; udp::HEADER_LEN] {
+        udp::header(self.from.port(), self.to.port(), payload_len)
     }
 
     fn payload_offset(&self) -> usize {
-        self.header().end() + UDP_HEADER_LEN
+        self.header(0).version().header_end() + udp::HEADER_LEN
     }
 
     /// Writes every header before the payload that `frame` holds.
     fn write(&self, (from, to): (Mac, Mac), id: u16, frame: &mut [u8]) {
-        let (header, offset) = (self.header(), self.payload_offset());
-        let udp = wire::udp_header(self.from, self.to, frame.len() - offset);
-        wire::write_ethernet(frame, from, to, header.destination);
-        header.write(id, frame);
-        frame[header.end()..offset].copy_from_slice(&udp);
+        let (header, offset) = (self.header(id), self.payload_offset());
+        let payload_len = frame.len() - offset;
+        header.ethernet(from, to).write(frame);
+        header.write(udp::HEADER_LEN + payload_len, &mut frame[ETHERNET_LEN..]);
+        frame[offset - udp::HEADER_LEN..offset].copy_from_slice(&self.udp_header(payload_len));
     }
 }
 
@@ -147,9 +148,9 @@ impl Ip {
 
     fn look_up(&mut self, hop: IpAddr) -> Lookup {
         let mac = if hop.is_multicast() {
-            wire::multicast_mac(hop)
+            ethernet::multicast_mac(hop)
         } else if self.routes.is_broadcast(hop) {
-            wire::BROADCAST
+            ethernet::BROADCAST
         } else if self.routes.has_address(hop) {
             self.routes.mac
         } else {
@@ -196,13 +197,9 @@ impl Ip {
             result => result?,
         };
         let from = self.routes.mac;
-        let sent = self.send_with(ETHERNET_LEN + packet.ip_len(), packet.offload, |frame| {
-            wire::write_ethernet(frame, from, to, destination);
-            let mut at = ETHERNET_LEN;
-            for part in packet.parts() {
-                frame[at..at + part.len()].copy_from_slice(part);
-                at += part.len();
-            }
+        let len = ETHERNET_LEN + packet.ip_len();
+        let sent = self.send_with(len, packet.offload, |frame| {
+            write_tcp(packet, from, to, frame)
         });
         if sent { Ok(()) } else { Err(Blocked::Full) }
     }
@@ -214,12 +211,10 @@ impl Ip {
         if result != Err(Blocked::Unresolved) {
             return result;
         }
-        let destination = packet.flow.remote.ip();
-        let mut frame = vec![0; ETHERNET_LEN];
-        wire::write_ethernet(&mut frame, [0; 6], [0; 6], destination);
-        frame.extend(packet.parts().concat());
-        wire::finish_checksum(&mut frame);
-        self.send_finished(destination, frame);
+        let mut frame = vec![0; ETHERNET_LEN + packet.ip_len()];
+        write_tcp(packet, Mac::default(), Mac::default(), &mut frame);
+        finish_checksum(&mut frame);
+        self.send_finished(packet.flow.remote.ip(), frame);
         Ok(())
     }
 
@@ -293,8 +288,8 @@ impl Ip {
 
     /// Sends a datagram that may need cutting, its neighbour's address or room on the channel.
     fn queue_udp(&mut self, datagram: Outgoing, payload: &[u8]) {
-        let udp = wire::udp_header(datagram.from, datagram.to, payload.len());
-        let frame = datagram.header().frame(self.next_id(), &[&udp, payload]);
+        let parts = [&datagram.udp_header(payload.len())[..], payload];
+        let frame = (datagram.header(self.next_id())).frame(Mac::default(), Mac::default(), &parts);
         self.send_frames(datagram.to.ip(), cut(frame, self.udp_mtu(datagram)));
     }
 
@@ -343,10 +338,9 @@ impl Ip {
         };
         match self.look_up(hop) {
             Lookup::Found(mac, _) | Lookup::Doubted(mac, _) => {
-                for mut frame in frames {
-                    wire::write_macs(&mut frame, self.routes.mac, mac);
-                    self.enqueue(frame);
-                }
+                frames
+                    .into_iter()
+                    .for_each(|frame| self.enqueue_to(mac, frame));
             }
             Lookup::Pending => self.hold(hop, frames),
         }
@@ -369,14 +363,36 @@ impl Ip {
     }
 }
 
+#[inline]
+fn write_tcp(packet: &Packet<'_>, from: Mac, to: Mac, frame: &mut [u8]) {
+    let header = ip::Header::new(
+        packet.flow.local.ip(),
+        packet.flow.remote.ip(),
+        protocol::TCP,
+    );
+    header.ethernet(from, to).write(frame);
+    let mut at = ETHERNET_LEN;
+    for part in packet.parts() {
+        frame[at..at + part.len()].copy_from_slice(part);
+        at += part.len();
+    }
+}
+
 fn is_syn(packet: &Packet<'_>) -> bool {
-    let ip_header_len = if packet.flow.local.is_ipv4() { 20 } else { 40 };
-    TcpPacket::new_unchecked(&packet.headers[ip_header_len..]).syn()
+    let mut frame = vec![0; ETHERNET_LEN + packet.ip_len()];
+    write_tcp(packet, Mac::default(), Mac::default(), &mut frame);
+    ParsedFrame::parse(&frame).is_ok_and(|frame| frame.tcp_flags().is_request())
+}
+
+fn finish_checksum(frame: &mut [u8]) {
+    if let Ok(layout) = Layout::parse(frame, frame.len()) {
+        layout.finish_checksum(frame);
+    }
 }
 
 fn send(channel: &mut ServiceEnd, mut buffer: Buffer, mut offload: Offload, offloads: bool) {
     if !offloads {
-        wire::finish_checksum(channel.pool().bytes_mut(&mut buffer));
+        finish_checksum(channel.pool().bytes_mut(&mut buffer));
         offload = Offload::NONE;
     }
     channel.send(buffer, offload);

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 use usnet_channel::{Network, Route};
+use usnet_packet::ethernet::Mac;
 
-use super::wire::Mac;
 use crate::family::unspecified;
 
 /// How a destination is reached.
@@ -29,6 +29,8 @@ pub(crate) struct Routes {
     /// The interface's index in the kernel, or 0.
     pub(crate) index: u32,
     pub(crate) link_up: bool,
+    /// Whether the host's closed ports give no answer, so that one of ours would stand out.
+    pub(crate) drops_closed: bool,
     /// Whether the addresses are the kernel's too.
     pub(crate) shared: bool,
     pub(crate) addresses: Vec<IpNet>,
@@ -53,6 +55,7 @@ impl Routes {
             mtu: network.mtu,
             index: network.index,
             link_up: network.link_up,
+            drops_closed: network.drops_closed,
             shared: own.is_none(),
             addresses: own.unwrap_or(&network.addresses).to_vec(),
             table,

@@ -74,6 +74,7 @@ fn lock_if_possible<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 /// Closes every connection, and drives the stacks until their peers have everything.
 fn drain(stacks: &mut [Ending<'_>]) {
     for stack in &mut *stacks {
+        stack.hand_over_queues();
         stack.state.engine.tcp.close_all();
     }
     if drive_until_flushed(stacks, PATIENCE) {
@@ -111,6 +112,16 @@ fn drive_until_flushed(stacks: &mut [Ending<'_>], patience: Duration) -> bool {
 }
 
 impl Ending<'_> {
+    fn hand_over_queues(&mut self) {
+        if let Some(control) = &mut self.control {
+            let engine = &mut self.state.engine;
+            for listener in engine.claimed_listeners().collect::<Vec<_>>() {
+                control.hand_over(self.runtime, engine, listener);
+            }
+            self.runtime.apply_changes(control, &mut self.state);
+        }
+    }
+
     /// Does the background thread's part, so that a restart of the daemon loses nothing.
     fn follow_daemon(&mut self) {
         if let Some(control) = &mut self.control {

@@ -51,14 +51,20 @@ impl TcpListener {
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
         let watch = Watch::new(stack)?;
-        let bound = stack.bind(protocol::TCP, address, |engine, local, only_v6| {
-            let backlog = DEFAULT_BACKLOG as usize;
-            let id = engine
-                .tcp
-                .listen(local, only_v6, backlog, Options::default())?;
-            engine.listeners.insert(id, watch.slot);
-            Ok(id)
-        })?;
+        let reuse_port = stack.runtime().settings.reuse_port;
+        let enter = |engine: &mut Engine, local, only_v6| {
+            Ok(engine.listen(
+                watch.slot,
+                (local, only_v6),
+                DEFAULT_BACKLOG as usize,
+                reuse_port,
+            )?)
+        };
+        let leave = |engine: &mut Engine, id| engine.stop_listening(id, watch.slot);
+        let bound = stack.bind(protocol::TCP, address, enter, leave)?;
+        if let (Some(id), Some(lease)) = (bound.on_link, &bound.lease) {
+            (stack.runtime()).inspect(|engine| engine.set_listener_claim(id, lease.claim));
+        }
         let listener = Listener {
             serves_local: bound.on_link.is_none() || bound.lease.is_some(),
             bound,
@@ -217,14 +223,14 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.watch.stack.runtime().is_inherited() {
+        let runtime = self.watch.stack.runtime();
+        if runtime.is_inherited() {
             return;
         }
-        self.with_engine(|engine, id| {
-            engine.listeners.remove(&id);
-            engine.tcp.close_listener(id);
-        });
         let lease = self.bound.lease.take();
+        if let Some(id) = self.bound.on_link {
+            runtime.close_listener(id, self.watch.slot, lease.as_deref());
+        }
         let Bound { kernel, local, .. } = &self.bound;
         self.watch.remove(kernel);
         if let Some(lease) = lease {
@@ -232,7 +238,7 @@ impl Drop for Listener {
             // listening but stay bound, and loses a port that it was not asked for by number.
             let _ = kernel.shutdown(Shutdown::Read);
             let _ = kernel.bind(&(*local).into());
-            self.watch.stack.runtime().close_port(lease);
+            runtime.close_port(lease, kernel);
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) const DEFAULT_BACKLOG: u32 = 1024;
 fn parse_ttl(ttl: u32) -> io::Result<u8> {
     match u8::try_from(ttl) {
         Ok(ttl @ 1..) => Ok(ttl),
-        _ if ttl == u32::MAX => Ok(crate::ip::wire::DEFAULT_TTL),
+        _ if ttl == u32::MAX => Ok(crate::ip::DEFAULT_TTL),
         _ => Err(Errno::INVAL.into()),
     }
 }

@@ -61,9 +61,11 @@ impl UdpSocket {
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
         let watch = Watch::new(stack)?;
-        let bound = stack.bind(protocol::UDP, address, |engine, local, only_v6| {
+        let enter = |engine: &mut Engine, local, only_v6| {
             Ok((engine.udp.add(watch.slot, local, only_v6)).ok_or(Errno::ADDRINUSE)?)
-        })?;
+        };
+        let leave = |engine: &mut Engine, key| engine.udp.remove(key, &mut engine.ip);
+        let bound = stack.bind(protocol::UDP, address, enter, leave)?;
         let socket = Socket {
             bound,
             kernel_connected: false.into(),
@@ -252,7 +254,7 @@ impl Drop for Socket {
             }
         });
         if let Some(lease) = lease {
-            self.runtime().close_port(lease);
+            self.runtime().close_port(lease, &self.bound.kernel);
         }
     }
 }

@@ -102,9 +102,14 @@ fn check_options(mut options: &[u8], end: usize) -> Option<Option<(Mac, usize)>>
     options.is_empty().then_some(mac)
 }
 
+/// The group on which `address` is asked for (RFC 4291 2.7.1).
+pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
+    Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | address.to_bits() & 0xff_ffff)
+}
+
 /// The frame in which `source`, at `mac`, asks who has `target`.
 pub fn solicitation(mac: Mac, source: Ipv6Addr, target: Ipv6Addr) -> Vec<u8> {
-    let group = Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | target.to_bits() & 0xff_ffff);
+    let group = solicited_node(target);
     let to = (ethernet::multicast_mac(group.into()), group);
     build([SOLICITATION, 0, SOURCE_MAC], (mac, source), to, target)
 }

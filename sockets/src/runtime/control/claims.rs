@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use socket2::Socket;
-use usnet_channel::control::{MAX_RULES, Refusal, Request};
+use usnet_channel::control::{MAX_RULES, Refusal, Request, Rule};
 use usnet_packet::protocol;
 
 use crate::engine::{Claim, Lease, Lessor};
@@ -17,6 +17,8 @@ use crate::engine::{Claim, Lease, Lessor};
 enum Standing {
     Absent,
     Active,
+    /// A TCP port that takes no new connections.
+    Draining,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,10 +31,10 @@ enum Progress {
 
 struct Held {
     lease: Weak<Lease>,
-    /// The kernel socket that reserves a port, also while the daemon is away.
-    proof: Option<Arc<Socket>>,
-    /// Whether the daemon bound that socket, which this process could not do again.
-    is_bound_by_daemon: bool,
+    /// The kernel sockets that reserve a port, also while the daemon is away. There are several only
+    /// while listeners of this stack reuse it.
+    proofs: Vec<Arc<Socket>>,
+    reuse_port: bool,
     /// Whether its socket has closed, leaving only connections or queued datagrams.
     is_closed: bool,
     granted: Standing,
@@ -44,16 +46,17 @@ struct Held {
 }
 
 impl Held {
-    fn wanted(&self) -> Standing {
+    fn wanted(&self, claim: Claim, can_share: bool) -> Standing {
+        let is_tcp = matches!(claim, Claim::Port(rule) if rule.protocol == protocol::TCP);
         match self.lease.strong_count() {
             0 => Standing::Absent,
+            _ if self.is_closed && is_tcp && can_share => Standing::Draining,
             _ => Standing::Active,
         }
     }
 
     fn may_share_request(&self, claim: Claim) -> bool {
-        let has_all = self.proof.is_some() || self.wanted() == Standing::Absent;
-        matches!(claim, Claim::Port(_)) && has_all && !self.is_suspect
+        matches!(claim, Claim::Port(_)) && !self.proofs.is_empty() && !self.is_suspect
     }
 }
 
@@ -65,6 +68,8 @@ pub(super) struct Claims {
     /// The claims of the request that awaits its reply, and what it asks for them.
     asked: Option<(Vec<Claim>, Standing)>,
     has_refusals: bool,
+    /// Whether the daemon can share and drain ports.
+    can_share: bool,
 }
 
 impl Claims {
@@ -79,10 +84,14 @@ impl Claims {
         proof: Option<Arc<Socket>>,
         lessor: Arc<dyn Lessor>,
     ) -> Arc<Lease> {
+        let (claim, reuse_port) = match claim {
+            Claim::Port(rule) => (Claim::Port(rule.without_flags()), rule.reuse_port),
+            Claim::Group(_) => (claim, false),
+        };
         let held = self.held.entry(claim).or_insert_with(|| Held {
             lease: Weak::new(),
-            proof: None,
-            is_bound_by_daemon: false,
+            proofs: Vec::new(),
+            reuse_port,
             is_closed: false,
             granted: Standing::Absent,
             progress: Progress::Settled,
@@ -90,36 +99,67 @@ impl Claims {
             was_granted: false,
         });
         let existing = held.lease.upgrade();
-        if proof.is_some() && (existing.is_none() || held.is_closed) {
-            held.proof = proof;
-            held.is_bound_by_daemon = false;
+        // A socket that has stopped listening proves nothing. Without one the daemon binds anew.
+        let is_replaced = proof.is_some() && (existing.is_none() || held.is_closed);
+        if is_replaced || held.granted == Standing::Draining && held.is_closed {
+            held.proofs.clear();
         }
+        held.proofs.extend(proof);
         let lease = existing.unwrap_or_else(|| Arc::new(Lease { claim, lessor }));
         held.lease = Arc::downgrade(&lease);
+        held.reuse_port = reuse_port;
         held.is_closed = false;
         self.review(claim);
         lease
     }
 
-    /// Takes note that the socket of `claim` has closed.
-    pub(super) fn close(&mut self, claim: Claim) {
-        let (Claim::Port(rule), Some(held)) = (claim, self.held.get_mut(&claim)) else {
-            return;
-        };
-        held.is_closed = true;
-        // The next socket must be able to bind, which a TCP proof that no longer listens allows.
-        if rule.protocol == protocol::UDP && !held.is_bound_by_daemon {
-            held.proof = None;
+    /// Takes note that a socket of `claim`, whose kernel socket is `proof`, has closed.
+    pub(super) fn close(&mut self, claim: Claim, proof: &Arc<Socket>) {
+        match self.held.get_mut(&claim) {
+            Some(held) if held.proofs.len() > 1 => held.proofs.retain(|it| !Arc::ptr_eq(it, proof)),
+            _ => self.stop_accepting(claim),
+        }
+    }
+
+    /// Takes note that only connections or queued datagrams are left of `claim`.
+    pub(super) fn stop_accepting(&mut self, claim: Claim) {
+        if let Some(held) = self.held.get_mut(&claim) {
+            held.is_closed = true;
         }
         self.review(claim);
     }
 
-    /// Takes note that the socket of `claim` could not be made after all.
+    /// Undoes the last [`Self::hold`] of `claim`, whose lease is about to be dropped.
     pub(super) fn abandon(&mut self, claim: Claim) {
         if let Some(held) = self.held.get_mut(&claim) {
-            held.proof = None;
+            held.proofs.pop();
+            held.is_closed = held.proofs.is_empty();
         }
-        self.close(claim);
+        self.review(claim);
+    }
+
+    /// Whether an open socket has `rule`.
+    pub(super) fn is_open(&self, rule: Rule) -> bool {
+        let held = self.held.get(&Claim::Port(rule.without_flags()));
+        held.is_some_and(|held| !held.is_closed && held.lease.strong_count() > 0)
+    }
+
+    /// Whether a UDP socket that has closed still holds `port`, for its last datagrams.
+    pub(super) fn is_lingering(&self, port: u16) -> bool {
+        self.held.iter().any(|(claim, held)| {
+            let is_it = |rule: &Rule| (rule.protocol, rule.port) == (protocol::UDP, Some(port));
+            held.is_closed && matches!(claim, Claim::Port(rule) if is_it(rule))
+        })
+    }
+
+    /// Takes note of what a new daemon can do.
+    pub(super) fn set_can_share(&mut self, can_share: bool) {
+        self.can_share = can_share;
+    }
+
+    fn wanted(&self, claim: Claim) -> Standing {
+        let held = self.held.get(&claim);
+        held.map_or(Standing::Absent, |held| held.wanted(claim, self.can_share))
     }
 
     /// Queues `claim` if it is not as it should be, and forgets it if nothing is left of it.
@@ -127,7 +167,7 @@ impl Claims {
         let Some(held) = self.held.get_mut(&claim) else {
             return;
         };
-        match (held.wanted(), held.granted) {
+        match (held.wanted(claim, self.can_share), held.granted) {
             _ if held.progress == Progress::Pending => {}
             (Standing::Absent, Standing::Absent) => drop(self.held.remove(&claim)),
             (wanted, granted) if wanted == granted => held.progress = Progress::Settled,
@@ -148,7 +188,7 @@ impl Claims {
     }
 
     pub(super) fn proof(&self, claim: Claim) -> Option<Arc<Socket>> {
-        self.held.get(&claim)?.proof.clone()
+        self.held.get(&claim)?.proofs.last().cloned()
     }
 
     pub(super) fn is_settled(&self) -> bool {
@@ -161,20 +201,24 @@ impl Claims {
             return None;
         }
         let first = self.next_unsettled()?;
-        let wanted = self.held[&first].wanted();
-        let mut batch = vec![first];
-        while batch.len() < MAX_RULES
-            && self.held[&first].may_share_request(first)
-            && let Some(&next) = self.queue.front()
-            && let held = &self.held[&next]
-            && (held.wanted(), held.granted) == (wanted, self.held[&first].granted)
-            && held.may_share_request(next)
-        {
-            batch.extend(self.queue.pop_front());
-        }
-        let rules = (batch.iter()).filter_map(|claim| match claim {
-            Claim::Port(rule) => Some(*rule),
-            Claim::Group(_) => None,
+        let step = |claim: Claim| (self.held[&claim].granted, self.wanted(claim));
+        let (granted, wanted) = step(first);
+        let may_join = |claim: Claim| self.held[&claim].may_share_request(claim);
+        let followers = (self.queue.iter().take(MAX_RULES - 1))
+            .take_while(|&&next| may_join(first) && may_join(next) && step(next) == step(first))
+            .count();
+        let batch: Vec<_> = [first]
+            .into_iter()
+            .chain(self.queue.drain(..followers))
+            .collect();
+        let is_claim = wanted == Standing::Active || granted == Standing::Absent;
+        let rules = (batch.iter()).filter_map(|claim| {
+            let Claim::Port(mut rule) = *claim else {
+                return None;
+            };
+            rule.reuse_port = is_claim && self.can_share && self.held[claim].reuse_port;
+            rule.draining = is_claim && wanted == Standing::Draining;
+            Some(rule)
         });
         let rules = rules.collect();
         let mut proofs = Vec::new();
@@ -182,6 +226,8 @@ impl Claims {
             (Claim::Group(group), Standing::Absent) => Request::Leave { group },
             (Claim::Group(group), _) => Request::Join { group },
             (Claim::Port(_), Standing::Absent) => Request::Release { rules },
+            (Claim::Port(_), Standing::Draining) if !is_claim => Request::Drain { rules },
+            (Claim::Port(_), Standing::Draining) => Request::Claim { rules },
             (Claim::Port(_), Standing::Active) => {
                 proofs.extend(batch.iter().filter_map(|&claim| self.proof(claim)));
                 Request::Claim { rules }
@@ -196,7 +242,7 @@ impl Claims {
         loop {
             let claim = self.queue.pop_front()?;
             let held = self.held.get_mut(&claim)?;
-            if held.wanted() != held.granted {
+            if held.wanted(claim, self.can_share) != held.granted {
                 return Some(claim);
             }
             held.progress = Progress::Settled;
@@ -215,9 +261,12 @@ impl Claims {
             };
             held.progress = Progress::Settled;
             match &mut reply {
-                Err(_) if asked != Standing::Active => held.granted = asked,
+                // Asking again to give something up would change nothing.
+                Err(_) if asked != Standing::Active && held.granted != Standing::Absent => {
+                    held.granted = asked;
+                }
                 Err(_) if batch.len() > 1 => held.is_suspect = true,
-                Err(refusal) if held.wanted() == asked => {
+                Err(refusal) if held.wanted(claim, self.can_share) == asked => {
                     if std::mem::take(&mut held.was_granted) {
                         log::warn!("usnetd refuses a claim after its restart: {refusal}");
                     }
@@ -230,13 +279,18 @@ impl Claims {
                     held.granted = asked;
                     held.is_suspect = false;
                     if let Some(socket) = sockets.pop() {
-                        held.proof = Some(Arc::new(socket.into()));
-                        held.is_bound_by_daemon = true;
+                        held.proofs = vec![Arc::new(socket.into())];
                     }
                 }
             }
             self.review(claim);
         }
+    }
+
+    /// Whether the awaited reply brings a socket that the daemon has bound.
+    pub(super) fn awaits_socket(&self) -> bool {
+        matches!(&self.asked, Some((batch, Standing::Active))
+            if matches!(batch[0], Claim::Port(_)) && self.proof(batch[0]).is_none())
     }
 
     pub(super) fn has_refusals(&self) -> bool {
@@ -269,8 +323,7 @@ impl Claims {
 
     /// Forgets what nobody wants any more, while there is no daemon to tell.
     pub(super) fn forget_unwanted(&mut self) {
-        self.held
-            .retain(|_, held| held.wanted() != Standing::Absent);
+        self.held.retain(|_, held| held.lease.strong_count() > 0);
         self.queue.retain(|claim| self.held.contains_key(claim));
     }
 }

@@ -4,6 +4,7 @@
 //! [`session`] brings the daemon in line. What no caller waits for is [`upkeep`].
 
 mod claims;
+mod handover;
 mod session;
 mod upkeep;
 
@@ -12,8 +13,11 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
+use rustix::io::Errno;
 use socket2::Socket;
-use usnet_channel::control::{self, Code, Rule};
+use usnet_channel::control::{self, Code, Request, Rule};
+use usnet_packet::protocol;
+use usnet_tcp::ListenerId;
 
 pub(super) use session::Control;
 pub(super) use upkeep::Upkeep;
@@ -21,12 +25,12 @@ pub(super) use upkeep::Upkeep;
 use super::{Runtime, State};
 use crate::engine::{Claim, Lease};
 use crate::error::Error;
-use session::Change;
+use session::{CLOSE_PATIENCE, Change};
 
 /// How long a call with no timeout of its own waits for the daemon.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-/// How long after a request the daemon's silence no longer holds up a close.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a closed socket's datagrams can wait for a neighbour, with a second to spare.
+const LINGER_PATIENCE: Duration = Duration::from_secs(4);
 /// A caller that waits for a slow daemon holds the lock for this long, and leaves it for as long.
 const SLICE: Duration = Duration::from_millis(5);
 
@@ -103,19 +107,70 @@ impl Runtime {
             .pop())
     }
 
+    /// Claims the port of one socket.
+    pub(crate) fn claim_port(
+        &self,
+        rule: Rule,
+        proof: Option<Arc<Socket>>,
+    ) -> Result<Option<Arc<Lease>>, ClaimError> {
+        // Segments of another process's connections can come before the news that the port is shared.
+        let port = rule.port.filter(|_| rule.protocol == protocol::TCP);
+        port.inspect(|&port| self.inspect(|engine| engine.share_port(port)));
+        let leases = self.claim(vec![(Claim::Port(rule), proof)], PATIENCE);
+        port.inspect(|&port| self.inspect(|engine| engine.unshare_port(port)));
+        Ok(leases?.pop())
+    }
+
+    /// Waits for whatever may keep the kernel's port taken after its socket has gone: our own last
+    /// datagrams, or the daemon, which holds the sockets of a process until it has seen its end.
+    pub(crate) fn await_port(&self, protocol: u8, port: u16) {
+        let deadline = self.clock() + LINGER_PATIENCE;
+        loop {
+            let mut control = self.lock_control();
+            let round_trip = Request::Release { rules: Vec::new() };
+            let is_answered = control.ask(self, round_trip, None) == Some(true);
+            let is_lingering = protocol == protocol::UDP && control.claims.is_lingering(port);
+            self.unlock_control(control);
+            if !is_answered || !is_lingering || self.clock() >= deadline {
+                return;
+            }
+            thread::sleep(SLICE);
+            self.update(|_| ());
+        }
+    }
+
+    /// Takes the socket of `slot` off a listener. If it was the last, and another process accepts on
+    /// the same port, that process gets the queue.
+    pub(crate) fn close_listener(&self, id: ListenerId, slot: usize, lease: Option<&Lease>) {
+        let mut control = lease.map(|_| self.lock_control());
+        let mut state = self.lock_now();
+        if let (Some(control), Some(lease)) = (&mut control, lease) {
+            if state.engine.is_last_socket(id) {
+                control.hand_over(self, &mut state.engine, (id, lease.claim));
+            }
+            self.apply_changes(control, &mut state);
+        }
+        drop(control);
+        state.engine.stop_listening(id, slot);
+        self.finish(state, false);
+    }
+
     /// Claims a port that this process may not bind, on the strength of a grant.
     pub(crate) fn claim_granted(&self, rule: Rule) -> io::Result<(Arc<Socket>, Arc<Lease>)> {
-        let lease = self.claim(vec![(Claim::Port(rule), None)], PATIENCE)?.pop();
+        if self.lock_control().claims.is_open(rule) {
+            return Err(Errno::ADDRINUSE.into());
+        }
+        let lease = self.claim_port(rule, None)?;
         let socket = (lease.as_ref()).and_then(|it| self.lock_control().claims.proof(it.claim));
-        Ok(socket.zip(lease).ok_or(rustix::io::Errno::MFILE)?)
+        Ok(socket.zip(lease).ok_or(Errno::MFILE)?)
     }
 
     /// Drops the lease of a socket that has closed, and waits briefly for the daemon to take note,
     /// so that another process can have the port at once.
-    pub(crate) fn close_port(&self, lease: Arc<Lease>) {
+    pub(crate) fn close_port(&self, lease: Arc<Lease>, kernel: &Arc<Socket>) {
         let claim = lease.claim;
         let mut control = self.lock_control();
-        control.claims.close(claim);
+        control.claims.close(claim, kernel);
         drop(lease);
         let since = control.silent_since().unwrap_or_else(|| self.clock());
         let control = self.await_outcomes(control, [claim].into_iter(), since + CLOSE_PATIENCE);
@@ -183,6 +238,9 @@ impl Runtime {
                     }
                 }
                 Change::Routes(routes) => state.engine.set_routes(routes),
+                Change::PortShared(port) => state.engine.share_port(port),
+                Change::PortUnshared(port) => state.engine.unshare_port(port),
+                Change::HandedOver(connections) => handover::import(&mut state.engine, connections),
             }
             let (driver, io) = self.driver(state);
             driver.replace_channel(io);

@@ -5,18 +5,20 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
-use usnet_channel::control::{Client, Code, Error, Refusal, Reply, Rule};
+use usnet_channel::control::{Client, Code, Error, Feature, Refusal, Reply, Request, Rule};
 use usnet_channel::{DEFAULT_PAGES, Network, ServiceEnd};
+use usnet_packet::ndp::solicited_node;
 use usnet_packet::protocol;
+use usnet_tcp::Unaccepted;
 
 use super::claims::Claims;
+use super::handover;
 use crate::ip::routes::Routes;
-use crate::ip::wire::solicited_node;
 use crate::runtime::poller::Token;
 use crate::runtime::{Runtime, warn_of_no_resets};
 use crate::settings::{Attachment, Settings};
@@ -26,11 +28,27 @@ const REATTACH_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a claim that the new daemon refused is made again.
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How long after a request the daemon's silence no longer holds up a close.
+pub(super) const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the other holders of a shared port get to return to a new daemon. Until they have, it
+/// gives us their connections' segments without saying that the port is shared.
+const REJOIN_TIME: Duration = Duration::from_secs(5);
+
 /// News for the engine.
 pub(super) enum Change {
     Attached(Box<ServiceEnd>),
     Detached,
     Routes(Routes),
+    PortShared(u16),
+    PortUnshared(u16),
+    HandedOver(Vec<Unaccepted>),
+}
+
+/// A request that concerns no claim's standing.
+enum Errand {
+    Unsent(Request, Option<OwnedFd>),
+    Sent,
+    Answered { is_done: bool },
 }
 
 #[derive(Default)]
@@ -50,6 +68,7 @@ struct Session {
     network: Option<Network>,
     /// When the request that awaits its reply was sent.
     asked_at: Option<Duration>,
+    errand: Option<Errand>,
     /// Has the kernel report the groups on which our own IPv6 addresses are asked for.
     _memberships: Option<Socket>,
 }
@@ -61,6 +80,9 @@ pub(in crate::runtime) struct Control {
     pub(super) changes: Vec<Change>,
     /// When to look for a lost daemon, or to repeat refused claims.
     retry_at: Duration,
+    /// The shared ports as the engine knows them, and until when none is taken off that list.
+    shared_ports: Vec<u16>,
+    rejoin_until: Duration,
 }
 
 impl Control {
@@ -82,12 +104,15 @@ impl Control {
         runtime.bell.add(&channel, Token::Bell, false)?;
         if matches!(self.daemon, Daemon::Lost) {
             log::info!("attached to usnetd again");
+            self.rejoin_until = runtime.clock() + REJOIN_TIME;
         }
+        self.claims.set_can_share(client.has(Feature::ReusePort));
         self.daemon = Daemon::Present(Box::new(Session {
             client,
             channel: Some(channel),
             network: None,
             asked_at: None,
+            errand: None,
             _memberships: memberships,
         }));
         self.exchange(runtime);
@@ -125,8 +150,68 @@ impl Control {
             self.changes.push(Change::Detached);
             self.retry_at = Duration::ZERO;
         }
+        self.follow_shared_ports(runtime);
         if let Some(due) = self.next_retry() {
             runtime.upkeep.schedule(due);
+        }
+    }
+
+    fn follow_shared_ports(&mut self, runtime: &Runtime) {
+        let Daemon::Present(session) = &self.daemon else {
+            return;
+        };
+        let ports = session.client.shared_ports();
+        for &port in ports {
+            if !self.shared_ports.contains(&port) {
+                self.shared_ports.push(port);
+                self.changes.push(Change::PortShared(port));
+            }
+        }
+        if self.shared_ports.len() > ports.len() && runtime.clock() < self.rejoin_until {
+            return runtime.upkeep.schedule(self.rejoin_until);
+        }
+        let unshared = self
+            .shared_ports
+            .extract_if(.., |port| !ports.contains(port));
+        self.changes.extend(unshared.map(Change::PortUnshared));
+    }
+
+    pub(super) fn is_shared(&self, port: u16) -> bool {
+        self.shared_ports.contains(&port)
+    }
+
+    /// Waits briefly until every request has been answered. Returns whether it has been.
+    pub(super) fn await_idle(&mut self, runtime: &Runtime) -> bool {
+        loop {
+            self.exchange(runtime);
+            let Some(since) = self.silent_since() else {
+                return self.is_attached();
+            };
+            let Some(left) = (since + CLOSE_PATIENCE).checked_sub(runtime.clock()) else {
+                return false;
+            };
+            self.await_message(left);
+        }
+    }
+
+    /// Makes a request and waits briefly. Returns whether it was carried out, if that is known.
+    pub(super) fn ask(
+        &mut self,
+        runtime: &Runtime,
+        request: Request,
+        descriptor: Option<OwnedFd>,
+    ) -> Option<bool> {
+        let (true, Daemon::Present(session)) = (self.await_idle(runtime), &mut self.daemon) else {
+            return Some(false);
+        };
+        session.errand = Some(Errand::Unsent(request, descriptor));
+        self.await_idle(runtime);
+        match &self.daemon {
+            Daemon::Present(session) => match session.errand {
+                Some(Errand::Answered { is_done }) => Some(is_done),
+                _ => None,
+            },
+            Daemon::Unknown | Daemon::Lost => None,
         }
     }
 
@@ -189,7 +274,25 @@ impl Session {
         changes: &mut Vec<Change>,
     ) -> Result<(), Error> {
         self.receive(claims)?;
-        while let Some((request, proofs)) = claims.next_request() {
+        for file in self.client.take_handed_over() {
+            match handover::unpack(file) {
+                Ok(connections) => changes.push(Change::HandedOver(connections)),
+                Err(error) => log::warn!("cannot take over another process's connections: {error}"),
+            }
+        }
+        let is_due =
+            |errand: &mut Errand| matches!(errand, Errand::Unsent(..)) && self.asked_at.is_none();
+        if let Some(Errand::Unsent(request, descriptor)) = self.errand.take_if(is_due) {
+            let descriptors = Vec::from_iter(descriptor.as_ref().map(AsFd::as_fd));
+            self.errand = Some(Errand::Answered { is_done: false });
+            if self.client.submit(&request, &descriptors).is_ok() {
+                self.errand = Some(Errand::Sent);
+                self.asked_at = Some(runtime.clock());
+            }
+        }
+        while self.asked_at.is_none()
+            && let Some((request, proofs)) = claims.next_request()
+        {
             let proofs: Vec<_> = proofs.iter().map(|proof| proof.as_fd()).collect();
             match self.client.submit(&request, &proofs) {
                 Ok(()) => self.asked_at = Some(runtime.clock()),
@@ -224,11 +327,22 @@ impl Session {
                     return Err(Error::Protocol(format!("unexpected {other:?}")));
                 }
                 // The claim was granted, but this process had no descriptor left for its socket.
-                Err(Error::Io(_)) => Ok(Vec::new()),
+                Err(Error::Io(_)) if claims.awaits_socket() => Ok(Vec::new()),
+                Err(error @ Error::Io(_)) => {
+                    log::warn!("{error}");
+                    continue;
+                }
                 Err(error) => return Err(error),
             };
             self.asked_at = None;
-            claims.answer(reply);
+            match &mut self.errand {
+                Some(sent @ Errand::Sent) => {
+                    *sent = Errand::Answered {
+                        is_done: reply.is_ok(),
+                    }
+                }
+                _ => claims.answer(reply),
+            }
         }
     }
 }

@@ -26,6 +26,9 @@ pub struct Network {
     pub addresses: Vec<IpNet>,
     /// The kernel's routes, through this interface and through others.
     pub routes: Vec<Route>,
+    /// Whether closed ports give no answer. A client should then send no ICMP error either.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drops_closed: bool,
 }
 
 /// One of the kernel's routes. The longest prefix wins, and then the lowest metric.
