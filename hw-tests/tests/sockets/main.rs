@@ -5,6 +5,7 @@ mod drive;
 mod examples;
 mod extras;
 mod oracle;
+mod outages;
 mod own_device;
 mod parity;
 mod porting;

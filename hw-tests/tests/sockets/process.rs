@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::sync::OnceLock;
 use std::{fs, io, panic, process, thread};
 
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 use usnet_hw_tests::*;
 use usnet_sockets::Stack;
 use usnet_sockets::userspace::{TcpListener, TcpStream, UdpSocket};
@@ -134,6 +134,56 @@ fn an_exit_handler_can_still_use_a_socket() {
         });
         let stream = net.client.connect((SERVER_V4, 7000));
         assert_eq!(io::read_to_string(stream).unwrap(), "goodbye");
+        service.finish();
+    });
+}
+
+#[test]
+fn closing_needs_no_new_memory() {
+    const CONNECTIONS: usize = 200;
+    isolated(|| {
+        let net = Network::tap().start();
+        let service = net.server.spawn(|| {
+            let limit = |bytes| {
+                let (current, maximum) = (Some(bytes), None);
+                setrlimit(Resource::Data, Rlimit { current, maximum }).unwrap();
+            };
+            limit(512 << 20);
+            let listener = TcpListener::bind("0.0.0.0:7000").unwrap();
+            ready();
+            let streams: Vec<_> = listener
+                .incoming()
+                .take(CONNECTIONS)
+                .map(Result::unwrap)
+                .collect();
+            tell(&());
+            hear::<()>();
+            streams
+                .iter()
+                .for_each(|stream| send_pattern(stream, 1, 10_000));
+            let status = fs::read_to_string("/proc/self/status").unwrap();
+            let used = status
+                .split_once("VmData:")
+                .unwrap()
+                .1
+                .split_whitespace()
+                .next();
+            // What is left is for the allocator's own small needs: 5 KiB a connection.
+            limit((used.unwrap().parse::<u64>().unwrap() + 1024) << 10);
+            drop((streams, listener));
+            tell(&());
+        });
+        let streams = [(); CONNECTIONS].map(|()| net.client.connect((SERVER_V4, 7000)));
+        service.hear::<()>();
+        // Nothing can leave, so every connection closes with its data unsent.
+        net.daemon().pause();
+        service.tell(&());
+        service.hear::<()>();
+        net.daemon().resume();
+        for mut stream in streams {
+            expect_pattern(&stream, 1, 10_000);
+            assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        }
         service.finish();
     });
 }

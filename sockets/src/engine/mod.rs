@@ -5,6 +5,8 @@ mod listeners;
 pub(crate) mod observers;
 mod published;
 pub(crate) mod source_ports;
+#[cfg(test)]
+mod tests;
 mod waiters;
 
 use std::io;
@@ -357,37 +359,4 @@ fn report_to_udp(ip: &mut Ip, udp: &mut Datagrams, report: &Report) -> Option<us
         IcmpError::Unreachable(_) => {}
     }
     None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ip::Outgoing;
-
-    #[test]
-    fn room_for_a_refused_datagram_is_activity() {
-        let (mut switch, handover) = usnet_channel::pair(usnet_channel::MIN_PAGES).unwrap();
-        let (mut engine, mut routes) = (Engine::new(true).unwrap(), Routes::default());
-        engine.plug(ServiceEnd::open(handover).unwrap(), None);
-        routes.mtu = 1500;
-        engine.set_routes(routes);
-        let datagram = Outgoing {
-            from: "192.0.2.1:7".parse().unwrap(),
-            to: "224.0.0.1:7".parse().unwrap(),
-            ttl: 1,
-            traffic_class: 0,
-            dont_fragment: false,
-        };
-        let mut send = || engine.ip.send_udp(datagram, &mut Path::default(), b"x");
-        assert!((0..1000).any(|_| send().is_err()));
-        let before = engine.activity();
-        engine.transmit();
-        assert_eq!(engine.activity(), before);
-
-        assert!(switch.inlet.peek().unwrap().is_some());
-        switch.inlet.finish().unwrap();
-        switch.inlet.flush();
-        engine.transmit();
-        assert_ne!(engine.activity(), before);
-    }
 }

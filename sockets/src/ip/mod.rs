@@ -75,11 +75,10 @@ struct Frames {
 }
 
 impl Frames {
-    fn has_datagram_from(&self, port: Option<u16>) -> bool {
-        self.queue.iter().any(|frame| {
-            let ports = ParsedFrame::parse(frame).ok().and_then(|it| it.ports());
-            ports.map(|[source, _]| source) == port
-        })
+    /// Most fragments do not show their port, so any of them counts.
+    fn may_have_datagram_from(&self, port: Option<u16>) -> bool {
+        let mut frames = self.queue.iter().flat_map(|it| ParsedFrame::parse(it));
+        frames.any(|it| it.layout().is_fragment() || it.ports().map(|[source, _]| source) == port)
     }
 
     fn push(&mut self, frame: Vec<u8>) {
@@ -174,7 +173,7 @@ impl Ip {
     /// the switch, which would refuse them otherwise.
     pub(crate) fn keep_until_sent(&mut self, lease: &Arc<Lease>) {
         for frames in self.unresolved.values_mut().chain([&mut self.backlog]) {
-            if frames.has_datagram_from(lease.port()) {
+            if frames.may_have_datagram_from(lease.port()) {
                 frames.leases.push(lease.clone());
             }
         }

@@ -7,6 +7,7 @@ mod names;
 #[allow(unused)]
 #[path = "../../../tests/sockets/oracle.rs"]
 mod oracle;
+mod pair;
 mod relay;
 #[path = "../../../tests/sockets/script.rs"]
 mod script;

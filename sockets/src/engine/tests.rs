@@ -1,0 +1,163 @@
+//! The engine on a virtual clock.
+
+use usnet_channel::{Network, SwitchEnd};
+use usnet_packet::ethernet;
+use usnet_tcp::{ConnectionId, Error, Flow, Options};
+
+use super::*;
+use crate::ip::Outgoing;
+
+const STEP: Duration = Duration::from_millis(50);
+
+/// What the cable between two hosts loses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loss {
+    Nothing,
+    Arp,
+    Everything,
+}
+
+/// Two hosts with a connection between them.
+struct Pair {
+    hosts: [(Engine, SwitchEnd); 2],
+    connection: [ConnectionId; 2],
+}
+
+fn host(number: u8) -> (Engine, SwitchEnd) {
+    let (switch, handover) = usnet_channel::pair(usnet_channel::MIN_PAGES).unwrap();
+    let mut engine = Engine::new(true).unwrap();
+    engine.plug(ServiceEnd::open(handover).unwrap(), None);
+    engine.ip.alone = true;
+    let mut network = Network::default();
+    network.mac = [2, 0, 0, 0, 0, number];
+    network.mtu = 1500;
+    network.link_up = true;
+    let address = format!("192.0.2.{number}/24").parse().unwrap();
+    engine.set_routes(Routes::new(&network, Some(&[address]), &[]));
+    (engine, switch)
+}
+
+fn step(hosts: &mut [(Engine, SwitchEnd); 2], loss: Loss) {
+    for _ in 0..2 {
+        let [(engine, near), (_, far)] = hosts;
+        engine.set_time(engine.now() + STEP);
+        engine.receive();
+        engine.transmit();
+        while let Some(sent) = near.inlet.peek().unwrap() {
+            let (mut frame, offload) = (vec![0; sent.len()], sent.offload());
+            sent.copy_to(0, &mut frame);
+            near.inlet.finish().unwrap();
+            let is_arp = ethernet::Header::parse(&frame).unwrap().ether_type == ethernet::ARP;
+            if loss == Loss::Nothing || (loss == Loss::Arp && !is_arp) {
+                far.outlet.deliver(&frame, offload).unwrap();
+            }
+        }
+        near.inlet.flush();
+        far.outlet.flush();
+        hosts.swap(0, 1);
+    }
+}
+
+impl Pair {
+    fn new() -> Self {
+        let mut hosts = [host(1), host(2)];
+        let [local, remote] = ["192.0.2.1:7", "192.0.2.2:7"].map(|end| end.parse().unwrap());
+        let listener = (hosts[1].0.tcp).listen(remote, false, 1, Options::default());
+        let (flow, context) = (Flow { local, remote }, Connection::default());
+        let near = (hosts[0].0.tcp).connect(Duration::ZERO, flow, Options::default(), context);
+        (0..10).for_each(|_| step(&mut hosts, Loss::Nothing));
+        let (far, _) = hosts[1].0.tcp.accept(listener.unwrap()).unwrap();
+        let connection = [near.unwrap(), far];
+        Self { hosts, connection }
+    }
+
+    fn write(&mut self, host: usize) {
+        assert_eq!(
+            self.hosts[host].0.tcp.write(self.connection[host], b"x"),
+            Ok(1)
+        );
+    }
+
+    /// Runs until a read of `host` does not block, or for `seconds`.
+    fn read_within(&mut self, host: usize, seconds: f64, loss: Loss) -> Result<usize, Error> {
+        let deadline = self.hosts[host].0.now() + Duration::from_secs_f64(seconds);
+        loop {
+            step(&mut self.hosts, loss);
+            let engine = &mut self.hosts[host].0;
+            match engine.tcp.read(self.connection[host], &mut [0]) {
+                Err(Error::WouldBlock) if engine.now() < deadline => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+#[test]
+fn a_neighbour_that_carries_a_conversation_need_not_answer_arp() {
+    let mut pair = Pair::new();
+    while pair.hosts[0].0.now() < Duration::from_secs(120) {
+        for speaker in [0, 1] {
+            pair.write(speaker);
+            assert_eq!(pair.read_within(1 - speaker, 0.5, Loss::Arp), Ok(1));
+        }
+    }
+}
+
+#[test]
+fn a_connection_resumes_with_its_neighbour_and_remembers_nothing() {
+    for outage in [45.0, 60.0, 100.0, 200.0] {
+        let mut pair = Pair::new();
+        pair.write(0);
+        assert_eq!(
+            pair.read_within(1, outage, Loss::Everything),
+            Err(Error::WouldBlock)
+        );
+        assert_eq!(pair.hosts[0].0.tcp.take_error(pair.connection[0]), None);
+        assert_eq!(
+            pair.read_within(1, 1.5, Loss::Nothing),
+            Ok(1),
+            "after {outage} s"
+        );
+    }
+}
+
+#[test]
+fn a_connection_whose_neighbour_is_gone_for_good_times_out() {
+    let mut pair = Pair::new();
+    assert_eq!(
+        pair.read_within(0, 60.0, Loss::Nothing),
+        Err(Error::WouldBlock)
+    );
+    pair.write(0);
+    assert_eq!(
+        pair.read_within(0, 1200.0, Loss::Everything),
+        Err(Error::TimedOut)
+    );
+}
+
+#[test]
+fn room_for_a_refused_datagram_is_activity() {
+    let (mut switch, handover) = usnet_channel::pair(usnet_channel::MIN_PAGES).unwrap();
+    let (mut engine, mut routes) = (Engine::new(true).unwrap(), Routes::default());
+    engine.plug(ServiceEnd::open(handover).unwrap(), None);
+    routes.mtu = 1500;
+    engine.set_routes(routes);
+    let datagram = Outgoing {
+        from: "192.0.2.1:7".parse().unwrap(),
+        to: "224.0.0.1:7".parse().unwrap(),
+        ttl: 1,
+        traffic_class: 0,
+        dont_fragment: false,
+    };
+    let mut send = || engine.ip.send_udp(datagram, &mut Path::default(), b"x");
+    assert!((0..1000).any(|_| send().is_err()));
+    let before = engine.activity();
+    engine.transmit();
+    assert_eq!(engine.activity(), before);
+
+    assert!(switch.inlet.peek().unwrap().is_some());
+    switch.inlet.finish().unwrap();
+    switch.inlet.flush();
+    engine.transmit();
+    assert_ne!(engine.activity(), before);
+}
