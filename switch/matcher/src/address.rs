@@ -54,9 +54,10 @@ impl Address {
         self.high >> 56 == 0xff || self.is_v4() && self.low >> 28 & 0xf == 0xe
     }
 
+    /// Its version and its last byte, as a number below 512.
     #[inline]
-    pub(crate) fn last_byte(self) -> u8 {
-        self.low.to_le_bytes()[0]
+    pub(crate) fn ending(self) -> usize {
+        usize::from(self.is_v4()) << 8 | usize::from(self.low.to_le_bytes()[0])
     }
 
     pub(crate) fn is_unspecified(self) -> bool {

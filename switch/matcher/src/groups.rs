@@ -11,8 +11,6 @@ use crate::{DropReason, Matcher, StackId, Table};
 
 impl Matcher {
     /// Delivers a packet that is not for one of this host's unicast addresses.
-    #[cold]
-    #[inline(never)]
     pub(crate) fn deliver_to_group(&mut self, packet: Packet<'_>) -> Verdict {
         if self.answers_dhcp(&packet) {
             return self.give_to_kernel(packet);
@@ -27,8 +25,6 @@ impl Matcher {
         Ok(self.outbox.copy(packet.frame.bytes(), offload, subscribers))
     }
 
-    #[cold]
-    #[inline(never)]
     pub(crate) fn group_packet_departs(&mut self, from: StackId, packet: Packet<'_>) -> Verdict {
         // The kernel would drop what comes from an address of its own.
         let suits_kernel =
@@ -42,7 +38,6 @@ impl Matcher {
     }
 
     /// Gives a router's query to the kernel, which reports for the whole host.
-    #[cold]
     pub(crate) fn group_query_arrives(&mut self, packet: Packet<'_>) -> Verdict {
         let is_from_host = packet.source.is_unicast() || packet.source.is_unspecified();
         DropReason::BadLinkControl

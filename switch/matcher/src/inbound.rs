@@ -1,7 +1,7 @@
 //! The way in: from the wire, or from another stack, to a packet's owner.
 //!
 //! What every packet of a service passes through is inlined by force, so that its fields stay in
-//! registers. All else is marked cold, and takes a copy of the packet.
+//! registers. All else is run out of line.
 
 use usnet_packet::icmp::{self, Kind};
 use usnet_packet::protocol::{TCP, UDP};
@@ -17,8 +17,6 @@ use crate::tracker::{Change, FlowKey, Update, seconds};
 use crate::{Action, DropReason, Matcher, StackId};
 
 impl Matcher {
-    #[cold]
-    #[inline(never)]
     pub(crate) fn any_frame_arrives(
         &mut self,
         frame: &[u8],
@@ -45,8 +43,8 @@ impl Matcher {
         DropReason::OtherHost.unless(is_for_link(frame.destination_mac(), context))?;
         let packet = Packet::new(frame, offload, context)?;
         match packet.kind {
-            Kind::Neighbor => self.ndp_arrives(packet),
-            Kind::GroupQuery => self.group_query_arrives(packet),
+            Kind::Neighbor => self.out_of_line(move |it| it.ndp_arrives(packet)),
+            Kind::GroupQuery => self.out_of_line(move |it| it.group_query_arrives(packet)),
             Kind::GroupReport => Err(DropReason::UnwantedIcmp),
             _ if self.table.is_remote(packet.source) || is_call_for_dhcp(packet) => {
                 self.deliver(packet, self.table.unicast_site(packet.destination))
@@ -61,16 +59,18 @@ impl Matcher {
     pub(crate) fn deliver(&mut self, packet: Packet<'_>, site: Option<Site>) -> Verdict {
         let layout = packet.frame.layout();
         match site {
-            _ if layout.has_options() || layout.is_fragment() => self.rebuild(packet),
-            Some(site) if packet.kind == Kind::Error => self.deliver_icmp_error(packet, site),
+            _ if layout.has_options() || layout.is_fragment() => {
+                self.out_of_line(move |it| it.rebuild(packet))
+            }
+            Some(site) if packet.kind == Kind::Error => {
+                self.out_of_line(move |it| it.deliver_icmp_error(packet, site))
+            }
             Some(site) => self.deliver_unicast(packet, site),
-            None => self.deliver_to_group(packet),
+            None => self.out_of_line(move |it| it.deliver_to_group(packet)),
         }
     }
 
     /// No stack sees a fragment or an IP option: it gets the plain packet that they amount to.
-    #[cold]
-    #[inline(never)]
     fn rebuild(&mut self, packet: Packet<'_>) -> Verdict {
         let layout = packet.frame.layout();
         DropReason::IpOptions.unless(layout.version() == IpVersion::V6 || !layout.has_options())?;
@@ -107,20 +107,22 @@ impl Matcher {
             claim.inspect(|claim| count(&mut self.packets, claim));
             return match state == flow.state {
                 true => self.give(stack, packet),
-                false => self.give_and_advance(stack, packet, site),
+                false => self.out_of_line(move |it| it.give_and_advance(stack, packet, site)),
             };
         }
         match port.listener() {
-            Some(claim) if claim.is_shared => self.deliver_to_sharers(packet, site),
+            Some(claim) if claim.is_shared => {
+                self.out_of_line(move |it| it.deliver_to_sharers(packet, site))
+            }
             Some(claim) if claim.stack == StackId::KERNEL => {
                 count(&mut self.packets, claim);
-                self.deliver_to_exposed_port(packet, site)
+                self.out_of_line(move |it| it.deliver_to_exposed_port(packet, site))
             }
             Some(claim) => {
                 count(&mut self.packets, claim);
                 self.give(claim.stack, packet)
             }
-            None => self.deliver_unowned(packet, site),
+            None => self.out_of_line(move |it| it.deliver_unowned(packet, site)),
         }
     }
 
@@ -128,7 +130,7 @@ impl Matcher {
     #[inline(always)]
     fn give(&mut self, to: StackId, packet: Packet<'_>) -> Verdict {
         if to == StackId::KERNEL {
-            return self.give_to_kernel(packet);
+            return self.out_of_line(move |it| it.give_to_kernel(packet));
         }
         Ok(Action::Stack {
             to,
@@ -137,7 +139,6 @@ impl Matcher {
         })
     }
 
-    #[inline(never)]
     pub(crate) fn give_to_kernel(&mut self, packet: Packet<'_>) -> Verdict {
         if !packet.frame.is_whole() {
             return Ok(Action::NeedWhole);
@@ -165,8 +166,6 @@ impl Matcher {
     }
 
     /// Gives its owner a packet that changes the state of its flow.
-    #[cold]
-    #[inline(never)]
     fn give_and_advance(&mut self, to: StackId, packet: Packet<'_>, site: Site) -> Verdict {
         let flags = packet.frame.tcp_flags();
         // A segment that the service will find corrupt must not end its flow.
@@ -182,7 +181,6 @@ impl Matcher {
         Ok(action)
     }
 
-    #[inline(never)]
     fn deliver_to_exposed_port(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
         match packet.kind {
             // The kernel would silently drop what comes from an address of its own.
@@ -193,8 +191,6 @@ impl Matcher {
     }
 
     /// Delivers a segment of a connection that none of the port's services has lately sent on.
-    #[cold]
-    #[inline(never)]
     fn deliver_to_sharers(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
         let port = self.table.port(site, &packet.tuple(Direction::In));
         let sharers = port.sharers(packet.frame.tcp_flags().is_request());
@@ -216,8 +212,6 @@ impl Matcher {
         }
     }
 
-    #[cold]
-    #[inline(never)]
     fn deliver_unowned(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
         if let Kind::EchoRequest(_) = packet.kind {
             packet.verify()?;
@@ -231,8 +225,6 @@ impl Matcher {
     }
 
     /// Rebuilds an error for the stack that sent the packet that it quotes.
-    #[cold]
-    #[inline(never)]
     fn deliver_icmp_error(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
         packet.verify()?;
         let error = icmp::Error::parse(&packet.frame).map_err(DropReason::bad_icmp_error)?;

@@ -132,7 +132,7 @@ impl Matcher {
         );
         match verdict {
             Some(verdict) => verdict,
-            None => self.any_frame_arrives(frame, offload, context),
+            None => self.out_of_line(move |it| it.any_frame_arrives(frame, offload, context)),
         }
     }
 
@@ -168,7 +168,10 @@ impl Matcher {
         );
         let action = match verdict {
             Some(verdict) => verdict?,
-            None => self.any_frame_departs(from, head, len, offload, context)?,
+            None => {
+                let head = &*head;
+                self.out_of_line(move |it| it.any_frame_departs(from, head, len, offload, context))?
+            }
         };
         // The sender may have meant a router, to which a local address looks remote.
         match action {
@@ -255,13 +258,29 @@ impl Matcher {
         })
     }
 
+    /// Runs `work` as a call of its own, with copies of what it takes and gives. Otherwise the
+    /// common case would have to keep those in memory too, in case it comes here.
+    #[inline(always)]
+    pub(crate) fn out_of_line<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, DropReason>,
+    ) -> Result<T, DropReason> {
+        #[cold]
+        #[inline(never)]
+        fn call<T>(matcher: &mut Matcher, work: impl FnOnce(&mut Matcher) -> T, result: &mut T) {
+            *result = work(matcher);
+        }
+        let mut result = Err(DropReason::Malformed);
+        call(self, work, &mut result);
+        result
+    }
+
     #[inline]
     pub(crate) fn record(&mut self, change: Change, now: Duration) -> Result<(), DropReason> {
         self.journal.record(&mut self.tracker, change, now)
     }
 
     /// Adds a fragment to its datagram, and has `judge` judge that once it is whole.
-    #[cold]
     pub(crate) fn reassemble(
         &mut self,
         fragment: Packet<'_>,

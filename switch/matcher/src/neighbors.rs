@@ -51,7 +51,6 @@ impl Matcher {
         self.transmit(&message.frame(to), Offload::NONE, context)
     }
 
-    #[cold]
     pub(crate) fn ndp_arrives(&mut self, packet: Packet<'_>) -> Verdict {
         let message = ndp::Message::parse(&packet.frame).ok_or(DropReason::BadLinkControl)?;
         let is_ours = self.table.site(packet.destination).is_some();

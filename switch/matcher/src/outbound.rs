@@ -17,8 +17,6 @@ use crate::{Action, DropReason, FlowState, Matcher, Sharing, StackId};
 const MIN_SEGMENT_SIZE: u16 = 32;
 
 impl Matcher {
-    #[cold]
-    #[inline(never)]
     pub(crate) fn any_frame_departs(
         &mut self,
         from: StackId,
@@ -84,14 +82,16 @@ impl Matcher {
             }
         }
         match from {
-            StackId::KERNEL => self.follow_kernel(packet, is_group)?,
+            StackId::KERNEL => self.out_of_line(move |it| it.follow_kernel(packet, is_group))?,
             service => self.authorize(service, packet, is_group)?,
         }
         match local {
             Some(_) => self.deliver(packet, local),
             None if is_ordinary => Ok(Action::Wire { layout }),
-            None if is_group => self.group_packet_departs(from, packet),
-            None => self.transmit(packet.frame.bytes(), packet.offload, packet.context),
+            None if is_group => self.out_of_line(move |it| it.group_packet_departs(from, packet)),
+            None => self.out_of_line(move |it| {
+                it.transmit(packet.frame.bytes(), packet.offload, packet.context)
+            }),
         }
     }
 
@@ -108,7 +108,7 @@ impl Matcher {
             .unicast_site(packet.source)
             .ok_or(DropReason::ForeignSource)?;
         if packet.kind == Kind::Error {
-            return self.authorize_icmp_error(from, packet, site);
+            return self.out_of_line(move |it| it.authorize_icmp_error(from, packet, site));
         }
         let tuple = packet.tuple(Direction::Out);
         let port = self.table.port(site, &tuple);
@@ -136,8 +136,8 @@ impl Matcher {
             let is_draining = claim.sharing == Sharing::Draining;
             DropReason::UnclaimedPort
                 .unless(!is_draining || !packet.frame.tcp_flags().is_request())?;
-            self.steer(packet, site, flow, Opener::new(&self.table, holder, user));
-            return Ok(());
+            let opener = Opener::new(&self.table, holder, user);
+            return self.out_of_line(move |it| it.steer(packet, site, opener));
         }
         let expects_reply =
             !is_group && matches!(packet.kind, Kind::NotIcmp | Kind::EchoRequest(_));
@@ -148,7 +148,6 @@ impl Matcher {
     }
 
     /// An error about another stack's packet would end that stack's connection.
-    #[cold]
     fn authorize_icmp_error(
         &self,
         from: StackId,
@@ -174,21 +173,27 @@ impl Matcher {
 
     /// Notes which of the services that share a port has a connection, so that the others need not
     /// see its segments. A flood of requests adds no flow, and all goes on if there is no room.
-    #[cold]
-    fn steer(&mut self, packet: Packet<'_>, site: Site, flow: Option<Flow>, opener: Opener) {
-        let now = packet.context.now;
-        let update = match flow {
-            None if packet.frame.tcp_flags().any(SYN | FIN | RST) => return,
-            Some(_) if packet.frame.tcp_flags().any(SYN | FIN | RST) => Update::Closed,
-            Some(flow) if flow.holder == opener.holder && seconds(now) <= flow.since => return,
+    fn steer(&mut self, packet: Packet<'_>, site: Site, opener: Opener) -> Result<(), DropReason> {
+        let (key, now) = (
+            FlowKey::new(site, &packet.tuple(Direction::Out)),
+            packet.context.now,
+        );
+        let is_midway = !packet.frame.tcp_flags().any(SYN | FIN | RST);
+        let update = match self.tracker.flows.find(key, seconds(now)) {
+            None if !is_midway => return Ok(()),
+            Some(_) if !is_midway => Update::Closed,
+            Some(flow) if flow.holder == opener.holder && seconds(now) <= flow.since => {
+                return Ok(());
+            }
             _ => Update::Steered(opener),
         };
-        let key = FlowKey::new(site, &packet.tuple(Direction::Out));
-        let _ = self.record(Change::Flow(key, update), now);
+        match self.record(Change::Flow(key, update), now) {
+            Err(DropReason::FlowQuota) => Ok(()),
+            result => result,
+        }
     }
 
     /// Opens and closes the kernel's flows by what it sends.
-    #[inline(never)]
     fn follow_kernel(&mut self, packet: Packet<'_>, is_group: bool) -> Result<(), DropReason> {
         let now = packet.context.now;
         if let Some(Dhcp::Request(number)) = Dhcp::parse(&packet.frame) {
@@ -246,8 +251,10 @@ impl Matcher {
         if is_current && FlowState::after_sending(state, key.protocol, flags) == state {
             return Ok(());
         }
-        let update = Update::Sent(Opener::new(&self.table, holder, user), flags);
-        self.record(Change::Flow(key, update), now)
+        self.out_of_line(move |it| {
+            let update = Update::Sent(Opener::new(&it.table, holder, user), flags);
+            it.record(Change::Flow(key, update), now)
+        })
     }
 }
 

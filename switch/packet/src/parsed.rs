@@ -56,13 +56,13 @@ impl<'a> ParsedFrame<'a> {
     /// The MAC address that the frame is for.
     #[inline]
     pub fn destination_mac(&self) -> Mac {
-        std::array::from_fn(|index| self.bytes[index])
+        self.bytes.first_chunk().copied().unwrap_or_default()
     }
 
     /// The MAC address that sent it.
     #[inline]
     pub fn source_mac(&self) -> Mac {
-        std::array::from_fn(|index| self.bytes[6 + index])
+        self.bytes[6..].first_chunk().copied().unwrap_or_default()
     }
 
     /// The source address.

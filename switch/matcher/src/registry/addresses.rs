@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::address::Address;
-use crate::table::{OwnAddress, Ports, Site};
+use crate::table::{Ending, OwnAddress, Ports, Site};
 use crate::{ClaimError, Registry, StackId};
 
 /// The most addresses that all services together may have.
@@ -147,9 +147,13 @@ impl Registry {
         let shared = shared.filter(|(_, site)| self.is_present[usize::from(site.0)]);
         addresses.sites.clear();
         addresses.sites.extend(own.chain(broadcasts).chain(shared));
-        addresses.endings.fill(false);
-        for address in addresses.sites.keys() {
-            addresses.endings[usize::from(address.last_byte())] = true;
+        addresses.endings.fill(Ending::None);
+        for (&address, &site) in &addresses.sites {
+            let ending = &mut addresses.endings[address.ending()];
+            *ending = match ending {
+                Ending::None => Ending::One(address, site),
+                _ => Ending::Several,
+            };
         }
     }
 }

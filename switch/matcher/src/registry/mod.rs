@@ -11,7 +11,7 @@ use slab::Slab;
 
 use crate::address::Address;
 use crate::keyed::Keyed;
-use crate::table::{Addresses, ClaimId, Link, Ports, Site};
+use crate::table::{Addresses, ClaimId, Ending, Link, Ports, Site};
 use crate::{ClaimError, ClosedPorts, LinkId, Quotas, Rule, StackId, Table};
 
 /// Decides who may have which address and port. It sees no frames.
@@ -63,7 +63,7 @@ impl Registry {
             user_quotas: Arc::default(),
             addresses: Arc::new(Addresses {
                 sites: hashbrown::HashMap::with_hasher(keyed),
-                endings: [false; 256],
+                endings: [Ending::None; 512],
                 shared: Vec::new(),
             }),
             shared_ports: Ports::new(),

@@ -80,10 +80,25 @@ impl Site {
 #[derive(Clone)]
 pub(crate) struct Addresses {
     pub(crate) sites: hashbrown::HashMap<Address, Site, Keyed>,
-    /// Whether any of them ends in this byte. Most remote addresses need no search.
-    pub(crate) endings: [bool; 256],
+    /// By [`Address::ending`], which tells most addresses apart without a search.
+    pub(crate) endings: [Ending; 512],
     /// The shared addresses, by their sites. It has some that are gone.
     pub(crate) shared: Vec<Address>,
+}
+
+/// The local addresses that end alike.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    None,
+    One(Address, Site),
+    Several,
+}
+
+impl Addresses {
+    #[inline(never)]
+    fn search(&self, address: Address) -> Option<Site> {
+        self.sites.get(&address).copied()
+    }
 }
 
 impl Table {
@@ -95,10 +110,11 @@ impl Table {
 
     #[inline(always)]
     pub(crate) fn site(&self, address: Address) -> Option<Site> {
-        if !self.addresses.endings[usize::from(address.last_byte())] {
-            return None;
+        match self.addresses.endings[address.ending()] {
+            Ending::None => None,
+            Ending::One(only, site) => (only == address).then_some(site),
+            Ending::Several => self.addresses.search(address),
         }
-        self.addresses.sites.get(&address).copied()
     }
 
     /// [`Self::site`] without the broadcast addresses.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::address::{Address, Tuple, has_ports};
 use crate::keyed::Keyed;
 use crate::tracker::Flow;
-use crate::{Role, Rule, Sharing, StackId};
+use crate::{Role, Rule, Shard, Sharing, StackId};
 
 /// Tells a claim from every other, and from those that came shortly before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,11 +62,16 @@ impl Claim {
     /// Whether the stack gets what the remote end of `tuple` sends.
     #[inline(always)]
     pub(crate) fn hears(&self, tuple: &Tuple) -> bool {
-        self.is_for_all
-            || self.names(tuple.remote, tuple.remote_port)
-                && (self.rule.shard).is_none_or(|shard| share_of(tuple, shard.count) == shard.index)
+        self.is_for_all || self.hears_some(tuple.remote, [tuple.local_port, tuple.remote_port])
     }
 
+    #[inline(never)]
+    fn hears_some(&self, remote: Address, ports: [u16; 2]) -> bool {
+        let is_its_share = |shard: Shard| share_of(remote, ports, shard.count) == shard.index;
+        self.names(remote, ports[1]) && self.rule.shard.is_none_or(is_its_share)
+    }
+
+    #[inline(never)]
     fn names(&self, remote: Address, port: u16) -> bool {
         self.rule
             .remote
@@ -77,11 +82,10 @@ impl Claim {
 
 /// Which of `count` shares a connection falls in. The hash has no secret: a connection must find
 /// its shard again after the switch restarts.
-#[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "it is below `count`")]
-fn share_of(tuple: &Tuple, count: u16) -> u16 {
-    let ports = u64::from(tuple.remote_port) << 16 | u64::from(tuple.local_port);
-    let hash = Keyed::PUBLIC.hash(tuple.remote, ports) & 0xffff_ffff;
+fn share_of(remote: Address, [local_port, remote_port]: [u16; 2], count: u16) -> u16 {
+    let ports = u64::from(remote_port) << 16 | u64::from(local_port);
+    let hash = Keyed::PUBLIC.hash(remote, ports) & 0xffff_ffff;
     ((hash * u64::from(count)) >> 32) as u16
 }
 
@@ -168,9 +172,12 @@ impl<'a> Port<'a> {
     }
 
     /// The oldest claim of a service.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn service(&self) -> Option<&'a Claim> {
-        self.find(|claim| claim.stack != StackId::KERNEL)
+        self.find(
+            #[inline(always)]
+            |claim| claim.stack != StackId::KERNEL,
+        )
     }
 
     /// Of the services that share a listener's port, those that may have the connection: for a
@@ -185,9 +192,10 @@ impl<'a> Port<'a> {
                 && claim.hears(&self.tuple)
                 && !(is_request && claim.sharing == Sharing::Draining)
         });
+        let ports = [self.tuple.local_port, self.tuple.remote_port];
         match u16::try_from(sharers.len()) {
             Ok(count @ 2..) if is_request => {
-                vec![sharers[usize::from(share_of(&self.tuple, count))]]
+                vec![sharers[usize::from(share_of(self.tuple.remote, ports, count))]]
             }
             _ => sharers,
         }
