@@ -161,7 +161,7 @@ pub(crate) const ROWS: &[Row] = &[
     },
     Row {
         name: "two-workers",
-        work: "`requests`, with every frame handed from one worker to another",
+        work: "`requests`, with each end sending by a worker of its own",
         peer_name: "Our own, with one worker",
         unit: Unit::REQUESTS,
         target: 0.5,

@@ -4,9 +4,11 @@
 //! all this, which it reads without a lock, and every [`Change`] goes through one [`Journal`].
 //! Each copy makes the same changes in the same order, and nothing else changes it.
 
+mod flow;
 mod flow_state;
 mod flows;
 mod journal;
+mod ledger;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -14,9 +16,11 @@ use std::time::Duration;
 
 use usnet_packet::IpVersion;
 
+pub(crate) use self::flow::{Flow, FlowKey, Holder};
 pub use self::flow_state::FlowState;
-pub(crate) use self::flows::{Flow, FlowKey, Flows, Holder, Opener, SHARDS, Update};
+pub(crate) use self::flows::{Flows, SHARDS, Update};
 pub(crate) use self::journal::Journal;
+pub(crate) use self::ledger::Opener;
 use crate::address::Address;
 use crate::{DropReason, StackId, Table};
 
