@@ -10,7 +10,7 @@ use usnet_tcp::{Config, ConnectionId};
 
 const WORKLOADS: &str =
     "request request-among-idle requests-100 requests-10k connect bulk bulk-1500";
-/// 44 segments.
+/// 44 segments without timestamps, and 45 with.
 const BULK_LEN: usize = 64_240;
 
 fn request(pair: &mut Pair, ids: [ConnectionId; 2]) {

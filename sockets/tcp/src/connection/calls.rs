@@ -43,7 +43,11 @@ impl Connection {
         if self.receiver.unread() > 0 || self.receiver.has_fin {
             Ok(self.receiver.unread() > 0)
         } else if self.is_read_closed() {
-            self.error.take().map_or(Ok(false), Err)
+            let error = self
+                .error
+                .take()
+                .or(self.was_cancelled.then_some(Error::NotConnected));
+            error.map_or(Ok(false), Err)
         } else {
             Err(Error::WouldBlock)
         }
@@ -147,10 +151,12 @@ impl Connection {
     /// The FIN is only a number, so this needs no memory.
     pub(crate) fn shutdown(&mut self, shared: &mut Shared, how: Shutdown) -> Result<(), Error> {
         if self.is_over() {
+            self.was_cancelled &= how == Shutdown::Write;
             return Err(Error::NotConnected);
         }
         if self.is_opening() {
             self.abort(shared, Error::ConnectionReset);
+            self.was_cancelled = true;
             return Ok(());
         }
         self.news = News::ALL;
@@ -166,6 +172,12 @@ impl Connection {
         // Data that nobody read is lost, and a FIN would hide that from the peer (RFC 2525, 2.17).
         let is_abortive = self.options.linger.is_some_and(|linger| linger.is_zero());
         self.owes_reset = is_abortive || self.receiver.unread() > 0;
+        // Once both ends have said all, there is nothing left to abort (RFC 9293, 3.10.5).
+        let has_said_all = self.receiver.has_fin && self.sender.has_sent_fin();
+        if is_abortive && has_said_all && self.receiver.unread() == 0 {
+            self.end(shared, None);
+        }
+        self.receiver.drop_held_data(&mut shared.pool);
         if !self.owes_reset {
             self.owes_reset = self.shutdown(shared, Shutdown::Both).is_err();
         }

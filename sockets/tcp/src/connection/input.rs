@@ -76,10 +76,12 @@ impl Connection {
         {
             timestamps.set_recent(now, option.value);
         }
-        // RFC 3168, 6.1.3. A sender that reacts has a small window, so neither should wait.
-        if self.uses_ecn && (header.cwr || segment.is_marked) && !segment.payload.is_empty() {
-            self.receiver.echoes_congestion = segment.is_marked;
-            self.receiver.ack_at = DUE;
+        // RFC 3168, 6.1.3. A sender that reacts has a small window, so it should not have to wait.
+        if header.cwr && self.uses_ecn {
+            self.receiver.echoes_congestion = false;
+            if !segment.payload.is_empty() {
+                self.receiver.ack_at = DUE;
+            }
         }
     }
 
@@ -120,9 +122,14 @@ impl Connection {
         // a sign that our acknowledgement was lost, and perhaps our answer with it.
         if self.is_read_shut && self.sender.is_closed() {
             let data_end = segment.header.seq + count(segment.payload.len());
-            if !segment.payload.is_empty() && data_end > before {
-                return self.abort(shared, Error::ConnectionReset);
+            if data_end > before {
+                self.reply(shared, segment.refusal());
+                return self.end(shared, Some(Error::ConnectionReset));
             }
+        }
+        if segment.is_marked && self.uses_ecn && segment.span().end > before {
+            self.receiver.echoes_congestion = true;
+            self.receiver.ack_at = DUE;
         }
         (self.receiver).tune(now, self.sender.rtt.smoothed(), shared.allowance());
         let arrival = self.receiver.receive(now, &mut shared.pool, segment);
@@ -136,14 +143,11 @@ impl Connection {
         }
     }
 
-    /// RFC 5961, 3.2: only the exact sequence number resets. Some systems use that of their FIN,
-    /// which Linux accepts too. PAWS does not apply to resets (RFC 7323, 5.2).
+    /// RFC 5961, 3.2: only the exact sequence number resets. PAWS does not apply (RFC 7323, 5.2).
     #[cold]
     pub(super) fn on_reset(&mut self, shared: &mut Shared, segment: &Segment<'_>) {
-        let (seq, rcv_nxt) = (segment.header.seq, self.receiver.rcv_nxt);
-        if seq == rcv_nxt || self.receiver.has_fin && seq + 1 == rcv_nxt {
+        if self.receiver.may_be_peers_next(segment.header.seq) {
             let error = match self.state {
-                TcpState::SynReceived => Error::ConnectionRefused,
                 TcpState::CloseWait => Error::BrokenPipe,
                 _ => Error::ConnectionReset,
             };
@@ -156,25 +160,23 @@ impl Connection {
         }
     }
 
-    /// A segment that failed PAWS. An acknowledgement that was merely overtaken needs no answer,
-    /// and may be the only one to carry a D-SACK.
+    /// A segment that failed PAWS. It may be an acknowledgement that was merely overtaken: that
+    /// needs no answer if data overtook it, and may be the only one to carry a D-SACK.
     #[cold]
     fn on_outdated(&mut self, shared: &mut Shared, ack: Seq, segment: &Segment<'_>) {
-        let span = segment.span();
-        if span.len() > 0 || span.start > self.receiver.rcv_nxt {
-            return self.on_unacceptable(shared, segment);
-        }
-        shared.counters.unacceptable += 1;
-        if ack.is_within(
-            self.sender.snd_una - self.sender.max_snd_wnd,
-            self.sender.snd_una,
-        ) {
+        let (span, snd_una) = (segment.span(), self.sender.snd_una);
+        let is_bare = span.len() == 0 && self.receiver.is_recent(span.start);
+        if is_bare && ack.is_within(snd_una - self.sender.max_snd_wnd, snd_una) {
             (self.sender).on_dsack(shared.now, ack, &segment.header.sacks, &mut shared.counters);
+        }
+        match span.len() == 0 && span.start < self.receiver.rcv_nxt {
+            true => shared.counters.unacceptable += 1,
+            false => self.on_unacceptable(shared, segment),
         }
     }
 
     #[cold]
-    fn on_unacceptable(&mut self, shared: &mut Shared, segment: &Segment<'_>) {
+    pub(super) fn on_unacceptable(&mut self, shared: &mut Shared, segment: &Segment<'_>) {
         if segment.span().len() == 0 {
             return self.challenge(shared);
         }
@@ -184,10 +186,8 @@ impl Connection {
     }
 
     fn on_duplicate(&mut self, shared: &mut Shared, segment: &Segment<'_>) {
-        match self.receiver.note_duplicate(segment.span()) {
-            true => self.acknowledge_now(shared),
-            false => self.receiver.ack_at = DUE,
-        }
+        self.receiver.note_duplicate(segment.span());
+        self.acknowledge_now(shared);
     }
 
     /// Answers without waiting for the connection's turn, which the whole batch would share.

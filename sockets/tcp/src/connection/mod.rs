@@ -114,6 +114,8 @@ pub(crate) struct Connection {
     /// What the network last complained of, to report in place of a timeout.
     soft_error: Option<Error>,
     is_read_shut: bool,
+    /// Whether the owner shut it down before it was established.
+    was_cancelled: bool,
     /// When the owner closed it, or [`NEVER`].
     pub(crate) orphaned_at: Micros,
     /// A reset is to follow whatever data can go at once.
@@ -159,6 +161,7 @@ impl Connection {
             error: None,
             soft_error: None,
             is_read_shut: false,
+            was_cancelled: false,
             orphaned_at: NEVER,
             owes_reset: false,
             writer_waits: false,

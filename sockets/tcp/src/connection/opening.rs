@@ -78,6 +78,14 @@ impl Connection {
     }
 
     pub(super) fn establish(&mut self, now: Micros) {
+        // As on Linux, what a listener has answered does not count against the connection.
+        if self
+            .opening
+            .as_ref()
+            .is_some_and(|opening| opening.is_passive)
+        {
+            self.challenge_at = 0;
+        }
         // Karn's rule: the answer to a repeated SYN measures nothing.
         if let Some(opening) = self.opening.take().filter(|opening| opening.sends == 1) {
             self.sender.rtt.sample(now, now - opening.sent_at);
@@ -85,7 +93,6 @@ impl Connection {
         self.state = TcpState::Established;
         self.news.writable = true;
         self.soft_error = None;
-        self.challenge_at = 0;
         self.heard_at = now;
         self.waiting_since = NEVER;
     }
@@ -157,7 +164,9 @@ impl Connection {
         }
         match (header.control, header.ack) {
             (Control::Rst, _) => self.on_reset(shared, segment),
-            (Control::Syn, None) if self.is_peers_syn(header) => {
+            (Control::Syn, None)
+                if self.is_peers_syn(header) && !self.fails_paws(shared.now, header) =>
+            {
                 if self.may_challenge(shared) {
                     self.repeat_last_word();
                 }
@@ -169,7 +178,8 @@ impl Connection {
             (Control::None | Control::Psh | Control::Fin, None) => {
                 shared.counters.unacceptable += 1
             }
-            _ => self.challenge(shared),
+            (Control::Syn, _) => self.challenge(shared),
+            _ => self.on_unacceptable(shared, segment),
         }
         false
     }

@@ -141,6 +141,23 @@ impl Receiver {
             || self.last_ack_sent.is_within(span.start, span.end)
     }
 
+    /// Whether a reset at `seq` is exact. Like Linux, this allows for systems that use the number of
+    /// their FIN, and for a peer that resets while data before its last is missing.
+    pub(crate) fn may_be_peers_next(&self, seq: Seq) -> bool {
+        let reassembly = self.reassembly.as_ref().filter(|_| self.sack);
+        seq == self.rcv_nxt
+            || self.has_fin && seq + 1 == self.rcv_nxt
+            || reassembly.is_some_and(|reassembly| reassembly.end() == seq)
+    }
+
+    /// Whether `seq` is in the window, or before it by no more than the buffer holds.
+    pub(crate) fn is_recent(&self, seq: Seq) -> bool {
+        seq.is_within(
+            self.rcv_nxt - self.buffer_size.current,
+            self.furthest_window_end,
+        )
+    }
+
     /// Notes the part of `span` before RCV.NXT for a D-SACK. Returns whether there is one to send.
     pub(crate) fn note_duplicate(&mut self, span: Span) -> bool {
         let is_reported = self.sack && span.start < self.rcv_nxt;
@@ -151,6 +168,14 @@ impl Receiver {
             });
         }
         is_reported
+    }
+
+    /// Like [`Self::note_duplicate`], for the part of `span` that has come before out of order.
+    #[inline(never)]
+    fn note_overlap(&mut self, span: Span) -> bool {
+        let reassembly = self.reassembly.as_ref().filter(|_| self.sack);
+        self.dsack = reassembly.and_then(|reassembly| reassembly.overlap(span));
+        self.dsack.is_some()
     }
 
     /// Takes the data and FIN of an acceptable segment, as far as they are new and in the window.
@@ -174,10 +199,13 @@ impl Receiver {
             return self.hold(now, pool, start, text, has_fin);
         }
 
-        let is_duplicate = seq != start && self.note_duplicate(segment.span());
+        let mut is_duplicate = seq != start && self.note_duplicate(segment.span());
         let taken = self.queue.push(pool, text);
         self.rcv_nxt += count(taken);
         let fills_hole = self.reassembly.is_some();
+        if fills_hole && !is_duplicate {
+            is_duplicate = self.note_overlap(Span::new(start, count(taken) + u32::from(has_fin)));
+        }
         if taken < text.len() {
             return self.close_window(now, pool);
         } else if has_fin {
@@ -222,24 +250,15 @@ impl Receiver {
         }
         let reassembly =
             (self.reassembly).get_or_insert_with(|| Box::new(Reassembly::new(now, self.rcv_nxt)));
-        let repeats_fin = has_fin && reassembly.fin == Some(span.end);
-        let mut duplicate = reassembly.overlap(span);
+        let whole = Span::new(start, span.len() + u32::from(has_fin));
+        let duplicate = reassembly.overlap(whole);
         if !reassembly.insert(span) {
             return Arrival::NoMemory;
         }
         if has_fin {
             reassembly.fin = Some(span.end);
         }
-        if repeats_fin {
-            let fin = Span::new(span.end, 1);
-            duplicate = Some(
-                duplicate
-                    .filter(|data| data.touches(fin))
-                    .unwrap_or(fin)
-                    .hull(fin),
-            );
-        }
-        let is_new_block = reassembly.report(Span::new(start, span.len() + u32::from(has_fin)));
+        let is_new_block = reassembly.report(whole);
         self.dsack = duplicate.filter(|_| self.sack);
         // A peer without SACK counts duplicate acknowledgements.
         match is_new_block || duplicate.is_some() || !self.sack {
@@ -300,13 +319,11 @@ impl Receiver {
     }
 
     pub(crate) fn sacks(&self) -> [Option<Span>; 3] {
-        let blocks = match &self.reassembly {
-            Some(reassembly) if self.sack => reassembly.sack_blocks,
-            _ => [None; 3],
-        };
+        let reassembly = self.reassembly.as_ref().filter(|_| self.sack);
+        let [first, second, third, _] = reassembly.map_or([None; 4], |held| held.sack_blocks);
         match self.dsack {
-            Some(_) => [self.dsack, blocks[0], blocks[1]],
-            None => blocks,
+            Some(_) => [self.dsack, first, second],
+            None => [first, second, third],
         }
     }
 

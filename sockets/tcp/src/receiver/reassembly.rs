@@ -19,8 +19,8 @@ pub(super) struct Reassembly {
     end: Seq,
     /// The sequence number of a FIN that overtook data.
     pub(super) fin: Option<Seq>,
-    /// What to report, newest first (RFC 2018, 4).
-    pub(super) sack_blocks: [Option<Span>; 3],
+    /// What to report, newest first (RFC 2018, 4). Three fit in a header, and one is in reserve.
+    pub(super) sack_blocks: [Option<Span>; 4],
     /// When RCV.NXT last moved.
     pub(super) advanced_at: Micros,
 }
@@ -32,7 +32,7 @@ impl Reassembly {
             start: rcv_nxt,
             end: rcv_nxt,
             fin: None,
-            sack_blocks: [None; 3],
+            sack_blocks: [None; 4],
             advanced_at: now,
         }
     }
@@ -50,13 +50,17 @@ impl Reassembly {
     pub(super) fn overlap(&self, span: Span) -> Option<Span> {
         let (index, offset) = self.locate(span.start);
         let origin = span.start - count(offset);
-        let mut overlaps = self
+        let ranges = self
             .sections
-            .get(index)?
-            .iter_data()
-            .map(|(start, end)| Span {
-                start: span.start.max(origin + count(start)),
-                end: span.end.min(origin + count(end)),
+            .get(index)
+            .into_iter()
+            .flat_map(Assembler::iter_data);
+        let data = ranges.map(|(start, end)| Span::new(origin + count(start), count(end - start)));
+        let mut overlaps = data
+            .chain(self.fin.map(|fin| Span::new(fin, 1)))
+            .map(|held| Span {
+                start: span.start.max(held.start),
+                end: span.end.min(held.end),
             });
         overlaps.find(|overlap| overlap.len() > 0)
     }
@@ -115,8 +119,13 @@ impl Reassembly {
         rcv_nxt
     }
 
+    /// The end of all that has arrived, a FIN included.
+    pub(super) fn end(&self) -> Seq {
+        self.fin.map_or(self.end, |fin| self.end.max(fin + 1))
+    }
+
     /// Whether no hole is left.
     pub(super) fn is_complete(&self, rcv_nxt: Seq) -> bool {
-        self.end <= rcv_nxt && self.fin.is_none_or(|fin| fin <= rcv_nxt)
+        self.end() <= rcv_nxt
     }
 }

@@ -1,6 +1,7 @@
 //! The congestion window: CUBIC (RFC 9438), counted in bytes.
 
-use crate::time::{MILLISECOND, Micros, SECOND};
+use super::hystart::HyStart;
+use crate::time::{Micros, SECOND};
 
 /// The first flight, in segments (RFC 6928).
 const INITIAL_SEGMENTS: f64 = 10.0;
@@ -9,8 +10,8 @@ const BETA: f64 = 0.7;
 const C: f64 = 0.4;
 /// Makes the average rate that of Reno, given `BETA`.
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
-/// Slow start ends when this many samples in a row show a queue (after RFC 9406).
-const QUEUE_SAMPLES: u8 = 8;
+/// A smaller window builds no queue worth leaving slow start for.
+const HYSTART_SEGMENTS: f64 = 16.0;
 
 #[derive(Clone, Copy)]
 pub(super) struct Cubic {
@@ -22,7 +23,7 @@ pub(super) struct Cubic {
     plateau_at: Option<f64>,
     /// The window that Reno would have.
     reno: f64,
-    queue_samples: u8,
+    hystart: HyStart,
 }
 
 impl Cubic {
@@ -33,7 +34,7 @@ impl Cubic {
             plateau: 0.0,
             plateau_at: None,
             reno: 0.0,
-            queue_samples: 0,
+            hystart: HyStart::NEW,
         }
     }
 
@@ -51,7 +52,7 @@ impl Cubic {
         let (bytes, used, mss) = (f64::from(bytes), f64::from(used), f64::from(mss));
         if self.in_slow_start() {
             let limit = self.threshold.min(2.0 * used).max(self.window);
-            self.window = (self.window + bytes).min(limit);
+            self.window = (self.window + bytes * self.hystart.growth()).min(limit);
         } else if used + mss < 0.75 * self.window {
             self.plateau_at = None;
         } else {
@@ -73,18 +74,18 @@ impl Cubic {
         self.window = self.window.max(self.reno);
     }
 
-    pub(super) fn on_rtt(&mut self, sample: Micros, min: Micros, mss: u32) {
-        let margin = (min / 8).clamp(4 * MILLISECOND, 16 * MILLISECOND);
-        if self.threshold.is_finite() || sample < min + margin || self.window() < 16 * mss {
-            self.queue_samples = 0;
-        } else if self.queue_samples == QUEUE_SAMPLES {
+    pub(super) fn on_rtt(&mut self, now: Micros, sample: Micros, mss: u32) {
+        // Later slow starts have a threshold to stop at (RFC 9406, 4.3).
+        let applies =
+            self.window >= HYSTART_SEGMENTS * f64::from(mss) && self.threshold.is_infinite();
+        if applies && self.hystart.on_rtt(now, sample) {
             self.threshold = self.window;
-        } else {
-            self.queue_samples += 1;
+            self.hystart = HyStart::NEW;
         }
     }
 
     pub(super) fn on_loss(&mut self, mss: u32) {
+        self.hystart = HyStart::NEW;
         // A window that is losing ground leaves some room to newcomers.
         self.plateau = match self.window < self.plateau {
             true => self.window * (1.0 + BETA) / 2.0,
@@ -110,6 +111,7 @@ impl Cubic {
     /// What was learnt about the path fades by half with each timeout's worth of silence.
     pub(super) fn after_idle(&mut self, timeouts: u64, mss: u32) {
         let floor = self.window.min(INITIAL_SEGMENTS * f64::from(mss));
+        self.hystart = HyStart::NEW;
         self.threshold = self.threshold.max(0.75 * self.window);
         self.window = floor.max(self.window / f64::from(1 << timeouts.min(30)));
         self.plateau_at = None;

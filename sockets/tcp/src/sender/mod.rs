@@ -1,6 +1,7 @@
 //! The sending half: what to send next, and how much.
 
 mod cubic;
+mod hystart;
 mod path;
 mod recovery;
 mod reordering;
@@ -196,6 +197,10 @@ impl Sender {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.fin.is_some()
+    }
+
+    pub(crate) fn has_sent_fin(&self) -> bool {
+        self.fin.is_some_and(|fin| fin < self.snd_nxt)
     }
 
     pub(crate) fn is_fin_acked(&self) -> bool {

@@ -168,7 +168,7 @@ impl Sender {
         let mss = self.mss();
         if let Some(sample) = delivery.rtt() {
             self.rtt.sample(now, sample);
-            self.congestion.on_rtt(sample, self.rtt.min, mss);
+            self.congestion.on_rtt(now, sample, mss);
         }
         let may_grow = match self.recovery.episode {
             Some(episode) => episode.timed_out,

@@ -9,7 +9,7 @@ use super::{Holder, Tcp};
 use crate::connection::Connection;
 use crate::handshake::{self, COOKIE_LIFETIME, Origin};
 use crate::segment::{Control, Header, Segment};
-use crate::seq::Seq;
+use crate::seq::{Seq, Span};
 use crate::time_wait::Record;
 use crate::{Flow, IcmpError, Options};
 
@@ -92,16 +92,26 @@ impl<T: Default> Tcp<T> {
     }
 
     /// RFC 9293, 3.10.7.4, for TIME-WAIT.
-    fn on_time_wait(&mut self, flow: &Flow, record: Record, segment: &Segment<'_>) {
+    fn on_time_wait(&mut self, flow: &Flow, mut record: Record, segment: &Segment<'_>) {
         let (header, now) = (&segment.header, self.shared.now);
         let is_outdated = (record.timestamps).is_some_and(|stamps| stamps.rejects(now, header));
         let is_newer = (record.timestamps).is_some_and(|stamps| stamps.is_newer(header));
+        // Such a SYN cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
+        let is_new = is_newer || header.seq >= record.rcv_nxt && !is_outdated;
         match (header.control, header.ack) {
-            // It cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
-            (Control::Syn, None) if is_newer || header.seq >= record.rcv_nxt && !is_outdated => {
+            (Control::Syn, None) if is_new && self.listeners.find(flow.local).is_some() => {
                 return self.on_stranger(flow, segment, Some(record));
             }
+            // The listener is in another stack, whose answer ours would spoil.
+            (Control::Syn, None) if self.shared_ports.contains(&flow.local.port()) => {}
             (Control::Rst, _) if header.seq == record.rcv_nxt => return,
+            (Control::None | Control::Psh, _)
+                if is_newer && segment.span() == Span::new(record.rcv_nxt, 0) =>
+            {
+                if let (Some(stamps), Some(option)) = (&mut record.timestamps, header.timestamps) {
+                    stamps.set_recent(now, option.value);
+                }
+            }
             // Answering a segment that takes up no sequence number could start a loop.
             _ if segment.span().len() == 0 || header.control == Control::Rst => {}
             _ => {

@@ -181,6 +181,8 @@ fn each_duplicate_is_reported_even_beyond_a_hole() {
     let acks = bench.output();
     assert_eq!(acks[0].header.sacks, [span(0, 10), span(20, 20), None]);
     assert_eq!(acks[1].header.sacks, [span(30, 10), span(20, 20), None]);
+    let acks = bench.exchange(peer.data(10, &[1; 15]));
+    assert_eq!(acks[0].header.sacks, [span(20, 5), None, None]);
 }
 
 #[test]

@@ -6,17 +6,26 @@ use std::fs::read_to_string;
 use std::time::Duration;
 
 use pair::Pair;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use usnet_tcp::Config;
 
 const REST: Duration = Duration::from_secs(3);
 
+/// One of the process's sizes, in bytes.
+fn size(name: &str) -> usize {
+    let status = read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        << 10
+}
+
 /// Resident bytes, page tables included.
 fn memory() -> usize {
-    let status = read_to_string("/proc/self/status").unwrap();
-    let kibibytes = |line: &str| line.split_whitespace().nth(1)?.parse::<usize>().ok();
-    let lines =
-        (status.lines()).filter(|line| line.starts_with("VmRSS") || line.starts_with("VmPTE"));
-    lines.filter_map(kibibytes).sum::<usize>() << 10
+    size("VmRSS") + size("VmPTE")
 }
 
 fn mappings() -> usize {
@@ -26,9 +35,32 @@ fn mappings() -> usize {
 #[test]
 fn only_busy_connections_hold_buffers() {
     let mut pair = Pair::new(Config::new([7; 16]));
+    closing_needs_no_address_space(&mut pair);
     busy_connections_give_their_pages_back(&mut pair);
     closed_connections_leave_bounded_state(&mut pair);
     idle_connections_are_small(&mut pair);
+}
+
+fn closing_needs_no_address_space(pair: &mut Pair) {
+    let (ids, mut data) = (pair.connect(5000), vec![1; 100_000]);
+    let usual = getrlimit(Resource::Data);
+    // Room for the heap, but not for a mapping of chunks.
+    let current = Some(size("VmData") as u64 + (2 << 20));
+    setrlimit(Resource::Data, Rlimit { current, ..usual }).unwrap();
+    let mut written = 0;
+    for _ in 0..5 {
+        written += pair.write(ids, 0, &data);
+        pair.rest(Duration::from_millis(1));
+    }
+    pair.close_one(ids, 0);
+    let mut read = 0;
+    for _ in 0..10 {
+        read += pair.read(ids, 1, &mut data);
+        pair.rest(Duration::from_millis(1));
+    }
+    setrlimit(Resource::Data, usual).unwrap();
+    assert!(written > 4096 && written < data.len(), "{written}");
+    assert_eq!(read, written);
 }
 
 fn busy_connections_give_their_pages_back(pair: &mut Pair) {

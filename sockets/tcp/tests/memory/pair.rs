@@ -102,11 +102,14 @@ impl Pair {
         }
     }
 
+    pub(crate) fn close_one(&mut self, ids: [ConnectionId; 2], side: usize) {
+        self.stacks[side].close(ids[side]);
+        self.carry(side);
+    }
+
     pub(crate) fn close(&mut self, ids: [ConnectionId; 2]) {
-        for side in [0, 1] {
-            self.stacks[side].close(ids[side]);
-            self.carry(side);
-        }
+        self.close_one(ids, 0);
+        self.close_one(ids, 1);
         self.carry(0);
     }
 
