@@ -12,7 +12,7 @@ use arbitrary::Arbitrary;
 use smoltcp::wire::TcpPacket;
 use usnet_fuzz::{Pick, Size};
 use usnet_tcp::{
-    Blocked, Config, ConnectionId, Error, Event, Flow, IcmpError, Keepalive, Link, ListenerId,
+    Blocked, Config, ConnectionId, Ecn, Error, Event, Flow, IcmpError, Keepalive, Link, ListenerId,
     Options, Packet, State, Tcp,
 };
 
@@ -20,6 +20,8 @@ const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
+const ECE: u8 = 0x40;
+const CWR: u8 = 0x80;
 const PERIOD: usize = 251;
 /// More packets than any one call can have a reason to send.
 const ENDLESS: usize = 200_000;
@@ -32,6 +34,9 @@ struct Input {
     start: Size,
     buffer: Pick,
     has_offload: bool,
+    memory_limit: Pick,
+    /// Whether the handshake agrees on timestamps and ECN.
+    has_extensions: bool,
     /// What the peer's SYN offers. With none, the steps must finish the handshake.
     handshake: Option<(Size, u8, bool)>,
     steps: Vec<Step>,
@@ -78,6 +83,7 @@ struct Segment {
     is_duplicate: bool,
     window: Option<Size>,
     len: Option<Size>,
+    tos: u8,
     options: Vec<TcpOption>,
 }
 
@@ -87,6 +93,7 @@ enum TcpOption {
     WindowShift(u8),
     SackPermitted,
     Sack(Vec<(Near, Near)>),
+    Timestamps(u8, u32),
     Raw([u8; 4]),
 }
 
@@ -191,6 +198,7 @@ struct Bench {
     /// Whether the stream has been given a reason to end.
     may_end: bool,
     is_released: bool,
+    memory_limit: usize,
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
@@ -198,7 +206,12 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     if let Some((mss, shift, sack)) = input.handshake {
         let mut options = vec![TcpOption::Mss(mss), TcpOption::WindowShift(shift % 16)];
         options.extend(sack.then_some(TcpOption::SackPermitted));
-        let flags = Some(if input.is_client { SYN | ACK } else { SYN });
+        options.extend(input.has_extensions.then_some(TcpOption::Timestamps(0, 0)));
+        let (flags, ecn) = match input.is_client {
+            true => (SYN | ACK, ECE),
+            false => (SYN, ECE | CWR),
+        };
+        let flags = Some(flags | if input.has_extensions { ecn } else { 0 });
         bench.step(Step::Segment(Segment {
             flags,
             options,
@@ -224,7 +237,10 @@ impl Bench {
         let mut config = Config::new([7; 16]);
         config.receive_buffer = input.buffer.of(&[4 << 10, 16 << 10, 128 << 10]);
         config.send_buffer = config.receive_buffer;
+        config.memory_limit = input.memory_limit.of(&[1 << 30, 100_000, 8192, 0]);
+        config.ecn = Ecn::Request;
         config.max_packet_len *= u16::from(input.has_offload);
+        let memory_limit = config.memory_limit;
         let (mut tcp, now, options) =
             (Tcp::new(config), Duration::from_secs(1), Options::default());
         let listener = tcp.listen(flow.local, false, 2, options).unwrap();
@@ -252,6 +268,7 @@ impl Bench {
             offered: 0,
             may_end: false,
             is_released: false,
+            memory_limit,
         };
         bench.settle();
         bench
@@ -295,7 +312,9 @@ impl Bench {
                 let result = self
                     .tcp
                     .write(id, stream(self.peer.written, len.get().max(1)));
-                assert!(!is_writable || result != Err(Error::WouldBlock));
+                assert!(
+                    !is_writable || result != Err(Error::WouldBlock) || !self.tcp.is_writable(id)
+                );
                 self.may_end |= result.is_err_and(|error| error != Error::WouldBlock);
                 self.peer.written += result.unwrap_or(0) as i64;
             }
@@ -382,7 +401,7 @@ impl Bench {
             }
         }
         let bytes = [&header, stream(position, len)].concat();
-        self.tcp.receive(self.now, remote.ip(), local.ip(), &bytes);
+        (self.tcp).receive_with_tos(self.now, remote.ip(), local.ip(), segment.tos, &bytes);
 
         while let Ok((id, flow)) = self.tcp.accept(self.listener) {
             if flow == peer.flow && self.id.is_none() {
@@ -404,6 +423,10 @@ impl Bench {
             self.is_released |= matches!(event, Event::Released { context: true, .. });
         }
         assert_eq!(self.tcp.counters().panics, 0);
+        assert!(self.tcp.memory_used() <= self.memory_limit);
+        let is_waiting = self.id.is_some_and(|id| !self.tcp.is_flushed(id));
+        let will_act = self.tcp.wants_transmit() || self.tcp.deadline().is_some();
+        assert!(will_act || !is_waiting, "no timer runs");
     }
 
     /// Once the peer falls silent, nothing that it has done keeps a closed connection alive.
@@ -437,6 +460,9 @@ impl TcpOption {
                     .flat_map(|(start, len)| [start.to(base), len.to(start.to(base))]);
                 let edges: Vec<u8> = edges.flat_map(u32::to_be_bytes).collect();
                 [&[5, 2 + edges.len() as u8], &edges[..]].concat()
+            }
+            Self::Timestamps(value, echo) => {
+                [&[8, 10, 0, 0, 0, *value][..], &echo.to_be_bytes()].concat()
             }
             Self::Raw(bytes) => bytes.into(),
         }

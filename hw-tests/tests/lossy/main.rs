@@ -1,5 +1,6 @@
-//! Our TCP against Linux's, over paths that misbehave.
+//! Our TCP against Linux's, over paths that misbehave and before the same scripted peer.
 
+mod differential;
 mod faults;
 mod flood;
 mod path_mtu;
