@@ -56,7 +56,7 @@ fn closing_needs_no_address_space(pair: &mut Pair) {
     let mut read = 0;
     for _ in 0..10 {
         read += pair.read(ids, 1, &mut data);
-        pair.rest(Duration::from_millis(1));
+        pair.rest(Duration::from_millis(300));
     }
     setrlimit(Resource::Data, usual).unwrap();
     assert!(written > 4096 && written < data.len(), "{written}");
