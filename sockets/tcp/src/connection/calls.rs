@@ -133,7 +133,9 @@ impl Connection {
             let max = count(shared.config.send_buffer);
             self.sender
                 .set_buffer_size(options.fixed_send_buffer(), max);
-            self.news.writable |= self.writer_waits && self.sender.room() > 0;
+            let has_room = self.sender.room() > 0;
+            self.news.writable |= self.writer_waits && has_room;
+            self.writer_waits = !has_room;
         }
     }
 

@@ -248,6 +248,16 @@ fn fixed_buffer_sizes_hold_and_can_be_changed() {
 }
 
 #[test]
+fn a_send_buffer_that_was_made_too_small_tells_when_it_has_room() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.send(id, 5000);
+    bench.set(id, |options| options.send_buffer = Some(4096));
+    assert!(!bench.tcp.is_writable(id));
+    bench.inject(peer.ack(5000));
+    assert_eq!(bench.events().len(), 1);
+}
+
+#[test]
 fn quickack_sends_a_delayed_acknowledgement() {
     let (mut bench, peer, id) = Bench::connected();
     assert!(bench.tcp.quickack(id));
