@@ -7,6 +7,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::sandbox::{self, Role};
+
 const MAX_THREADS: usize = 256;
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -33,5 +35,8 @@ pub(super) fn close(descriptors: Vec<OwnedFd>) {
     THREADS.fetch_add(1, Ordering::Relaxed);
     let work = (descriptors, Place);
     let builder = thread::Builder::new().name("bridge-close".into());
-    let _ = builder.spawn(move || drop(work));
+    let _ = builder.spawn(move || {
+        sandbox::confine(Role::Closer);
+        drop(work);
+    });
 }

@@ -24,6 +24,7 @@ use usnet_channel::control::{self, Client};
 use usnet_tapdev::Credentials;
 
 use crate::config::{Endpoint, Settings};
+use crate::sandbox::{self, Role};
 
 /// The bridge could not start.
 #[derive(Debug, thiserror::Error)]
@@ -92,16 +93,20 @@ pub(crate) fn start(
         switch.tell(Event::Started(Ok(())));
         return Ok(());
     }
+    sockets.legacy.iter().try_for_each(legacy::enlarge_buffer)?;
     let endpoints = settings.endpoints.clone();
     let former_name = former_name.map(str::to_owned);
-    let serve = move || match set_up(&endpoints, sockets, former_name, operator, &switch) {
-        Ok(legacy) => {
-            switch.tell(Event::Started(Ok(())));
-            if let Some(Err(error)) = legacy.map(legacy::Server::run) {
-                log::error!("{}", Error::Legacy(error));
+    let serve = move || {
+        sandbox::confine(Role::Bridge);
+        match set_up(&endpoints, sockets, former_name, operator, &switch) {
+            Ok(legacy) => {
+                switch.tell(Event::Started(Ok(())));
+                if let Some(Err(error)) = legacy.map(legacy::Server::run) {
+                    log::error!("{}", Error::Legacy(error));
+                }
             }
+            Err(error) => switch.tell(Event::Started(Err(error))),
         }
-        Err(error) => switch.tell(Event::Started(Err(error))),
     };
     thread::Builder::new().name("bridge".into()).spawn(serve)?;
     Ok(())

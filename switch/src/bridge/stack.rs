@@ -20,6 +20,7 @@ use usnet_packet::{MAX_FRAME_LEN, Offload};
 use super::claims::Claims;
 use super::frames::{self, Heading};
 use super::{closer, plain, sys};
+use crate::sandbox::{self, Role};
 
 /// The size of each channel: 512 pages to receive into.
 const PAGES: u32 = 1024;
@@ -100,13 +101,18 @@ impl Attached {
     /// Starts the stack's thread, which keeps it until it leaves.
     pub(super) fn spawn(self) -> io::Result<()> {
         let Self { stack, poll } = self;
+        let (name, role) = match stack.kind {
+            Kind::Legacy { .. } => ("bridge-legacy", Role::LegacyStack),
+            Kind::Endpoint { .. } => ("bridge-endpoint", Role::Endpoint),
+        };
         let serve = move || {
+            sandbox::confine(role);
             if let Err(cause) = stack.serve(poll) {
                 log::warn!("detached {:?}: {cause}", stack.name);
                 stack.state().claims.hang_up();
             }
         };
-        let builder = thread::Builder::new().name("bridge-frames".into());
+        let builder = thread::Builder::new().name(name.into());
         builder.spawn(serve).map(drop)
     }
 }

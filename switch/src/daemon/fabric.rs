@@ -17,6 +17,7 @@ use crate::config::Settings;
 use crate::kernel;
 use crate::nic::QueuePair;
 use crate::nic::tap::TapWriter;
+use crate::sandbox::{self, Role};
 use crate::worker::{Handle, Notifier, Sink, Source, Worker};
 
 /// How many of the kernel's sockets a worker is given between two turns.
@@ -68,7 +69,11 @@ impl Fabric {
                 worker.add_inlet(StackId::KERNEL, None, Source::kernel(tap))?;
             }
             let thread = thread::Builder::new().name(format!("worker-{number}"));
-            fabric.threads.push(thread.spawn(move || worker.run())?);
+            let run = move || {
+                sandbox::confine(Role::Worker);
+                worker.run();
+            };
+            fabric.threads.push(thread.spawn(run)?);
             fabric.workers.push(handle);
         }
         for (worker, &cpu) in fabric.workers.iter().zip(&settings.cpus) {

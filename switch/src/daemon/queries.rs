@@ -15,6 +15,7 @@ use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
 use super::{Daemon, recorder};
 use crate::config::{PortRule, protocol_name, user_name};
 use crate::inspect::report::{self, Counters, Query, Status};
+use crate::sandbox;
 use crate::worker::{Handle, PortTraffic};
 
 /// The answers being written at once. Only the operator may use the second half.
@@ -90,7 +91,10 @@ impl Daemon {
         let thread = std::thread::Builder::new().name("report".into());
         // An error means that the reader has gone.
         thread
-            .spawn(move || drop((write(&ours), answering)))
+            .spawn(move || {
+                sandbox::confine(sandbox::Role::Report);
+                drop((write(&ours), answering));
+            })
             .map_err(failed)?;
         Ok(theirs.into())
     }

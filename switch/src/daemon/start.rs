@@ -18,6 +18,7 @@ use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, rules};
 use crate::config::{self, Settings};
 use crate::kernel::{Kernel, Plan, Takeover};
 use crate::nic::{Nic, card, tap};
+use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
 use crate::{bridge, notify, sandbox};
 
@@ -120,6 +121,8 @@ impl Daemon {
             next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
         };
         daemon.watch(Source::Kernel, &daemon.kernel)?;
+        // Last, or the bridge could not inherit what only it may do.
+        sandbox::confine(Role::Control);
         Ok(daemon)
     }
 

@@ -1,14 +1,44 @@
 //! After start-up the daemon gives up its user, most capabilities and most system calls.
+//!
+//! [`enter`] leaves the process what all its threads need together. Each thread calls [`confine`]
+//! before anything else, and keeps only what its [`Role`] needs.
 
 mod filter;
+mod roles;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(test)]
+mod tests;
 
-use std::io;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use rustix::thread::{CapabilitySet, CapabilitySets, Pid};
+use seccompiler::BpfProgram;
 
+use self::filter::Calls;
+pub(crate) use self::roles::Role;
 use crate::config::{Account, Settings};
+
+/// How long a thread that is older than the sandbox may take to confine itself.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Each role's filter, once the sandbox has been entered.
+static FILTERS: OnceLock<Vec<[BpfProgram; 2]>> = OnceLock::new();
+/// The threads that asked to be confined before then.
+static EARLY_THREADS: Mutex<Vec<(Pid, Role)>> = Mutex::new(Vec::new());
+/// How it went for the early thread that was signalled last.
+static OUTCOME: AtomicU8 = AtomicU8::new(PENDING);
+const PENDING: u8 = 0;
+const CONFINED: u8 = 1;
+const FAILED: u8 = 2;
+
+thread_local! {
+    static ROLE: Cell<Option<Role>> = const { Cell::new(None) };
+}
 
 /// The daemon could not confine itself, and so does not run.
 #[derive(Debug, thiserror::Error)]
@@ -19,32 +49,96 @@ pub(crate) enum Error {
     Capabilities(io::Error),
     #[error("cannot install the seccomp filter: {0}; the kernel needs CONFIG_SECCOMP_FILTER")]
     Filter(#[from] seccompiler::Error),
+    #[error("a {0:?} thread did not confine itself; please report this")]
+    Thread(Role),
 }
 
-/// Confines the whole process. The calling thread, and those it starts later, keep the few
-/// capabilities that the daemon needs; with a change of user, other threads keep none.
+/// Confines the whole process, and the threads that have called [`confine`] already.
 pub(crate) fn enter(settings: &Settings) -> Result<(), Error> {
     if let Some(account) = settings.user {
         let uid = account.uid;
         become_user(account).map_err(|cause| Error::User { uid, cause })?;
     }
-    keep_only(needed(settings)).map_err(Error::Capabilities)?;
+    restrict_process()
+}
+
+/// Leaves the calling thread, and those that it starts, only what `role` needs.
+///
+/// Before [`enter`] it takes effect at that call, since a change of user needs every thread's help.
+///
+/// # Panics
+///
+/// If the kernel refuses, so that the thread never does its work unconfined.
+pub(crate) fn confine(role: Role) {
+    ROLE.set(Some(role));
+    sys::accept_signals(role == Role::Control);
+    let mut early = EARLY_THREADS.lock().unwrap_or_else(PoisonError::into_inner);
+    if FILTERS.get().is_none() {
+        return early.push((rustix::thread::gettid(), role));
+    }
+    drop(early);
+    if let Err(error) = restrict_thread(role) {
+        panic!("cannot confine a {role:?} thread: {error}");
+    }
+}
+
+fn restrict_process() -> Result<(), Error> {
+    let compile = |calls: Calls| calls.compile().map_err(seccompiler::Error::from);
+    let filters = Role::ALL.into_iter().map(|role| compile(role.calls()));
+    let filters = filters.collect::<Result<_, _>>()?;
+    let all_calls = Role::ALL.into_iter().map(Role::calls);
+    let all_calls = compile(all_calls.fold(Calls::default(), Calls::union))?;
+
+    keep_only(Role::ALL.into_iter().map(Role::capabilities).collect())?;
+    sys::handle_signals(confine_early_thread);
+    install(&all_calls, seccompiler::apply_filter_all_threads)?;
+
+    let mut early = EARLY_THREADS.lock().unwrap_or_else(PoisonError::into_inner);
+    FILTERS.get_or_init(|| filters);
+    early
+        .drain(..)
+        .try_for_each(|(thread, role)| have_confined(thread, role))
+}
+
+/// It neither allocates nor locks, so a signal handler may call it.
+fn restrict_thread(role: Role) -> Result<(), Error> {
+    let filters = FILTERS.get().ok_or(Error::Thread(role))?;
+    keep_only(role.capabilities())?;
+    install(&filters[role as usize], seccompiler::apply_filter)
+}
+
+/// Only a thread itself can drop its capabilities, so it is interrupted to do that.
+fn have_confined(thread: Pid, role: Role) -> Result<(), Error> {
+    OUTCOME.store(PENDING, Ordering::SeqCst);
+    sys::interrupt(thread);
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match OUTCOME.load(Ordering::SeqCst) {
+            CONFINED => return Ok(()),
+            PENDING if !sys::is_alive(thread) => return Ok(()),
+            PENDING if Instant::now() < deadline => thread::sleep(Duration::from_micros(100)),
+            _ => return Err(Error::Thread(role)),
+        }
+    }
+}
+
+extern "C" fn confine_early_thread(_signal: std::ffi::c_int) {
+    let outcome = match ROLE.get().map(restrict_thread) {
+        Some(Err(_)) => FAILED,
+        Some(Ok(())) | None => CONFINED,
+    };
+    OUTCOME.store(outcome, Ordering::SeqCst);
+}
+
+fn install(
+    programs: &[BpfProgram],
+    apply: fn(seccompiler::BpfProgramRef<'_>) -> seccompiler::Result<()>,
+) -> Result<(), Error> {
     if cfg!(fuzzing) {
         // The fuzzer shares the process, and writes files.
         return Ok(());
     }
-    sys::report_forbidden_calls();
-    Ok(filter::install()?)
-}
-
-fn needed(settings: &Settings) -> CapabilitySet {
-    // To repair the interface, bind granted ports, and pin services' pages for the card.
-    let mut set =
-        CapabilitySet::NET_ADMIN | CapabilitySet::NET_BIND_SERVICE | CapabilitySet::IPC_LOCK;
-    // Datagram clients are answered at paths of their own, often in private folders.
-    let answers_by_path = settings.legacy_socket.is_some() || !settings.endpoints.is_empty();
-    set.set(CapabilitySet::DAC_OVERRIDE, answers_by_path);
-    set
+    Ok(programs.iter().try_for_each(|program| apply(program))?)
 }
 
 fn become_user(account: Account) -> io::Result<()> {
@@ -57,12 +151,14 @@ fn become_user(account: Account) -> io::Result<()> {
     Ok(rustix::thread::set_keep_capabilities(false)?)
 }
 
-fn keep_only(wanted: CapabilitySet) -> io::Result<()> {
-    let kept = rustix::thread::capabilities(None)?.permitted & wanted;
+fn keep_only(wanted: CapabilitySet) -> Result<(), Error> {
+    let failed = |cause: rustix::io::Errno| Error::Capabilities(cause.into());
+    let held = rustix::thread::capabilities(None).map_err(failed)?;
+    let kept = held.permitted & wanted;
     let sets = CapabilitySets {
         effective: kept,
         permitted: kept,
         inheritable: CapabilitySet::empty(),
     };
-    Ok(rustix::thread::set_capabilities(None, sets)?)
+    rustix::thread::set_capabilities(None, sets).map_err(failed)
 }

@@ -30,6 +30,12 @@ const USER_SHARES: usize = 8;
 const PATIENCE: Duration = Duration::from_millis(5);
 const CHECK_INTERVAL: Duration = Duration::from_micros(100);
 
+/// Makes room for unread answers. It gets the most with `CAP_NET_ADMIN`.
+pub(in crate::bridge) fn enlarge_buffer(socket: &Socket) -> io::Result<()> {
+    set_socket_send_buffer_size_force(socket, BUFFER_BYTES)
+        .or_else(|_| socket.set_send_buffer_size(BUFFER_BYTES))
+}
+
 /// Who has left how many bytes unread.
 pub(super) struct Answers {
     user_bytes: usize,
@@ -41,9 +47,6 @@ pub(super) struct Answers {
 
 impl Answers {
     pub(super) fn new(socket: &Socket) -> io::Result<Self> {
-        if set_socket_send_buffer_size_force(socket, BUFFER_BYTES).is_err() {
-            socket.set_send_buffer_size(BUFFER_BYTES)?;
-        }
         Ok(Self {
             user_bytes: socket.send_buffer_size()? / USER_SHARES,
             unread: 0,

@@ -21,6 +21,7 @@ use usnet_channel::control::{Client, Rule};
 use usnet_tapdev::Credentials;
 
 use self::answers::Answers;
+pub(super) use self::answers::enlarge_buffer;
 use self::message::{BoundPort, Request};
 use super::stack::{Kind, Stack, watch};
 use super::{Switch, closer, sys};
@@ -29,9 +30,6 @@ use crate::allowance::Allowance;
 /// How often the kernel's sockets are listed, however often clients ask.
 const LISTING_INTERVAL: Duration = Duration::from_millis(500);
 const LISTING_BURST: u32 = 4;
-/// How often a client's fault is logged at more than the debug level.
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
-const COMPLAINT_BURST: u32 = 100;
 
 /// The user is part of it, or another could bind the same path and speak for the client.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -56,7 +54,6 @@ pub(super) struct Server {
     former_name: Option<String>,
     stacks: HashMap<ClientId, Weak<Stack>>,
     answers: Answers,
-    complaints: Allowance,
     listings: Allowance,
     kernel_ports: Vec<BoundPort>,
 }
@@ -76,7 +73,6 @@ impl Server {
             switch,
             former_name,
             stacks: HashMap::new(),
-            complaints: Allowance::new(COMPLAINT_INTERVAL, COMPLAINT_BURST, now),
             listings: Allowance::new(LISTING_INTERVAL, LISTING_BURST, now),
             kernel_ports: Vec::new(),
         })
@@ -108,9 +104,7 @@ impl Server {
         let datagram = sys::receive(&self.socket, &mut buffer)?;
         closer::close(datagram.descriptors);
         let (Some(address), Some(who)) = (datagram.sender, datagram.who) else {
-            self.complain(format_args!(
-                "cannot answer a legacy client without an address; it must bind its socket"
-            ));
+            log::info!("cannot answer a legacy client without an address; it must bind its socket");
             return Ok(());
         };
         let uid = who.uid;
@@ -125,31 +119,19 @@ impl Server {
             Ok(Reply::Text(text)) => (text, None),
             Ok(Reply::Attached(frames)) => (b"$".into(), Some(frames)),
             Err(cause) => {
-                self.complain(format_args!(
-                    "refused the legacy client {address:?}: {cause}"
-                ));
+                log::info!("refused the legacy client {address:?}: {cause}");
                 (b"ER".into(), None)
             }
         };
         let frames = frames.as_ref().map(AsFd::as_fd);
         let sent = (self.answers).send(&self.socket, &client, &answer, frames.as_slice());
         if let Err(cause) = sent {
-            self.complain(format_args!(
-                "cannot answer the legacy client {address:?}: {cause}"
-            ));
+            log::info!("cannot answer the legacy client {address:?}: {cause}");
             if frames.is_some() {
                 self.remove(&client);
             }
         }
         Ok(())
-    }
-
-    fn complain(&mut self, complaint: std::fmt::Arguments<'_>) {
-        if self.complaints.allows(Instant::now()) {
-            log::info!("{complaint}");
-        } else {
-            log::debug!("{complaint}");
-        }
     }
 
     fn carry_out(

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
+use crate::sandbox::{self, Role};
+
 /// Dropping it stops the thread, and waits for it.
 pub(super) struct Background {
     alarm: Arc<Alarm>,
@@ -26,7 +28,10 @@ impl Background {
         });
         let theirs = Arc::clone(&alarm);
         let builder = thread::Builder::new().name(name.into());
-        let thread = Some(builder.spawn(move || body(&theirs))?);
+        let thread = Some(builder.spawn(move || {
+            sandbox::confine(Role::Card);
+            body(&theirs);
+        })?);
         Ok(Self { alarm, thread })
     }
 
