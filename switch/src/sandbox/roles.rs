@@ -71,7 +71,7 @@ impl Role {
             // It looks up the names of users.
             Self::Report => &[wait, talk, read_files],
             Self::Bridge => &[
-                wait, talk, start_threads, make_channels, read_files, ask_kernel, watch_clients,
+                wait, talk, start_threads, make_channels, ask_kernel, watch_clients,
             ],
             Self::LegacyStack | Self::Endpoint => &[wait, talk, start_threads],
             Self::Closer => &[wait, talk],
@@ -149,6 +149,8 @@ fn talk(calls: &mut Calls) {
         SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockopt,
         SYS_setsockopt,
     ]);
+    // A timer cuts short the closing of one that lingers.
+    calls.allow(&[SYS_timer_create, SYS_timer_settime, SYS_timer_delete]);
 }
 
 /// Starting a thread, and that thread's confining itself.
