@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use socket2::{SockRef, Socket};
 use usnet_channel::control::{Client, Rule};
 use usnet_packet::protocol::TCP;
+use usnet_packet::tcp::{FIN, RST, SYN};
 
 use super::frames::{End, Heading};
 use super::plain;
@@ -18,10 +19,6 @@ use super::plain;
 const MAX_SOURCE_PORTS: usize = 1024;
 /// How long an open TCP connection may be silent before its port counts as unused.
 const TCP_PATIENCE: Duration = Duration::from_secs(2 * 60 * 60);
-
-const FIN: u8 = 0x01;
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
 
 /// A protocol and a local port.
 type Port = (u8, Option<u16>);
@@ -155,7 +152,7 @@ impl Claims {
         self.control.take_change().is_ok()
     }
 
-    /// Gives up everything. Others can have the ports as soon as this returns.
+    /// Gives up everything. The switch frees the ports before it would refuse them to another.
     pub(super) fn hang_up(&mut self) {
         let _ = SockRef::from(&self.control).shutdown(Shutdown::Both);
         self.held.clear();
@@ -203,8 +200,8 @@ impl Activity {
         self.last = now;
         self.phase = match (packet.tcp_flags, self.phase) {
             _ if packet.protocol != TCP => Phase::Unconnected,
-            (flags, _) if flags & SYN != 0 => Phase::Unconnected,
-            (flags, _) if flags & (FIN | RST) != 0 => Phase::Closed,
+            (flags, _) if flags.any(SYN) => Phase::Unconnected,
+            (flags, _) if flags.any(FIN | RST) => Phase::Closed,
             (_, Phase::Closed) => Phase::Closed,
             _ => Phase::Open,
         };
@@ -223,9 +220,9 @@ fn stalest(source_ports: &HashMap<Rule, Activity>) -> Option<Rule> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use usnet_packet::tcp::{ACK, Flags};
 
-    const ACK: u8 = 0x10;
+    use super::*;
 
     #[test]
     fn an_open_connection_keeps_its_port_longer_than_a_later_one_that_has_ended() {
@@ -236,12 +233,12 @@ mod tests {
                 port: Some(port),
             };
             let mut activity = Activity::new(start);
-            for &tcp_flags in segments {
+            for &flags in segments {
                 let packet = Heading {
                     protocol: TCP,
                     source: end,
                     destination: end,
-                    tcp_flags,
+                    tcp_flags: Flags(flags),
                 };
                 activity.note(packet, start + age);
             }

@@ -3,12 +3,9 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 
-use usnet_packet::protocol::{ICMP, ICMPV6, IGMP, TCP, UDP};
-use usnet_packet::{Checksum, ETHERNET_LEN, IpVersion, Layout, Offload};
-
-const ECHO_REQUEST: u8 = 8;
-const ECHO_REQUEST_V6: u8 = 128;
-const TCP_FLAGS: usize = 13;
+use usnet_packet::icmp::Kind;
+use usnet_packet::protocol::{TCP, UDP};
+use usnet_packet::{Checksum, ETHERNET_LEN, IpVersion, Layout, Offload, ParsedFrame, tcp};
 
 /// One end of a packet. Protocols other than TCP and UDP have no port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,48 +20,45 @@ pub(super) struct Heading {
     pub(super) protocol: u8,
     pub(super) source: End,
     pub(super) destination: End,
-    /// Zero for other protocols.
-    pub(super) tcp_flags: u8,
+    pub(super) tcp_flags: tcp::Flags,
 }
 
 impl Heading {
     /// None for a frame that needs no claim, or whose claim another fragment names.
     pub(super) fn of(frame: &[u8]) -> Option<Self> {
-        let layout = Layout::parse(frame, frame.len()).ok()?;
-        if layout.is_fragment() && fragment_offset(frame, layout)? != 0 {
+        let frame = ParsedFrame::parse(frame).ok()?;
+        if !matches!(Kind::of(&frame), Kind::NotIcmp | Kind::EchoRequest(_)) {
             return None;
         }
-        let protocol = layout.protocol();
-        let header = frame.get(layout.transport_offset()..layout.frame_len())?;
-        let (source_port, destination_port) = match protocol {
-            TCP | UDP => (Some(word(header, 0)?), Some(word(header, 2)?)),
-            ICMP if header.first() != Some(&ECHO_REQUEST) => return None,
-            ICMPV6 if header.first() != Some(&ECHO_REQUEST_V6) => return None,
-            IGMP => return None,
-            _ => (None, None),
+        let protocol = frame.layout().protocol();
+        let ports = match protocol {
+            TCP | UDP => Some(frame.ports().or_else(|| first_fragments_ports(&frame))?),
+            _ => None,
         };
-        let flags = header.get(TCP_FLAGS).filter(|_| protocol == TCP);
         Some(Self {
             protocol,
             source: End {
-                address: layout.source(frame),
-                port: source_port,
+                address: frame.source(),
+                port: ports.map(|[source, _]| source),
             },
             destination: End {
-                address: layout.destination(frame),
-                port: destination_port,
+                address: frame.destination(),
+                port: ports.map(|[_, destination]| destination),
             },
-            tcp_flags: flags.copied().unwrap_or(0),
+            tcp_flags: frame.tcp_flags(),
         })
     }
 }
 
-fn fragment_offset(frame: &[u8], layout: Layout) -> Option<u16> {
-    match layout.version() {
-        IpVersion::V4 => Some(word(frame, ETHERNET_LEN + 6)? & 0x1fff),
+fn first_fragments_ports(fragment: &ParsedFrame<'_>) -> Option<[u16; 2]> {
+    let (bytes, layout) = (fragment.bytes(), fragment.layout());
+    let offset = match layout.version() {
+        IpVersion::V4 => word(bytes, ETHERNET_LEN + 6)? & 0x1fff,
         // The fragment header is the last eight bytes before the fragment's data.
-        IpVersion::V6 => Some(word(frame, layout.transport_offset() - 6)? >> 3),
-    }
+        IpVersion::V6 => word(bytes, layout.transport_offset() - 6)? >> 3,
+    };
+    let data = fragment.transport();
+    (offset == 0).then_some([word(data, 0)?, word(data, 2)?])
 }
 
 fn word(bytes: &[u8], offset: usize) -> Option<u16> {
@@ -96,6 +90,7 @@ pub(super) fn finish(mut frame: Vec<u8>, offload: Offload, finished: &mut VecDeq
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use usnet_packet::protocol::{FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6};
 
     use super::*;
 
@@ -103,7 +98,7 @@ mod tests {
         #[test]
         fn no_frame_causes_a_panic(
             is_v6: bool,
-            protocol in prop::sample::select(vec![ICMP, TCP, UDP, 0, 44, ICMPV6]),
+            protocol in prop::sample::select(vec![ICMP, TCP, UDP, HOP_BY_HOP, FRAGMENT, ICMPV6]),
             mut frame in prop::collection::vec(any::<u8>(), 54..120),
             cut in 0..240_usize,
         ) {

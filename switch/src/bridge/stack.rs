@@ -15,7 +15,7 @@ use rustix::net::{SendFlags, SocketAddrUnix};
 use socket2::Socket;
 use usnet_channel::control::Client;
 use usnet_channel::{ServiceEnd, Wait};
-use usnet_packet::{MAX_FRAME_LEN, Offload};
+use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::claims::Claims;
 use super::frames::{self, Heading};
@@ -61,7 +61,7 @@ struct State {
     /// The length of a frame in `buffer` that waits for room in the channel.
     held: Option<usize>,
     /// The stack may have a MAC address of its own. On the wire it has the card's.
-    mac: Option<[u8; 6]>,
+    mac: Option<ethernet::Mac>,
     last_sender: Option<SocketAddrUnix>,
 }
 
@@ -249,8 +249,8 @@ impl Stack {
             return Err(io::Error::other("it sent a descriptor with a frame"));
         }
         let frame = &state.buffer[..datagram.len];
-        let mac = frame.get(6..).and_then(<[u8]>::first_chunk);
-        state.mac = mac.copied().or(state.mac);
+        let header = ethernet::Header::parse(frame);
+        state.mac = header.map(|header| header.source).or(state.mac);
         state.last_sender = datagram.sender;
         // Whatever is wrong with a frame, the switch is the one to drop and count it.
         if let (Kind::Legacy { .. }, Some(packet)) = (&self.kind, Heading::of(frame))
@@ -295,10 +295,10 @@ impl Stack {
             if let Some(packet) = Heading::of(&frame) {
                 state.claims.note_arrival(packet, now);
             }
-            if let (Some(mac), Some(destination)) = (state.mac, frame.first_chunk_mut::<6>())
-                && destination[0] & 1 == 0
-            {
-                *destination = mac;
+            let header = ethernet::Header::parse(&frame);
+            let is_unicast = header.is_some_and(|header| !ethernet::is_group(header.destination));
+            if let Some(mac) = state.mac.filter(|_| is_unicast) {
+                ethernet::set_destination(&mut frame, mac);
             }
             frames::finish(frame, offload, finished);
         }
