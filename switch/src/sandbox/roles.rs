@@ -140,6 +140,8 @@ fn drive_card(calls: &mut Calls) {
     // PCI configuration space is a part of the device's file.
     calls.allow(&[SYS_pread64, SYS_pwrite64]);
     calls.allow_if(SYS_ioctl, &[Test::masked(1, !0xff, VFIO_IOCTLS)]);
+    // The software card takes its interrupts' descriptors anew after a reset.
+    allow_fcntl(calls, &[F_DUPFD_CLOEXEC]);
 }
 
 /// Using sockets that are open already.
