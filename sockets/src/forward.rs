@@ -35,6 +35,14 @@ macro_rules! stream_options {
             fn nodelay() -> bool;
             fn set_ttl(ttl: u32) -> ();
             fn ttl() -> u32;
+            fn set_quickack(quickack: bool) -> ();
+            fn quickack() -> bool;
+            fn set_traffic_class(class: u8) -> ();
+            fn traffic_class() -> u8;
+            fn set_send_buffer_size(size: usize) -> ();
+            fn send_buffer_size() -> usize;
+            fn set_recv_buffer_size(size: usize) -> ();
+            fn recv_buffer_size() -> usize;
             fn set_keepalive(keepalive: Option<crate::Keepalive>) -> ();
             fn keepalive() -> Option<crate::Keepalive>;
             fn set_linger(linger: Option<std::time::Duration>) -> ();

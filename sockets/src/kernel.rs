@@ -48,43 +48,93 @@ pub(crate) struct Bound<T> {
     pub(crate) lease: Option<Arc<Lease>>,
 }
 
+/// A port between its bind and its claim.
+#[derive(Clone)]
+pub(crate) struct Reserved {
+    pub(crate) kernel: Arc<Socket>,
+    asked: SocketAddr,
+    pub(crate) local: SocketAddr,
+    /// Whether the engine may serve it, and not only the kernel.
+    pub(crate) on_link: bool,
+    /// Whether the kernel has refused it, so that only the daemon can bind it.
+    pub(crate) needs_grant: bool,
+}
+
+impl Reserved {
+    fn to_bound<T>(&self) -> io::Result<Bound<T>> {
+        Ok(Bound {
+            kernel: self.kernel.clone(),
+            local: self.local,
+            only_v6: self.local.is_ipv6() && self.kernel.only_v6()?,
+            on_link: None,
+            lease: None,
+        })
+    }
+}
+
 impl Stack {
-    /// Gets a TCP or UDP port, and has `enter` tell the engine its address and `only_v6`.
+    /// Binds a new kernel socket, with the options that std gives one.
+    pub(crate) fn reserve(&self, protocol: u8, address: SocketAddr) -> io::Result<Reserved> {
+        let kernel = self.kernel_socket(protocol, address)?;
+        self.reserve_with(protocol, Arc::new(kernel), address)
+    }
+
+    /// Binds `kernel`, unless the address is the stack's own.
+    pub(crate) fn reserve_with(
+        &self,
+        protocol: u8,
+        kernel: Arc<Socket>,
+        address: SocketAddr,
+    ) -> io::Result<Reserved> {
+        let on_link = !address.ip().to_canonical().is_loopback() && self.reach_link()?;
+        if on_link {
+            self.confine(&kernel)?;
+        }
+        let mut reserved = Reserved {
+            kernel,
+            asked: address,
+            local: address,
+            on_link,
+            needs_grant: false,
+        };
+        if !self.is_own(&reserved) {
+            match self.bind_kernel(protocol, &reserved.kernel, address, on_link) {
+                Ok(()) => reserved.local = local_address(&reserved.kernel)?,
+                Err(error) if on_link && is_denied(&error) => reserved.needs_grant = true,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(reserved)
+    }
+
+    /// Whether the port is on an address that the kernel does not have.
+    pub(crate) fn is_own(&self, reserved: &Reserved) -> bool {
+        reserved.on_link && !self.runtime().settings.shares_addresses()
+    }
+
+    /// Opens a TCP or UDP port, and has `enter` tell the engine its address and `only_v6`.
     ///
     /// That comes before the claim, so that the first packet finds its socket. If the port is not
     /// granted, `leave` undoes it.
-    pub(crate) fn bind<T>(
+    pub(crate) fn open_port<T>(
         &self,
         protocol: u8,
-        address: SocketAddr,
+        reserved: &Reserved,
         mut enter: impl FnMut(&mut Engine, SocketAddr, bool) -> io::Result<T>,
         leave: impl FnOnce(&mut Engine, T),
     ) -> io::Result<Bound<T>> {
-        let settings = &self.runtime().settings;
-        let on_link = !address.ip().to_canonical().is_loopback() && self.reach_link()?;
-        let kernel = self.kernel_socket(protocol, address, on_link)?;
-        let mut bound = Bound {
-            only_v6: address.is_ipv6() && kernel.only_v6()?,
-            kernel: Arc::new(kernel),
-            local: address,
-            on_link: None,
-            lease: None,
-        };
-        if on_link && !settings.shares_addresses() {
+        let mut bound = reserved.to_bound()?;
+        if self.is_own(reserved) {
             return self.bind_own(protocol, bound, enter);
         }
-        let needs_grant = match self.bind_kernel(protocol, &bound.kernel, address, on_link) {
-            Err(error) if on_link && is_denied(&error) => true,
-            result => result.map(|()| false)?,
-        };
-        if !needs_grant {
-            bound.local = local_address(&bound.kernel)?;
+        if !reserved.needs_grant {
             listen_if_tcp(protocol, &bound.kernel)?;
         }
-        if on_link {
+        if reserved.on_link {
             let (local, only_v6) = (on_wire(bound.local), bound.only_v6);
             let entry = (self.runtime()).update(|engine| enter(engine, local, only_v6))?;
-            let claimed = self.claim_port(protocol, &mut bound, address, needs_grant);
+            let claimed =
+                self.claim_port(protocol, &mut bound, reserved.asked, reserved.needs_grant);
             match (&claimed, &bound.lease) {
                 (Ok(()), Some(_)) => bound.on_link = Some(entry),
                 _ => self.runtime().update(|engine| leave(engine, entry)),
@@ -110,12 +160,7 @@ impl Stack {
         }
     }
 
-    fn kernel_socket(
-        &self,
-        protocol: u8,
-        address: SocketAddr,
-        on_link: bool,
-    ) -> io::Result<Socket> {
+    fn kernel_socket(&self, protocol: u8, address: SocketAddr) -> io::Result<Socket> {
         let is_tcp = protocol == protocol::TCP;
         let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
@@ -126,9 +171,6 @@ impl Stack {
         let is_sharded = settings.shard.is_some() && (is_tcp || address.port() != 0);
         if is_sharded || (is_tcp && settings.reuse_port) {
             socket.set_reuse_port(true)?;
-        }
-        if on_link {
-            self.confine(&socket)?;
         }
         Ok(socket)
     }
@@ -157,11 +199,33 @@ impl Stack {
         if protocol == protocol::TCP || asked.port() != 0 {
             rule.shard = settings.shard;
         }
-        // A shard's kernel socket has the option for the sake of the other shards.
-        rule.reuse_port = protocol == protocol::TCP
-            && bound.kernel.reuse_port()?
-            && (settings.shard.is_none() || settings.reuse_port);
+        rule.reuse_port = protocol == protocol::TCP && self.reuses_port(&bound.kernel)?;
         Ok(rule)
+    }
+
+    /// Whether a TCP socket shares its port. A shard's has the option for the other shards' sake.
+    pub(crate) fn reuses_port(&self, kernel: &Socket) -> io::Result<bool> {
+        let settings = &self.runtime().settings;
+        Ok(kernel.reuse_port()? && (settings.shard.is_none() || settings.reuse_port))
+    }
+
+    /// Claims a chosen port to connect from, unless a socket of this stack has it already.
+    ///
+    /// It is shared with no other process, which would lose its share of new connections.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn claim_source_port(&self, reserved: &Reserved) -> io::Result<Option<Arc<Lease>>> {
+        if self.is_own(reserved) {
+            return Ok(None);
+        }
+        let mut rule = self.rule(protocol::TCP, &reserved.to_bound::<()>()?, reserved.asked)?;
+        rule.shard = None;
+        rule.reuse_port = false;
+        match self.runtime().open_lease(rule) {
+            Some(lease) => Ok(Some(lease)),
+            None => Ok(self
+                .runtime()
+                .claim_port(rule, Some(reserved.kernel.clone()))?),
+        }
     }
 
     /// Gives no lease if the address is another interface's, and the kernel may serve those.

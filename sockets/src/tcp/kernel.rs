@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{SockRef, Socket, TcpKeepalive};
 use usnet_tcp::Keepalive;
 
 use crate::engine::Direction;
@@ -154,14 +154,13 @@ impl KernelStream {
             .with_retries(keepalive.probes);
         socket.set_tcp_keepalive(&settings)
     }
+}
 
-    pub(super) fn keepalive(&self) -> io::Result<Option<Keepalive>> {
-        let socket = SockRef::from(&self.socket);
-        let keepalive = Keepalive {
-            idle: socket.tcp_keepalive_time()?,
-            interval: socket.tcp_keepalive_interval()?,
-            probes: socket.tcp_keepalive_retries()?,
-        };
-        Ok(socket.keepalive()?.then_some(keepalive))
-    }
+pub(super) fn keepalive_of(socket: &Socket) -> io::Result<Option<Keepalive>> {
+    let keepalive = Keepalive {
+        idle: socket.tcp_keepalive_time()?,
+        interval: socket.tcp_keepalive_interval()?,
+        probes: socket.tcp_keepalive_retries()?,
+    };
+    Ok(socket.keepalive()?.then_some(keepalive))
 }

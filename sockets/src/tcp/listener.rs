@@ -1,7 +1,7 @@
 //! A listener: the engine's for remote clients, and the kernel's for local ones.
 
 use std::iter::FusedIterator;
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::blocking::Blocking;
 use crate::counters::Dropped;
 use crate::engine::{Direction, Engine};
 use crate::family::in_family;
-use crate::kernel::{Bound, Source, Watch, is_on_this_host};
+use crate::kernel::{Bound, Reserved, Source, Watch, is_on_this_host};
 use crate::runtime::Mode;
 use crate::stack::Stack;
 
@@ -32,9 +32,26 @@ struct Listener {
     bound: Bound<ListenerId>,
     /// Whether the kernel's socket listens too, as it does unless the address is the stack's own.
     serves_local: bool,
+    inherited: Option<Inherited>,
     backlog: AtomicU32,
     blocking: Blocking,
     watch: Watch,
+}
+
+/// The options that a listener's connections start with, for each version of IP.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Inherited {
+    pub(super) ipv4: Options,
+    pub(super) ipv6: Options,
+}
+
+impl Inherited {
+    pub(super) fn of(self, address: IpAddr) -> Options {
+        match address.to_canonical() {
+            IpAddr::V4(_) => self.ipv4,
+            IpAddr::V6(_) => self.ipv6,
+        }
+    }
 }
 
 /// A connection that is not yet a stream, whose drop would need the engine's lock.
@@ -50,24 +67,39 @@ impl TcpListener {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
+        Self::listen(stack, &stack.reserve(protocol::TCP, address)?, None)
+    }
+
+    pub(super) fn listen(
+        stack: &Stack,
+        reserved: &Reserved,
+        inherited: Option<Inherited>,
+    ) -> io::Result<Self> {
         let watch = Watch::new(stack)?;
-        let reuse_port = stack.runtime().settings.reuse_port;
-        let enter = |engine: &mut Engine, local, only_v6| {
-            Ok(engine.listen(
+        let reuse_port = stack.reuses_port(&reserved.kernel)?;
+        let enter = |engine: &mut Engine, local: SocketAddr, only_v6| {
+            let id = engine.listen(
                 watch.slot,
                 (local, only_v6),
                 DEFAULT_BACKLOG as usize,
                 reuse_port,
-            )?)
+            )?;
+            if let Some(inherited) = inherited {
+                engine
+                    .tcp
+                    .set_listener_options(id, inherited.of(local.ip()));
+            }
+            Ok(id)
         };
         let leave = |engine: &mut Engine, id| engine.stop_listening(id, watch.slot);
-        let bound = stack.bind(protocol::TCP, address, enter, leave)?;
+        let bound = stack.open_port(protocol::TCP, reserved, enter, leave)?;
         if let (Some(id), Some(lease)) = (bound.on_link, &bound.lease) {
             (stack.runtime()).inspect(|engine| engine.set_listener_claim(id, lease.claim));
         }
         let listener = Listener {
             serves_local: bound.on_link.is_none() || bound.lease.is_some(),
             bound,
+            inherited,
             backlog: DEFAULT_BACKLOG.into(),
             blocking: Blocking::default(),
             watch,
@@ -122,6 +154,11 @@ impl TcpListener {
         (&watch.stack, subject)
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn kernel_socket(&self) -> &socket2::Socket {
+        &self.0.bound.kernel
+    }
+
     /// The connections, as [`accept`](Self::accept) gives them. The iterator never ends.
     pub fn incoming(&self) -> Incoming<'_> {
         Incoming(self)
@@ -129,7 +166,11 @@ impl TcpListener {
 
     /// Sets the time to live, or hop limit, of connections that arrive from now on.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        let mut options = Options::default();
+        let mut options = self
+            .0
+            .inherited
+            .unwrap_or_default()
+            .of(self.0.bound.local.ip());
         options.ttl = parse_ttl(ttl)?;
         (self.0).with_engine(|engine, id| engine.tcp.set_listener_options(id, options));
         self.0.bound.kernel.set_ttl_v4(ttl)
@@ -202,6 +243,12 @@ impl Listener {
                 let (id, flow) = engine.tcp.accept(listener)?;
                 if let Some(connection) = engine.tcp.context(id) {
                     connection.lease = self.bound.lease.clone();
+                }
+                // The engine's listener serves both versions of IP, and perhaps other sockets.
+                if let (Some(inherited), Some(old)) = (self.inherited, engine.tcp.options(id)) {
+                    let mut options = inherited.of(flow.local.ip());
+                    options.ttl = old.ttl;
+                    engine.tcp.set_options(id, options);
                 }
                 let [local, peer] = [flow.local, flow.remote].map(|address| {
                     in_family(

@@ -4,8 +4,11 @@ mod kernel;
 mod listener;
 #[cfg(any(feature = "mio", feature = "tokio"))]
 pub(crate) mod nonblocking;
+mod options;
 mod own;
 mod stream;
+#[cfg(feature = "tokio")]
+mod unconnected;
 
 use std::io;
 
@@ -13,6 +16,8 @@ use rustix::io::Errno;
 
 pub use listener::{Incoming, TcpListener};
 pub use stream::TcpStream;
+#[cfg(feature = "tokio")]
+pub(crate) use unconnected::Unconnected;
 
 pub(crate) const DEFAULT_BACKLOG: u32 = 1024;
 

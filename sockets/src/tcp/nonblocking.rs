@@ -21,11 +21,10 @@ impl TcpStream {
     /// Begins to connect. [`finish_connect`](Self::finish_connect) tells how that went.
     pub(crate) fn start(stack: &Stack, to: SocketAddr) -> io::Result<Self> {
         Self::start_with(stack, to, None, || {
-            let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
-            match socket.connect(&to.into()) {
-                Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
-                _ => Ok(socket.into()),
-            }
+            start_connecting(
+                Socket::new(Domain::for_address(to), Type::STREAM, None)?,
+                to,
+            )
         })
     }
 
@@ -106,6 +105,14 @@ impl TcpStream {
                 kernel_readiness(kernel.socket.as_fd())?.including(wanted)
             }),
         }
+    }
+}
+
+pub(super) fn start_connecting(socket: Socket, to: SocketAddr) -> io::Result<std::net::TcpStream> {
+    socket.set_nonblocking(true)?;
+    match socket.connect(&to.into()) {
+        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+        _ => Ok(socket.into()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -10,7 +11,7 @@ use usnet_tcp::{ConnectionId, Error, Flow, Options, State, Tcp};
 use super::TcpStream;
 use crate::blocking::Blocking;
 use crate::engine::source_ports::{TRIES, random_port};
-use crate::engine::{Connection, Direction, Engine, Interest};
+use crate::engine::{Connection, Direction, Engine, Interest, Lease};
 use crate::family::{in_family, on_wire};
 use crate::runtime::Mode;
 use crate::stack::Stack;
@@ -24,6 +25,26 @@ pub(super) struct OwnStream {
     pub(super) local: SocketAddr,
     peer: SocketAddr,
     pub(super) blocking: Blocking,
+}
+
+/// Where a connection is to come from, and with what options.
+pub(super) struct Origin {
+    pub(super) address: IpAddr,
+    /// None for any.
+    pub(super) port: Option<u16>,
+    pub(super) lease: Option<Arc<Lease>>,
+    pub(super) options: Options,
+}
+
+impl Origin {
+    pub(super) fn any_port(address: IpAddr) -> Self {
+        Self {
+            address,
+            port: None,
+            lease: None,
+            options: Options::default(),
+        }
+    }
 }
 
 impl OwnStream {
@@ -45,13 +66,13 @@ impl OwnStream {
     /// Sends the SYN, after waiting up to `patience` for the daemon to grant source ports.
     pub(super) fn start(
         stack: &Stack,
-        source: IpAddr,
+        origin: &Origin,
         to: SocketAddr,
         patience: Duration,
     ) -> io::Result<TcpStream> {
-        let pooled = stack.runtime().settings.shares_addresses();
+        let pooled = origin.port.is_none() && stack.runtime().settings.shares_addresses();
         for _ in 0..BATCHES {
-            let started = (stack.runtime()).update(|engine| start(engine, pooled, source, to))?;
+            let started = (stack.runtime()).update(|engine| start(engine, pooled, origin, to))?;
             match started {
                 Some((id, local, peer)) => return Ok(Self::adopt(stack, id, local, peer)),
                 None if pooled => stack.add_source_ports(patience)?,
@@ -73,7 +94,10 @@ impl OwnStream {
         })
     }
 
-    fn inspect<T>(&self, look: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T) -> T {
+    pub(super) fn inspect<T>(
+        &self,
+        look: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T,
+    ) -> T {
         (self.stack.runtime()).inspect(|engine| look(&mut engine.tcp, self.id))
     }
 
@@ -178,15 +202,22 @@ impl OwnStream {
         (runtime.update(|engine| engine.tcp.take_error(self.id))).map(Into::into)
     }
 
+    pub(super) fn change<T>(
+        &self,
+        change: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T,
+    ) -> T {
+        (self.stack.runtime()).update(|engine| change(&mut engine.tcp, self.id))
+    }
+
     pub(super) fn options(&self) -> Options {
         self.inspect(|tcp, id| tcp.options(id)).unwrap_or_default()
     }
 
     pub(super) fn change_options(&self, change: impl FnOnce(&mut Options)) {
-        self.stack.runtime().update(|engine| {
-            let mut options = engine.tcp.options(self.id).unwrap_or_default();
+        self.change(|tcp, id| {
+            let mut options = tcp.options(id).unwrap_or_default();
             change(&mut options);
-            engine.tcp.set_options(self.id, options);
+            tcp.set_options(id, options);
         });
     }
 }
@@ -218,28 +249,32 @@ fn call_once<R>(result: Option<(usize, R)>) -> (usize, Option<R>) {
     result.map_or((0, None), |(count, value)| (count, Some(value)))
 }
 
-/// Opens a connection from a random free port, unless none is found.
+/// Opens a connection from the chosen port or a random one, unless that is taken or none is found.
 fn start(
     engine: &mut Engine,
     pooled: bool,
-    source: IpAddr,
+    origin: &Origin,
     to: SocketAddr,
 ) -> io::Result<Option<(ConnectionId, SocketAddr, SocketAddr)>> {
     for _ in 0..TRIES {
         let mut connection = Connection::default();
-        let port = match engine.source_ports.pick() {
-            Some((port, lease)) => {
+        let port = match (origin.port, engine.source_ports.pick()) {
+            (Some(port), _) => {
+                connection.lease = origin.lease.clone();
+                port
+            }
+            (None, Some((port, lease))) => {
                 connection.lease = Some(lease.clone());
                 port
             }
-            None if pooled => break,
-            None => random_port(),
+            (None, None) if pooled => break,
+            (None, None) => random_port(),
         };
         let flow = Flow {
-            local: SocketAddr::new(source, port),
+            local: SocketAddr::new(origin.address, port),
             remote: on_wire(to),
         };
-        match (engine.tcp).connect(engine.ip.now, flow, Options::default(), connection) {
+        match (engine.tcp).connect(engine.ip.now, flow, origin.options, connection) {
             Err(Error::AddrNotAvailable) => {}
             result => {
                 let shown = |address| in_family(engine.ip.routes().scoped(address), to.is_ipv6());

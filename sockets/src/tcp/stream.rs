@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,8 @@ use rustix::net::RecvFlags;
 use socket2::SockRef;
 use usnet_tcp::Keepalive;
 
-use super::kernel::KernelStream;
-use super::own::OwnStream;
+use super::kernel::{KernelStream, keepalive_of};
+use super::own::{Origin, OwnStream};
 use super::parse_ttl;
 use crate::address::{ToSocketAddrs, invalid};
 use crate::blocking::check_timeout;
@@ -67,23 +67,15 @@ impl TcpStream {
         limit: Option<Duration>,
         by_kernel: impl FnOnce() -> io::Result<std::net::TcpStream>,
     ) -> io::Result<Self> {
-        if !is_loopback(to.ip()) && stack.reach_link()? {
-            let way = stack.runtime().inspect(|engine| {
-                let routes = engine.ip.routes();
-                routes
-                    .is_unicast(to.ip().to_canonical())
-                    .then(|| routes.way(to))
-            });
-            match way.unwrap_or(Way::Unreachable) {
-                Way::Link(source) => {
-                    return OwnStream::start(stack, source, to, limit.unwrap_or(PATIENCE));
-                }
-                Way::Local => {}
-                Way::OtherInterface => stack.allow_other_destination(to)?,
-                Way::Unreachable => return Err(Errno::NETUNREACH.into()),
-            }
-        }
-        Ok(Self::from_kernel(stack, by_kernel()?))
+        let Some(source) = link_source(stack, to)? else {
+            return Ok(Self::from_kernel(stack, by_kernel()?));
+        };
+        OwnStream::start(
+            stack,
+            &Origin::any_port(source),
+            to,
+            limit.unwrap_or(PATIENCE),
+        )
     }
 
     pub(super) fn from_own(stream: OwnStream) -> Self {
@@ -278,7 +270,7 @@ impl TcpStream {
     pub fn keepalive(&self) -> io::Result<Option<Keepalive>> {
         match &*self.0 {
             Own(own) => Ok(own.options().keepalive),
-            Kernel(kernel) => kernel.keepalive(),
+            Kernel(kernel) => keepalive_of(&SockRef::from(&kernel.socket)),
         }
     }
 
@@ -313,6 +305,23 @@ impl TcpStream {
             Own(own) => Ok(own.take_error()),
             Kernel(kernel) => kernel.socket.take_error(),
         }
+    }
+}
+
+/// The address from which the link reaches `to`, or none if the kernel is to.
+pub(super) fn link_source(stack: &Stack, to: SocketAddr) -> io::Result<Option<IpAddr>> {
+    if is_loopback(to.ip()) || !stack.reach_link()? {
+        return Ok(None);
+    }
+    let way = stack.runtime().inspect(|engine| {
+        let routes = engine.ip.routes();
+        (routes.is_unicast(to.ip().to_canonical())).then(|| routes.way(to))
+    });
+    match way.unwrap_or(Way::Unreachable) {
+        Way::Link(source) => Ok(Some(source)),
+        Way::Local => Ok(None),
+        Way::OtherInterface => stack.allow_other_destination(to).map(|()| None),
+        Way::Unreachable => Err(Errno::NETUNREACH.into()),
     }
 }
 

@@ -30,6 +30,7 @@ mod pollers;
 mod quinn;
 mod reactor;
 mod registration;
+mod socket;
 mod stream;
 pub mod tcp;
 #[cfg(feature = "tonic")]
@@ -40,5 +41,6 @@ mod udp;
 pub use connector::HttpConnector;
 pub use listener::TcpListener;
 pub use lookup::{ToSocketAddrs, lookup_host};
+pub use socket::TcpSocket;
 pub use stream::TcpStream;
 pub use udp::UdpSocket;

@@ -35,13 +35,17 @@ impl TcpStream {
     /// [`connect`](Self::connect), on `stack`.
     pub async fn connect_on<A: ToSocketAddrs>(stack: &Stack, address: A) -> io::Result<Self> {
         first_success(address, |address| async move {
-            let stream = Self::from_std(userspace::TcpStream::start(stack, address)?)?;
-            let finish = |mode: Mode<'_>| stream.inner.finish_connect(mode);
-            let pollers = Pollers::default();
-            std::future::poll_fn(|context| pollers.poll(context, finish)).await?;
-            Ok(stream)
+            Self::finish_connect(userspace::TcpStream::start(stack, address)?).await
         })
         .await
+    }
+
+    pub(super) async fn finish_connect(started: userspace::TcpStream) -> io::Result<Self> {
+        let stream = Self::from_std(started)?;
+        let finish = |mode: Mode<'_>| stream.inner.finish_connect(mode);
+        let pollers = Pollers::default();
+        std::future::poll_fn(|context| pollers.poll(context, finish)).await?;
+        Ok(stream)
     }
 
     /// Converts a blocking stream of this library. Fails outside a runtime.

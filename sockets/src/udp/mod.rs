@@ -61,11 +61,12 @@ impl UdpSocket {
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
         let watch = Watch::new(stack)?;
+        let reserved = stack.reserve(protocol::UDP, address)?;
         let enter = |engine: &mut Engine, local, only_v6| {
             Ok((engine.udp.add(watch.slot, local, only_v6)).ok_or(Errno::ADDRINUSE)?)
         };
         let leave = |engine: &mut Engine, key| engine.udp.remove(key, &mut engine.ip);
-        let bound = stack.bind(protocol::UDP, address, enter, leave)?;
+        let bound = stack.open_port(protocol::UDP, &reserved, enter, leave)?;
         let socket = Socket {
             bound,
             kernel_connected: false.into(),

@@ -12,6 +12,7 @@ mod relay;
 #[path = "../../../tests/sockets/script.rs"]
 mod script;
 mod scripts;
+mod tcp_socket;
 mod tiny_http;
 mod tokio_sockets;
 mod web;
@@ -20,16 +21,20 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use usnet_hw_tests::{Network, SERVER_V4};
+use usnet_hw_tests::{Network, NetworkBuilder, SERVER_V4};
 
 const SERVER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4), 8080);
 
 /// A network whose daemon this package built.
 fn start_network() -> Network {
+    network_builder().start()
+}
+
+fn network_builder() -> NetworkBuilder {
     let daemon = "/run/bin/usnetd";
     let _ = File::create_new(daemon);
     rustix::mount::mount_bind(env!("CARGO_BIN_EXE_async-usnetd"), daemon).unwrap();
-    Network::tap().start()
+    Network::tap()
 }
 
 /// Runs the calling test in its own namespaces, on a network.

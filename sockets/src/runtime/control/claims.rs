@@ -138,10 +138,10 @@ impl Claims {
         self.review(claim);
     }
 
-    /// Whether an open socket has `rule`.
-    pub(super) fn is_open(&self, rule: Rule) -> bool {
+    /// The lease of `rule`, if an open socket has it.
+    pub(super) fn open_lease(&self, rule: Rule) -> Option<Arc<Lease>> {
         let held = self.held.get(&Claim::Port(rule.without_flags()));
-        held.is_some_and(|held| !held.is_closed && held.lease.strong_count() > 0)
+        held.filter(|held| !held.is_closed)?.lease.upgrade()
     }
 
     /// Whether a UDP socket that has closed still holds `port`, for its last datagrams.

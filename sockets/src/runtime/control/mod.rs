@@ -155,9 +155,14 @@ impl Runtime {
         self.finish(state, false);
     }
 
+    /// The lease of `rule`, if an open socket has it.
+    pub(crate) fn open_lease(&self, rule: Rule) -> Option<Arc<Lease>> {
+        self.lock_control().claims.open_lease(rule)
+    }
+
     /// Claims a port that this process may not bind, on the strength of a grant.
     pub(crate) fn claim_granted(&self, rule: Rule) -> io::Result<(Arc<Socket>, Arc<Lease>)> {
-        if self.lock_control().claims.is_open(rule) {
+        if self.open_lease(rule).is_some() {
             return Err(Errno::ADDRINUSE.into());
         }
         let lease = self.claim_port(rule, None)?;
