@@ -8,6 +8,7 @@
 mod allowance;
 mod bridge;
 mod cli;
+mod client_fd;
 mod config;
 mod daemon;
 mod inspect;

@@ -9,8 +9,8 @@ use usnet_packet::protocol::{ICMP, ICMPV6};
 use crate::error::Context;
 use crate::{KernelSocket, Result, SocketState, tcp_and_udp_sockets};
 
-/// Every TCP, UDP and ping socket in this network namespace. Linux lists ping sockets only in
-/// `/proc`; where they do not matter, call [`tcp_and_udp_sockets`].
+/// Every TCP, UDP and ping socket in this network namespace. Linux lists ping sockets only in `/proc`.
+#[deprecated = "use `tcp_and_udp_sockets`, which does not parse /proc"]
 pub fn kernel_sockets() -> Result<Vec<KernelSocket>> {
     let mut sockets = tcp_and_udp_sockets()?;
     for (table, protocol) in [("icmp", ICMP), ("icmp6", ICMPV6)] {

@@ -16,6 +16,7 @@ mod sys;
 mod tap;
 mod virtio;
 
+#[allow(deprecated)]
 pub use deprecated::kernel_sockets;
 pub use error::{Error, Result};
 pub use netlink::{

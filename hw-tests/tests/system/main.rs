@@ -1,6 +1,7 @@
 //! The whole system against the real Linux stack, in one binary because linking is slow.
 
 mod card;
+mod crashes;
 mod failures;
 mod firewall;
 mod host;

@@ -72,9 +72,16 @@ impl Channel {
         file::is_sealed(self.shared.file.as_fd())
     }
 
+    /// Work for a thread that may wait: it seals the file, unless the service has prevented that.
+    pub fn sealer(&self) -> impl FnOnce() + Send + use<> {
+        let shared = Arc::clone(&self.shared);
+        move || drop(file::seal(shared.file.as_fd()))
+    }
+
     /// Seals the file and gives out an end for each ring set. A second call gives none.
     ///
-    /// Unless it [is sealed](Self::is_sealed) already, the service can make this wait at will.
+    /// Unless it [is sealed](Self::is_sealed) already, the service can make this wait at will: run
+    /// the [`sealer`](Self::sealer) first.
     pub fn start(&mut self) -> io::Result<Vec<SwitchEnd>> {
         self.shared.start().map_err(io::Error::other)?;
         let doorbells = self.doorbells.drain(..).enumerate();

@@ -1,5 +1,7 @@
 //! The TCP header, as far as it matters without a connection: flags, options and resets.
 
+use std::net::SocketAddr;
+
 use byteorder::{BE, ByteOrder};
 
 use crate::ParsedFrame;
@@ -132,6 +134,23 @@ fn check_option(option: &[u8], is_syn: bool) -> Option<(bool, u8)> {
         172 | 174 => (matches!(len, 2 | 5 | 8 | 11), 1 << 7),
         _ => return None,
     })
+}
+
+/// The reset by which the end `from` aborts its connection to the end `to` (RFC 9293 3.10.5).
+pub fn abort(
+    from: (Mac, SocketAddr),
+    to: (Mac, SocketAddr),
+    sequence: u32,
+    acknowledgement: u32,
+) -> Vec<u8> {
+    let ((our_mac, local), (next_hop, remote)) = (from, to);
+    let mut header = [0; OPTIONS];
+    BE::write_u16_into(&[local.port(), remote.port()], &mut header[..SEQUENCE]);
+    BE::write_u32(&mut header[SEQUENCE..], sequence);
+    BE::write_u32(&mut header[ACKNOWLEDGEMENT..], acknowledgement);
+    header[DATA_OFFSET] = 5 << 4;
+    header[FLAGS] = RST | ACK;
+    crate::ip::Header::new(local.ip(), remote.ip(), TCP).frame(our_mac, next_hop, &[&header])
 }
 
 /// The reset from `mac` for a segment that belongs to no connection (RFC 9293 3.10.7.1).

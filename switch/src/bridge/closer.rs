@@ -1,12 +1,12 @@
 //! Closes descriptors that a stack could have made slow to close.
 //!
-//! The last close of a lingering socket blocks for as long as its owner likes. So does that of a
-//! Unix socket in whose queue such a socket waits.
+//! [`ClientFd`] cuts lingering short, but a file in the stack's own file system may still block.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::client_fd::ClientFd;
 use crate::sandbox::{self, Role};
 
 const MAX_THREADS: usize = 256;
@@ -29,6 +29,7 @@ pub(super) fn is_backed_up() -> bool {
 
 /// Closes `descriptors` on a thread of their own, if one can be had.
 pub(super) fn close(descriptors: Vec<OwnedFd>) {
+    let descriptors = Vec::from_iter(descriptors.into_iter().map(ClientFd::from));
     if descriptors.is_empty() || is_backed_up() {
         return;
     }

@@ -3,7 +3,7 @@
 use std::io;
 
 use usnet_channel::control::{Code, Feature, Refusal};
-use usnet_channel::{Channel, MAX_RING_SETS, Shape};
+use usnet_channel::{Broken, Channel, MAX_RING_SETS, Shape};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
@@ -18,6 +18,7 @@ pub(super) struct Attachment {
     channel: Channel,
     /// The card's view of the pages. Mapping pins them all, so it waits for large frames.
     pool: Option<ForeignMemory>,
+    has_had_sealer: bool,
 }
 
 impl Services {
@@ -54,41 +55,46 @@ impl Services {
             service.channel = Some(Attachment {
                 channel,
                 pool: None,
+                has_had_sealer: false,
             });
         }
         Ok((shape.into(), descriptors))
     }
 
-    /// Has the workers serve a service's channel, if it has just mapped it.
-    pub(super) fn start_channel(&mut self, id: StackId) -> Result<(), Refusal> {
-        let Some(service) = self.get_mut(id) else {
+    /// Has the workers serve a service's channel, if it has just mapped it. A file that it has not
+    /// sealed itself takes an errand, and another call after that.
+    pub(super) fn start_channel(&mut self, id: StackId) -> io::Result<()> {
+        let Some(service) = self.table.get_mut(&id) else {
             return Ok(());
         };
-        let Some(attachment) = service
-            .channel
-            .as_mut()
-            .filter(|it| it.channel.awaits_start())
+        let user = service.who.uid;
+        let Some(attachment) = (service.channel.as_mut()).filter(|it| it.channel.awaits_start())
         else {
             return Ok(());
         };
-        let (user, ends) = (service.who.uid, attachment.channel.start());
-        let started = ends.and_then(|ends| self.fabric.connect(id, user, ends));
-        started.map_err(|error| {
-            Refusal::new(
-                Code::Other,
-                format!("cannot start the channel: {error}; attach again"),
-            )
-        })
+        if attachment.channel.is_sealed() {
+            return self.fabric.connect(id, user, attachment.channel.start()?);
+        }
+        if !std::mem::replace(&mut attachment.has_had_sealer, true) {
+            self.errands.run(id, user, attachment.channel.sealer());
+        } else if self.errands.count(id) == 0 {
+            return Err(io::Error::other(Broken::Unsealable));
+        }
+        Ok(())
     }
 
-    /// [`Self::start_channel`] for those that have not said so. One that fails is hung up on.
+    /// [`Self::start_channel`], hanging up on a service for which that fails.
+    pub(super) fn start_channel_or_remove(&mut self, id: StackId) {
+        if let Err(error) = self.start_channel(id) {
+            self.detach(id, &error);
+        }
+    }
+
+    /// Starts the channels of services that make no request.
     pub(super) fn start_channels(&mut self) {
         let ids: Vec<_> = self.iter().map(|(id, _)| id).collect();
-        for id in ids {
-            if self.start_channel(id).is_err() {
-                self.remove(id);
-            }
-        }
+        ids.into_iter()
+            .for_each(|id| self.start_channel_or_remove(id));
     }
 }
 

@@ -176,7 +176,7 @@ impl Services {
         self.fabric.edit(|registry| registry.leave(id, group));
     }
 
-    fn attached(&self, id: StackId) -> Result<&Service, Refusal> {
+    pub(super) fn attached(&self, id: StackId) -> Result<&Service, Refusal> {
         let service = self.get(id).filter(|service| service.channel.is_some());
         service
             .ok_or_else(|| Refusal::new(Code::Invalid, "this client has no channel; attach first"))

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
-use usnet_channel::SwitchEnd;
+use usnet_channel::{Inlet, SwitchEnd};
 use usnet_matcher::{ClaimError, Connection, Registry, StackId, Table};
 use usnet_tapdev::SocketState;
 
@@ -143,6 +143,15 @@ impl Fabric {
             .home(id)
             .call(move |worker| worker.add_inlet(id, Some(user), source));
         added.unwrap_or(Ok(()))
+    }
+
+    /// Forwards what a service sent last, and from then on takes `inlet`'s frames for its.
+    pub(super) fn replace_inlet(&self, id: StackId, user: u32, inlet: Inlet) -> io::Result<()> {
+        let replaced = self.home(id).call(move |worker| {
+            worker.remove_inlet(id);
+            worker.add_inlet(id, Some(user), Source::Channel(inlet))
+        });
+        replaced.unwrap_or(Ok(()))
     }
 
     /// Forwards what a service sent last, and frees all that it held.

@@ -3,12 +3,16 @@
 
 mod channels;
 mod claims;
+mod connection;
+mod departure;
+mod errands;
 mod error;
 mod fabric;
 mod queries;
 mod recorder;
 mod requests;
 mod reservation;
+mod resets;
 mod rules;
 mod services;
 mod socket_file;
@@ -26,13 +30,13 @@ use mio::{Events, Interest, Poll, Token};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::SIGHUP;
 use signal_hook_mio::v1_0::Signals;
-use socket2::Socket;
 use usnet_matcher::{LinkId, StackId};
 
 pub(crate) use self::error::Error;
 use self::services::Services;
 use self::socket_file::SocketFile;
 use crate::bridge;
+use crate::client_fd::ClientFd;
 use crate::config::Settings;
 use crate::kernel::{Kernel, Takeover};
 use crate::nic::{Control, Nic};
@@ -43,6 +47,8 @@ use crate::worker::Notice;
 const TICK: Duration = Duration::from_millis(100);
 /// How long after a restart a packet for a closed port is dropped, not refused.
 const GRACE: Duration = Duration::from_secs(5);
+/// How often services are checked for having died without hanging up.
+const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 /// How often the kernel's flows are compared with its sockets.
 const KERNEL_FLOW_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -58,7 +64,7 @@ pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
     Signals,
-    /// The workers and the bridge, since a poll has only one waker.
+    /// The workers, the bridge and errands, since a poll has only one waker.
     Threads,
     Kernel,
     Listener,
@@ -103,7 +109,7 @@ struct Daemon {
     settings: Settings,
     poll: Poll,
     signals: Signals,
-    listener: Socket,
+    listener: ClientFd,
     /// The endpoints have their ports, so the wire and the control socket are served.
     is_open: bool,
     bridge: mpsc::Receiver<bridge::Event>,
@@ -116,6 +122,7 @@ struct Daemon {
     kernel_paused: bool,
     grace_ends: Option<Instant>,
     next_tick: Instant,
+    next_liveness_check: Instant,
     next_kernel_flows: Instant,
 }
 
@@ -147,10 +154,13 @@ impl Daemon {
             if now >= self.kernel.deadline() {
                 ready.insert(Source::Kernel);
             }
-            let deadline = if ready.is_empty() {
+            self.resume_clients(now, &mut ready);
+            let deadline = if !ready.is_empty() {
+                now
+            } else if self.services.departures.is_empty() {
                 self.next_tick.min(self.kernel.deadline())
             } else {
-                now
+                now + resets::INTERVAL
             };
             match self
                 .poll
@@ -173,6 +183,21 @@ impl Daemon {
                     ControlFlow::Continue(more) => ready.extend(more.then_some(source)),
                 }
             }
+        }
+    }
+
+    /// Adds the clients that have been waiting for an errand, or for a dead service's claims.
+    fn resume_clients(&mut self, now: Instant, ready: &mut BTreeSet<Source>) {
+        while let Some(id) = self.services.errands.next_finished() {
+            ready.insert(match id {
+                requests::NOT_ADMITTED => Source::Listener,
+                id => Source::Service(id),
+            });
+        }
+        if self.services.advance_departures(now) {
+            let waiting =
+                (self.services.iter()).filter(|(_, it)| it.connection.postponed.is_some());
+            ready.extend(waiting.map(|(id, _)| Source::Service(id)));
         }
     }
 
@@ -207,16 +232,7 @@ impl Daemon {
     fn heed_worker(&mut self) -> Result<bool, Error> {
         match self.noticed.try_recv() {
             Ok(Notice::Failed(StackId::KERNEL, _)) => self.kernel_paused = true,
-            Ok(Notice::Failed(id, cause)) => {
-                if let Some(service) = self.services.get(id) {
-                    log::warn!(
-                        "detached {:?} of user {}: {cause}",
-                        service.name,
-                        service.who.uid
-                    );
-                }
-                self.services.remove(id);
-            }
+            Ok(Notice::Failed(id, cause)) => self.services.detach(id, &cause),
             Ok(Notice::WantsPool(id)) => self.map_pool(id),
             Ok(Notice::Ended) => return Err(Error::WorkerCrashed),
             Err(_) => return Ok(false),
@@ -270,6 +286,11 @@ impl Daemon {
         self.kernel.set_carrier(self.link_mbps.is_some());
         self.announce_network(false);
         self.services.start_channels();
+        self.services.errands.start_threads();
+        if now >= self.next_liveness_check {
+            self.next_liveness_check = now + LIVENESS_INTERVAL;
+            self.services.remove_dead();
+        }
         if std::mem::take(&mut self.kernel_paused) {
             self.services.fabric.resume_kernel();
         }

@@ -13,6 +13,7 @@ use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
 
 use super::{Daemon, recorder};
+use crate::client_fd::ClientFd;
 use crate::config::{PortRule, protocol_name, user_name};
 use crate::inspect::report::{self, Counters, Query, Status};
 use crate::sandbox;
@@ -93,7 +94,9 @@ impl Daemon {
         thread
             .spawn(move || {
                 sandbox::confine(sandbox::Role::Report);
-                drop((write(&ours), answering));
+                let _ = write(&ours);
+                // The reader may have sent descriptors the other way.
+                drop((ClientFd::from(ours), answering));
             })
             .map_err(failed)?;
         Ok(theirs.into())

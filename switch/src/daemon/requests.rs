@@ -1,51 +1,38 @@
 //! The control socket's clients: requests in, replies out.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::net::RecvFlags;
 use socket2::Socket;
-use usnet_channel::control::transport::{self, MAX_REQUEST_LEN};
-use usnet_channel::control::{Code, Feature, MAX_RULES, Refusal, Reply, Request, VERSION};
+use usnet_channel::control::{Code, Feature, Refusal, Reply, Request, VERSION, transport};
 use usnet_matcher::StackId;
 use usnet_tapdev::Credentials;
 
+use super::connection::{Connection, Message};
 use super::reservation::Proof;
 use super::services::process_name;
-use super::{Daemon, has_room};
-use crate::allowance::Allowance;
+use super::{Daemon, has_room, resets};
+use crate::client_fd::ClientFd;
 
 /// The parts of the protocol that this daemon has.
-const FEATURES: [Feature; 1] = [Feature::RingSets];
+const FEATURES: [Feature; 2] = [Feature::RingSets, Feature::ConnectionTable];
 
-const REQUESTS_PER_SECOND: u64 = 10_000;
-const REQUEST_INTERVAL: Duration = Duration::from_micros(1_000_000 / REQUESTS_PER_SECOND);
-const REQUEST_BURST: u32 = 20_000;
+/// The errands that close the connections of clients who were not admitted go by this id.
+pub(super) const NOT_ADMITTED: StackId = StackId::KERNEL;
+/// At this many of them, further clients wait in the socket's backlog.
+const MAX_REFUSALS_CLOSING: usize = 16;
 /// How much of a parser's complaint is repeated. It quotes the request, which may be long.
 const MAX_COMPLAINT_CHARS: usize = 300;
-
-pub(crate) struct Connection {
-    socket: Socket,
-    greeted: bool,
-    allowance: Allowance,
-    /// It has yet to be told of the network as it is now.
-    behind: bool,
-    /// Those that both sides have.
-    pub(super) features: Vec<Feature>,
-}
-
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
 
 pub(super) type Answer = Result<(Reply, Vec<OwnedFd>), Refusal>;
 
 impl Daemon {
     /// Accepts one client, and tells whether more may wait.
     pub(super) fn accept(&mut self) -> bool {
+        if self.services.errands.count(NOT_ADMITTED) >= MAX_REFUSALS_CLOSING {
+            return false;
+        }
         let socket = match self
             .listener
             .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
@@ -60,8 +47,9 @@ impl Daemon {
                 return false;
             }
         };
-        if let Ok(who) = usnet_tapdev::peer_credentials(&socket) {
-            self.admit(socket, who, None);
+        match usnet_tapdev::peer_credentials(&socket) {
+            Ok(who) => self.admit(socket, who, None),
+            Err(_) => self.turn_away(socket),
         }
         true
     }
@@ -70,19 +58,22 @@ impl Daemon {
     pub(super) fn admit(&mut self, socket: Socket, who: Credentials, name: Option<String>) {
         match self.services.admit(who.uid) {
             Ok(id) if self.watch_service(id, &socket).is_ok() => {
-                let connection = Connection {
-                    socket,
-                    greeted: false,
-                    allowance: Allowance::new(REQUEST_INTERVAL, REQUEST_BURST, Instant::now()),
-                    behind: false,
-                    features: Vec::new(),
-                };
                 let name = name.unwrap_or_else(|| process_name(&who));
-                self.services.insert(id, who, name, connection);
+                self.services.insert(id, who, name, Connection::new(socket));
             }
-            Ok(_) => {}
-            Err(refusal) => drop(transport::send(&socket, &Reply::Refused(refusal), &[])),
+            Ok(_) => self.turn_away(socket),
+            Err(refusal) => {
+                let _ = transport::send(&socket, &Reply::Refused(refusal), &[]);
+                self.turn_away(socket);
+            }
         }
+    }
+
+    /// Even a connection that was never read may have descriptors in its queue.
+    fn turn_away(&mut self, socket: Socket) {
+        let _ = socket.shutdown(Shutdown::Both);
+        let socket = ClientFd::from(socket);
+        self.services.run_errand(NOT_ADMITTED, move || drop(socket));
     }
 
     fn connection(&mut self, id: StackId) -> Option<&mut Connection> {
@@ -91,31 +82,37 @@ impl Daemon {
 
     /// Answers one request, and tells whether more may wait.
     pub(super) fn serve(&mut self, id: StackId) -> bool {
-        let mut buffer = [0; MAX_REQUEST_LEN];
+        if self.services.departures.contains_key(&id) {
+            return false;
+        }
+        self.services.start_channel_or_remove(id);
+        let is_busy = self.services.errands.count(id) > 0;
         let Some(connection) = self.connection(id) else {
             return false;
         };
-        let packet = match transport::receive(&connection.socket, &mut buffer, RecvFlags::DONTWAIT)
-        {
+        let next = match is_busy {
+            // An errand may never end, and must not keep the claims of a client that has gone.
+            true if connection.has_hung_up() => Err(io::ErrorKind::UnexpectedEof.into()),
+            true => return false,
+            false => connection.next_message(),
+        };
+        let mut message = match next {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
-            Ok(packet) if !packet.bytes.is_empty() => packet,
-            _ => {
+            Err(_) => {
                 self.services.remove(id);
                 return false;
             }
+            Ok(message) => message,
         };
-        let proofs: Vec<Proof> = packet.descriptors.into_iter().map(Proof::from).collect();
-        let answer = if !connection.allowance.allows(Instant::now()) {
-            let message = format!("over {REQUESTS_PER_SECOND} requests a second; slow down");
-            Err(Refusal::new(Code::Quota, message))
-        } else if packet.truncated {
-            let message = format!(
-                "a request has at most {MAX_REQUEST_LEN} bytes and {MAX_RULES} descriptors, \
-                 and usnetd needs room for those; split it"
-            );
-            Err(Refusal::new(Code::Invalid, message))
-        } else {
-            self.answer(id, packet.bytes, proofs)
+        let answer = match message.refusal.take() {
+            Some(refusal) => Err(refusal),
+            None if self.must_wait(&message) => {
+                if let Some(connection) = self.connection(id) {
+                    connection.postponed = Some(message);
+                }
+                return false;
+            }
+            None => self.answer(id, &message.text, &mut message.passed),
         };
         let (reply, descriptors) =
             answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
@@ -123,6 +120,9 @@ impl Daemon {
         let sent = self
             .connection(id)
             .is_some_and(|connection| transport::send(connection, &reply, &descriptors).is_ok());
+        if !message.passed.is_empty() || message.queued_on.is_some() {
+            self.services.run_errand(id, move || message.dispose());
+        }
         if !sent {
             // It has gone, or sends requests without reading the replies.
             self.services.remove(id);
@@ -130,7 +130,15 @@ impl Daemon {
         sent
     }
 
-    fn answer(&mut self, id: StackId, request: &[u8], proofs: Vec<Proof>) -> Answer {
+    /// Whether `message` asks for what a dead service is about to give up.
+    fn must_wait(&self, message: &Message) -> bool {
+        !self.services.departures.is_empty()
+            && message.received.elapsed() < resets::PATIENCE
+            && serde_json::from_slice(&message.text)
+                .is_ok_and(|request| self.services.is_obstructed(&request))
+    }
+
+    fn answer(&mut self, id: StackId, request: &[u8], passed: &mut Vec<ClientFd>) -> Answer {
         let greeted = self
             .connection(id)
             .is_some_and(|connection| connection.greeted);
@@ -148,7 +156,6 @@ impl Daemon {
                 format!("the request is malformed: {complaint}"),
             )
         })?;
-        self.services.start_channel(id)?;
         match request {
             Request::Hello { version } => return self.greet(id, version, None),
             Request::Negotiate { version, features } => {
@@ -157,7 +164,9 @@ impl Daemon {
             _ if !greeted => return Err(Refusal::new(Code::Invalid, "send `hello` first")),
             Request::Attach { pages } => return self.services.attach(id, pages),
             Request::Start => {}
+            Request::Publish => self.services.publish(id, passed)?,
             Request::Claim { rules } => {
+                let proofs = Proof::take_all(passed)?;
                 return Ok((Reply::Done, self.services.claim(id, &rules, proofs)?));
             }
             Request::Release { rules } => self.services.release(id, &rules),

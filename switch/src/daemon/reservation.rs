@@ -13,20 +13,32 @@ use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_packet::protocol::{TCP, UDP};
 use usnet_tapdev::namespace_cookie;
 
+use crate::client_fd::ClientFd;
+
 const UNPRIVILEGED_START: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 
-/// A descriptor that is said to be a socket bound to a port.
-pub(super) struct Proof(Socket);
+/// A TCP or UDP socket that is said to be bound to a port. Any thread may drop one.
+pub(super) struct Proof(ClientFd);
 
-impl From<OwnedFd> for Proof {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into())
+impl Proof {
+    /// Takes all that a client has `passed`, or none if one is of another kind.
+    pub(super) fn take_all(passed: &mut Vec<ClientFd>) -> Result<Vec<Self>, Refusal> {
+        let flaw = |socket: &ClientFd| match (socket.domain(), socket.protocol()) {
+            (Ok(Domain::IPV4 | Domain::IPV6), Ok(Some(Protocol::TCP | Protocol::UDP))) => None,
+            (Ok(Domain::IPV4 | Domain::IPV6), _) => Some("is of another protocol"),
+            _ => Some("is no IP socket"),
+        };
+        if let Some(flaw) = passed.iter().find_map(flaw) {
+            let message = format!("a proof {flaw}; send a socket that is bound to the port");
+            return Err(Refusal::new(Code::Denied, message));
+        }
+        Ok(passed.drain(..).map(Self).collect())
     }
 }
 
 impl Drop for Proof {
     fn drop(&mut self) {
-        // If ours were the last reference to a lingering socket, closing it would block.
+        // A service may hold many, and even the shortest lingering would add up.
         if matches!(self.0.linger(), Ok(Some(_))) {
             let _ = self.0.set_linger(None);
         }
@@ -99,8 +111,11 @@ impl Registrar {
     /// Binds the port of `rule` so that nobody else can.
     pub(super) fn reserve(&self, rule: &Rule) -> Result<Proof, Refusal> {
         let port = rule.port.unwrap_or_default();
-        let exclusive =
-            bind(rule).and_then(|socket| socket.set_reuse_address(false).map(|()| Proof(socket)));
+        let exclusive = bind(rule).and_then(|socket| {
+            socket
+                .set_reuse_address(false)
+                .map(|()| Proof(socket.into()))
+        });
         exclusive.map_err(|error| {
             let (code, remedy) = match error.kind() {
                 io::ErrorKind::AddrInUse => (Code::InUse, "stop its user or choose another"),

@@ -5,13 +5,16 @@ use std::net::IpAddr;
 
 use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::StackId;
-use usnet_tapdev::Credentials;
+use usnet_tapdev::{Credentials, Mac};
 
 use super::channels::Attachment;
+use super::connection::Connection;
+use super::errands::Errands;
 use super::fabric::Fabric;
-use super::requests::Connection;
 use super::reservation::{Proof, Registrar};
+use super::resets::Resets;
 use super::rules;
+use crate::client_fd::ClientFd;
 use crate::config::{Grant, Quotas, Settings};
 
 /// The most clients at once, of all users together.
@@ -31,11 +34,18 @@ pub(crate) struct Service {
     /// How many of them have a proof.
     pub(super) proofs: usize,
     pub(crate) addresses: Vec<IpAddr>,
+    /// Its table of connections.
+    pub(super) published: Option<ClientFd>,
 }
 
 pub(crate) struct Services {
     pub(crate) fabric: Fabric,
-    table: BTreeMap<StackId, Service>,
+    pub(super) table: BTreeMap<StackId, Service>,
+    /// Those in `table` that have died, until their peers have been reset.
+    pub(super) departures: BTreeMap<StackId, Resets>,
+    pub(super) errands: Errands,
+    /// The address that services send from.
+    pub(super) mac: Mac,
     last_id: u16,
     pub(super) registrar: Registrar,
     /// The user who started the daemon, and so could have granted anything.
@@ -45,10 +55,19 @@ pub(crate) struct Services {
 }
 
 impl Services {
-    pub(super) fn new(fabric: Fabric, settings: &Settings, operator: u32) -> std::io::Result<Self> {
+    pub(super) fn new(
+        fabric: Fabric,
+        errands: Errands,
+        mac: Mac,
+        settings: &Settings,
+        operator: u32,
+    ) -> std::io::Result<Self> {
         Ok(Self {
             fabric,
             table: BTreeMap::new(),
+            departures: BTreeMap::new(),
+            errands,
+            mac,
             last_id: 0,
             registrar: Registrar::new()?,
             operator,
@@ -101,13 +120,12 @@ impl Services {
             .of(user)
             .channels
             .saturating_add(SPARE_CONNECTIONS);
-        if self
-            .table
-            .values()
-            .filter(|service| service.who.uid == user)
-            .count()
-            >= limit
-        {
+        let present = self.iter().filter(|(_, service)| service.who.uid == user);
+        let closing = self
+            .errands
+            .clients_of(user)
+            .filter(|&id| self.get(id).is_none());
+        if present.count() + closing.count() >= limit {
             let message = format!(
                 "user {user} has {limit} connections; close some, or raise its `channels` quota"
             );
@@ -116,7 +134,8 @@ impl Services {
         let mut ids = (self.last_id + 1..=MAX_SERVICES)
             .chain(1..=self.last_id)
             .map(StackId);
-        let id = ids.find(|id| !self.table.contains_key(id)).ok_or_else(|| {
+        let is_free = |&id: &StackId| self.get(id).is_none() && self.errands.count(id) == 0;
+        let id = ids.find(is_free).ok_or_else(|| {
             Refusal::new(
                 Code::Quota,
                 format!("usnetd has its limit of {MAX_SERVICES} clients; stop some"),
@@ -141,22 +160,17 @@ impl Services {
             rules: HashMap::new(),
             proofs: 0,
             addresses: Vec::new(),
+            published: None,
         };
         self.table.insert(id, service);
     }
 
-    /// Frees all that a service held, and hangs up on it.
-    pub(super) fn remove(&mut self, id: StackId) {
-        // What it sent last goes out, even if it never waited for its channel to start.
-        let _ = self.start_channel(id);
-        self.fabric.remove(id);
-        if let Some(service) = self
-            .table
-            .remove(&id)
-            .filter(|service| service.channel.is_some())
-        {
-            log::debug!("service {} ({:?}) has left", id.0, service.name);
-        }
+    /// Has `work` done for a client off the control thread. The client is not served meanwhile.
+    pub(super) fn run_errand(&mut self, id: StackId, work: impl FnOnce() + Send + 'static) {
+        let user = self
+            .get(id)
+            .map_or(self.operator, |service| service.who.uid);
+        self.errands.run(id, user, work);
     }
 }
 

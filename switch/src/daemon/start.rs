@@ -11,6 +11,7 @@ use socket2::Type;
 use usnet_matcher::{ClosedPorts, LinkId, Registry};
 use usnet_tapdev::{Credentials, Tap, TapOptions};
 
+use super::errands::Errands;
 use super::fabric::{Fabric, random_secret};
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
@@ -20,7 +21,7 @@ use crate::kernel::{Kernel, Plan, Takeover};
 use crate::nic::{Nic, card, tap};
 use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
-use crate::{bridge, notify, sandbox};
+use crate::{bridge, client_fd, notify, sandbox};
 
 const BACKLOG: i32 = 4096;
 
@@ -34,6 +35,7 @@ impl Daemon {
         };
         let supervisor = notify::Supervisor::from_env();
         raise_file_limit();
+        client_fd::allow_interrupts()?;
         let poll = Poll::new()?;
         let signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
 
@@ -85,6 +87,7 @@ impl Daemon {
             events,
             waker: Arc::clone(&waker),
         };
+        let errands = Errands::new(Arc::clone(&waker));
         let notifier = Notifier { notices, waker };
         let mut registry = Registry::new(nic.mac, random_secret()?);
         registry.set_addresses(kernel.all_addresses());
@@ -94,7 +97,7 @@ impl Daemon {
         );
         registry.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))?;
         let fabric = Fabric::start(&settings, registry, nic.queues, kernel_queues, &notifier)?;
-        let services = Services::new(fabric, &settings, operator.uid)?;
+        let services = Services::new(fabric, errands, nic.mac, &settings, operator.uid)?;
         let sockets = bridge::Sockets { legacy, endpoints };
         bridge::start(&settings, sockets, kernel.former_name(), operator, switch)?;
 
@@ -108,7 +111,7 @@ impl Daemon {
             settings,
             poll,
             signals,
-            listener,
+            listener: listener.into(),
             is_open: false,
             bridge: bridge_events,
             noticed,
@@ -118,6 +121,7 @@ impl Daemon {
             kernel_paused: false,
             grace_ends,
             next_tick: now,
+            next_liveness_check: now,
             next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
         };
         daemon.watch(Source::Kernel, &daemon.kernel)?;

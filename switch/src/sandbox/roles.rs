@@ -27,7 +27,7 @@ pub(crate) enum Role {
     LegacyStack,
     /// Copies an endpoint's frames.
     Endpoint,
-    /// Closes descriptors that may be slow to close.
+    /// Closes descriptors that may be slow to close, and seals files that may be slow to seal.
     Closer,
 }
 
@@ -64,17 +64,18 @@ impl Role {
         let groups: &[fn(&mut Calls)] = match self {
             Self::Control => &[
                 wait, forward, drive_card, talk, start_threads, make_channels, read_files,
-                ask_kernel, manage_host,
+                ask_kernel, manage_host, interrupt_closing,
             ],
             Self::Worker => &[wait, forward],
             Self::Card => &[wait, drive_card],
             // It looks up the names of users.
-            Self::Report => &[wait, talk, read_files],
+            Self::Report => &[wait, talk, read_files, interrupt_closing],
             Self::Bridge => &[
                 wait, talk, start_threads, make_channels, ask_kernel, watch_clients,
+                interrupt_closing,
             ],
-            Self::LegacyStack | Self::Endpoint => &[wait, talk, start_threads],
-            Self::Closer => &[wait, talk],
+            Self::LegacyStack | Self::Endpoint => &[wait, talk, start_threads, interrupt_closing],
+            Self::Closer => &[wait, talk, interrupt_closing, seal_files],
         };
         let mut calls = Calls::default();
         exist(&mut calls);
@@ -129,9 +130,6 @@ fn wait(calls: &mut Calls) {
 
 fn forward(calls: &mut Calls) {
     calls.allow_if(SYS_sched_setaffinity, &[Test::is(0, 0)]);
-    // A channel's file is sealed once its service has mapped it.
-    calls.allow(&[SYS_pread64]);
-    allow_fcntl(calls, &[F_GET_SEALS, F_ADD_SEALS]);
     // Pages are unmapped by whoever is the last to use them.
     allow_ioctl(calls, &[VFIO_IOMMU_UNMAP_DMA, IOMMU_IOAS_UNMAP]);
 }
@@ -193,6 +191,15 @@ fn ask_kernel(calls: &mut Calls) {
     calls.allow_if(SYS_socket, &diagnostics);
 }
 
+/// The timer that ends a socket's lingering.
+fn interrupt_closing(calls: &mut Calls) {
+    calls.allow(&[SYS_timer_create, SYS_timer_settime, SYS_timer_delete]);
+}
+
+fn seal_files(calls: &mut Calls) {
+    allow_fcntl(calls, &[F_ADD_SEALS]);
+}
+
 fn watch_clients(calls: &mut Calls) {
     calls.allow(&[SYS_pidfd_open]);
     allow_ioctl(calls, &[TIOCOUTQ]);
@@ -207,6 +214,8 @@ fn manage_host(calls: &mut Calls) {
         SYS_getegid, SYS_getrusage, SYS_unlinkat,
         #[cfg(target_arch = "x86_64")] SYS_unlink,
     ]);
+    // A service that has died no longer locks its table of connections.
+    allow_fcntl(calls, &[F_GETLK]);
     calls.allow_if(SYS_prlimit64, &[Test::is(0, 0)]);
     calls.allow_if(SYS_prctl, &[Test::is(0, PR_SET_TIMERSLACK)]);
     calls.allow_if(SYS_socket, &[Test::is(0, AF_UNIX)]);

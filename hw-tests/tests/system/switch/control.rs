@@ -8,9 +8,9 @@ use usnet_channel::control::transport;
 
 use super::*;
 
-const HELLO: &str = r#"{"type":"hello","version":1}"#;
+pub(super) const HELLO: &str = r#"{"type":"hello","version":1}"#;
 
-fn connect() -> Socket {
+pub(super) fn connect() -> Socket {
     let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
     socket
         .connect(&SockAddr::unix(CONTROL_SOCKET).unwrap())
@@ -20,7 +20,7 @@ fn connect() -> Socket {
     socket
 }
 
-fn ask_with_descriptors(socket: &Socket, request: &str) -> (Value, Vec<OwnedFd>) {
+pub(super) fn ask_with_descriptors(socket: &Socket, request: &str) -> (Value, Vec<OwnedFd>) {
     socket.send(request.as_bytes()).unwrap();
     let mut buffer = vec![0; transport::MAX_REPLY_LEN];
     loop {
@@ -33,7 +33,7 @@ fn ask_with_descriptors(socket: &Socket, request: &str) -> (Value, Vec<OwnedFd>)
     }
 }
 
-fn ask(socket: &Socket, request: &str) -> Value {
+pub(super) fn ask(socket: &Socket, request: &str) -> Value {
     ask_with_descriptors(socket, request).0
 }
 

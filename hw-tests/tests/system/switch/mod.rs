@@ -3,8 +3,10 @@
 mod claims;
 mod control;
 mod datagram_stacks;
+mod descriptors;
 mod inspect;
 mod ownership;
+mod published;
 mod scale;
 mod workers;
 

@@ -1,6 +1,7 @@
 //! The switch's side of a service's table of connections.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use rustix::process::{FlockType, fcntl_getlk};
@@ -10,7 +11,6 @@ use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, ROWS_USED};
 use crate::file;
 
 const WORD_LEN: usize = size_of::<u64>();
-const ROWS_PER_READ: usize = 512;
 
 /// A file that a service calls its table. It is read and never mapped, so nothing that the service
 /// does to it can make the reader fault.
@@ -36,17 +36,17 @@ impl<'a> Published<'a> {
         matches!(fcntl_getlk(self.0, &FlockType::WriteLock.into()), Ok(None))
     }
 
-    /// The connections, at most [`MAX_ROWS`]. While the service runs, a row may be partly stale.
-    pub fn connections(self) -> impl Iterator<Item = Connection> + 'a {
+    /// How many rows have ever been used, at most [`MAX_ROWS`].
+    pub fn rows(self) -> usize {
         let rows_used = file::read_word(self.0, ROWS_USED).unwrap_or(0);
-        let end = usize::try_from(rows_used).map_or(MAX_ROWS, |rows| rows.min(MAX_ROWS));
-        let starts = (0..end).step_by(ROWS_PER_READ);
-        starts.flat_map(move |start| self.read(start, ROWS_PER_READ.min(end - start)))
+        usize::try_from(rows_used).map_or(MAX_ROWS, |rows| rows.min(MAX_ROWS))
     }
 
-    /// What cannot be read counts as free rows.
-    fn read(self, start: usize, count: usize) -> Vec<Connection> {
-        let mut rows = vec![[[0; WORD_LEN]; ROW_WORDS]; count];
+    /// The connections in `rows`. While the service runs, one may be partly stale. What cannot be
+    /// read counts as free.
+    pub fn read(self, rows: Range<usize>) -> Vec<Connection> {
+        let (start, end) = (rows.start.min(MAX_ROWS), rows.end.min(MAX_ROWS));
+        let mut rows = vec![[[0; WORD_LEN]; ROW_WORDS]; end.saturating_sub(start)];
         let position = (HEADER_WORDS + start * ROW_WORDS) * WORD_LEN;
         let bytes = rows.as_flattened_mut().as_flattened_mut();
         let _ = rustix::io::pread(self.0, bytes, position as u64);

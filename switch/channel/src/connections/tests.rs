@@ -35,10 +35,8 @@ fn random_connection(rng: &mut Rng) -> Connection {
 }
 
 fn read(table: &Table) -> Vec<Connection> {
-    Published::new(table.as_fd())
-        .unwrap()
-        .connections()
-        .collect()
+    let table = Published::new(table.as_fd()).unwrap();
+    table.read(0..table.rows())
 }
 
 #[test]
