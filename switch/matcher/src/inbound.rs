@@ -7,7 +7,7 @@ use usnet_packet::icmp::{self, Kind};
 use usnet_packet::protocol::{TCP, UDP};
 use usnet_packet::tcp::{self, FIN, RST};
 use usnet_packet::udp::{self, Dhcp};
-use usnet_packet::{Checksum, IpVersion, Offload, ParsedFrame, ethernet};
+use usnet_packet::{Checksum, Offload, ParsedFrame, ethernet};
 
 use crate::address::{Address, Direction, Tuple};
 use crate::matcher::Verdict;
@@ -73,7 +73,8 @@ impl Matcher {
     /// No stack sees a fragment or an IP option: it gets the plain packet that they amount to.
     fn rebuild(&mut self, packet: Packet<'_>) -> Verdict {
         let layout = packet.frame.layout();
-        DropReason::IpOptions.unless(layout.version() == IpVersion::V6 || !layout.has_options())?;
+        DropReason::IpOptions.unless(layout.may_skip_options(packet.frame.bytes()))?;
+        DropReason::BadChecksum.unless(layout.verify_header(packet.frame.bytes()))?;
         let site = self.table.unicast_site(packet.destination);
         DropReason::OtherHost.unless(site.is_some() || self.table.is_group(packet.destination))?;
         let deliver = |matcher: &mut Self, plain: Packet<'_>| match plain.kind {
@@ -86,7 +87,6 @@ impl Matcher {
         if layout.is_fragment() {
             return self.reassemble(packet, deliver);
         }
-        // Parsing has found nothing in the headers but options that may be skipped.
         let frame = layout.without_options(packet.frame.bytes());
         let plain = Packet::rebuilt(&frame, packet.offload, packet.context)?;
         let action = deliver(self, plain)?;

@@ -17,6 +17,8 @@ pub const ARP: u16 = 0x0806;
 /// The EtherType of IPv6.
 pub const IPV6: u16 = 0x86dd;
 
+const VLAN_ID: u16 = 0x0fff;
+
 /// An Ethernet header without a VLAN tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -65,6 +67,14 @@ pub fn set_destination(frame: &mut [u8], destination: Mac) {
 #[inline]
 pub fn set_source(frame: &mut [u8], source: Mac) {
     frame[6..12].copy_from_slice(&source);
+}
+
+/// A copy of `frame` without its outer tag, if that names no VLAN and only gives a priority.
+pub fn without_priority_tag(frame: &[u8]) -> Option<Vec<u8>> {
+    let (control, rest) = frame.get(ETHERNET_LEN..)?.split_first_chunk()?;
+    let is_priority_tag =
+        Header::parse(frame)?.is_tagged() && u16::from_be_bytes(*control) & VLAN_ID == 0;
+    is_priority_tag.then(|| [&frame[..12], rest].concat())
 }
 
 /// Whether `mac` is a multicast or the broadcast address.

@@ -37,10 +37,12 @@ pub(crate) mod v6 {
     pub(crate) const FRAGMENT_HEADER_LEN: usize = 8;
 }
 
-/// RFC 8200 4.1 has a use for hop-by-hop options, destination options twice, and a fragment header.
+/// RFC 8200 4.1 has a use for hop-by-hop options, destination options twice, and a routing header.
 const MAX_EXTENSION_HEADERS: usize = 4;
-/// Bounds the walk over options. Real ones take a few bytes.
-const MAX_OPTIONS_LEN: usize = 256;
+/// Bounds the walk over options. The longest real one, a path's telemetry, takes 257 bytes.
+const MAX_OPTIONS_LEN: usize = 512;
+/// IPv4's loose and strict source routes.
+const SOURCE_ROUTES: [u8; 2] = [131, 137];
 
 /// The version of IP that a frame carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,7 +66,7 @@ pub enum ParseError {
     /// A version or length field is wrong.
     #[error("a version or length field is wrong")]
     Malformed,
-    /// There is a routing header, an option that may not be skipped, or too long a chain.
+    /// There is a route that goes on, an option that may not be skipped, or too long a chain.
     #[error("the IPv6 extension headers are not supported")]
     ExtensionHeader,
 }
@@ -168,10 +170,17 @@ impl Layout {
         let (mut next, mut at) = (fixed[v6::NEXT_HEADER], v6::END);
         for _ in 0..=MAX_EXTENSION_HEADERS {
             match next {
-                ROUTING => break,
+                // RFC 8200 4.4: a route that has no segments left is passed over, whatever its type.
+                ROUTING => match *head.get(at..at + 4).ok_or(ParseError::Truncated)? {
+                    [following, words, _, 0] => {
+                        next = following;
+                        at += (usize::from(words) + 1) * 8;
+                    }
+                    _ => break,
+                },
                 HOP_BY_HOP if at != v6::END => break,
                 HOP_BY_HOP | DESTINATION_OPTIONS => {
-                    let (following, header_len) = skip_options(&head[at..])?;
+                    let (following, header_len) = skip_options(head.get(at..).unwrap_or_default())?;
                     next = following;
                     at += header_len;
                 }
@@ -295,6 +304,28 @@ impl Layout {
         match self.version {
             IpVersion::V4 => IpAddr::V4(BE::read_u32(&head[v4_at..]).into()),
             IpVersion::V6 => IpAddr::V6(BE::read_u128(&head[v6_at..]).into()),
+        }
+    }
+
+    /// Whether the packet means the same without its IPv4 options: they are well formed, and none
+    /// is a source route. Parsing has checked IPv6's.
+    pub fn may_skip_options(self, head: &[u8]) -> bool {
+        let mut options = match self.version {
+            IpVersion::V4 => &head[v4::END..self.transport_offset()],
+            IpVersion::V6 => &[],
+        };
+        loop {
+            options = match *options {
+                [] | [0, ..] => return true,
+                [1, ref rest @ ..] => rest,
+                [kind, len @ 2..=255, ..] if !SOURCE_ROUTES.contains(&kind) => {
+                    match options.get(len.into()..) {
+                        Some(rest) => rest,
+                        None => return false,
+                    }
+                }
+                _ => return false,
+            };
         }
     }
 

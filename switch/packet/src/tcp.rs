@@ -32,7 +32,6 @@ const RESERVED: u8 = 0x0e;
 
 const END: u8 = 0;
 const NOP: u8 = 1;
-const MULTIPATH: u8 = 30;
 /// Linux's own floor. Tiny segments have overflowed its counters (CVE-2019-11477).
 const MIN_MSS: u16 = 88;
 
@@ -67,24 +66,26 @@ pub enum BadSegment {
     /// No stack sends such flags.
     #[error("the flags are a combination that no stack sends")]
     Flags,
-    /// An option is malformed, repeated, out of place or unknown.
-    #[error("an option is malformed, repeated, out of place or unknown")]
+    /// An option is malformed, or has a value that harms Linux.
+    #[error("an option is malformed, or has a value that harms Linux")]
     Options,
 }
 
 /// Checks the flags and options of a whole segment, and takes out what leads into Linux's rarely
-/// used code: urgent data, multipath, and a request's unknown options.
+/// used code: urgent data, multipath, and whatever middleboxes have added that Linux would ignore.
 ///
 /// Returns a changed copy if there was any, whose checksum has yet to be filled in.
 pub fn sanitize(segment: &ParsedFrame<'_>) -> Result<Option<Vec<u8>>, BadSegment> {
     let (bytes, flags) = (segment.bytes(), segment.tcp_flags());
     let header = segment.layout().transport_offset();
-    if !flags.are_valid() || bytes[header + DATA_OFFSET] & RESERVED != 0 {
+    if !flags.are_valid() {
         return Err(BadSegment::Flags);
     }
     let mut copy = None;
-    if flags.any(URG) || BE::read_u16(&bytes[header + URGENT_POINTER..]) != 0 {
+    let is_urgent = flags.any(URG) || BE::read_u16(&bytes[header + URGENT_POINTER..]) != 0;
+    if is_urgent || bytes[header + DATA_OFFSET] & RESERVED != 0 {
         let copy = copy.insert(bytes.to_vec());
+        copy[header + DATA_OFFSET] &= !RESERVED;
         copy[header + FLAGS] &= !URG;
         BE::write_u16(&mut copy[header + URGENT_POINTER..], 0);
     }
@@ -94,46 +95,43 @@ pub fn sanitize(segment: &ParsedFrame<'_>) -> Result<Option<Vec<u8>>, BadSegment
         let option = match bytes[at..end] {
             [NOP, ..] => &bytes[at..=at],
             [END, ref padding @ ..] if padding.iter().all(|&byte| byte == 0) => break,
+            [END, ..] => &bytes[at..end],
             [2..=255, len @ 2..=255, ..] if usize::from(len) <= end - at => {
                 &bytes[at..at + usize::from(len)]
             }
             _ => return Err(BadSegment::Options),
         };
-        match check_option(option, flags.any(SYN)) {
-            Some((true, once)) if seen & once == 0 => seen |= once,
-            // A client may offer anything. Later, an option is one that Linux has offered.
-            None if flags.is_request() || option[0] == MULTIPATH => {
-                copy.get_or_insert_with(|| bytes.to_vec())[at..at + option.len()].fill(NOP);
-            }
-            _ => return Err(BadSegment::Options),
+        let known = check_option(option, flags.any(SYN)).transpose()?;
+        match known.filter(|bit| seen & bit == 0) {
+            Some(bit) => seen |= bit,
+            None => copy.get_or_insert_with(|| bytes.to_vec())[at..at + option.len()].fill(NOP),
         }
         at += option.len();
     }
     Ok(copy)
 }
 
-/// For an option that is let through: whether it is valid, and a bit of its own if it may not repeat.
-fn check_option(option: &[u8], is_syn: bool) -> Option<(bool, u8)> {
+/// If such a segment has a use for `option`: a bit that stands for its kind, unless it is malformed.
+fn check_option(option: &[u8], is_syn: bool) -> Option<Result<u8, BadSegment>> {
     let len = option.len();
-    let is_cookie = (6..=18).contains(&len) && len.is_multiple_of(2);
-    Some(match option[0] {
-        NOP => (true, 0),
+    let (is_valid, bit) = match (option[0], is_syn) {
+        (NOP, _) => (true, 0),
         // Maximum segment size, window scale, and selective acknowledgements permitted.
-        2 if len == 4 => (is_syn && BE::read_u16(&option[2..]) >= MIN_MSS, 1 << 0),
-        2 => (false, 0),
-        3 => (is_syn && len == 3 && option[2] <= 14, 1 << 1),
-        4 => (is_syn && len == 2, 1 << 2),
+        (2, true) => (len == 4 && BE::read_u16(&option[2..]) >= MIN_MSS, 1 << 0),
+        (3, true) => (len == 3 && option[2] <= 14, 1 << 1),
+        (4, true) => (len == 2, 1 << 2),
         // Selective acknowledgement, and timestamps.
-        5 => (!is_syn && matches!(len, 10 | 18 | 26 | 34), 1 << 3),
-        8 => (len == 10, 1 << 4),
+        (5, false) => (matches!(len, 10 | 18 | 26 | 34), 1 << 3),
+        (8, _) => (len == 10, 1 << 4),
         // MD5 signature, and its successor.
-        19 => (len == 18, 1 << 5),
-        29 => (len >= 4, 1 << 5),
+        (19, _) => (len == 18, 1 << 5),
+        (29, _) => (len >= 4, 1 << 5),
         // Fast open, and accurate ECN in its two orders.
-        34 => (is_syn && (len == 2 || is_cookie), 1 << 6),
-        172 | 174 => (matches!(len, 2 | 5 | 8 | 11), 1 << 7),
+        (34, true) => (matches!(len, 2 | 6..=18) && len.is_multiple_of(2), 1 << 6),
+        (172 | 174, _) => (matches!(len, 2 | 5 | 8 | 11), 1 << 7),
         _ => return None,
-    })
+    };
+    Some(is_valid.then_some(bit).ok_or(BadSegment::Options))
 }
 
 /// The reset by which the end `from` aborts its connection to the end `to` (RFC 9293 3.10.5).

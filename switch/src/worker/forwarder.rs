@@ -7,7 +7,7 @@ use slab::Slab;
 use usnet_channel::{Loan, Sent};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{Action, DropReason, LinkId, Matcher, StackId};
-use usnet_packet::{MAX_FRAME_LEN, Offload};
+use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::capture::{Capture, Origin};
 use super::outlets::{Outlets, Target};
@@ -95,13 +95,29 @@ impl Forwarder {
         self.matcher
             .look_ahead(batch.iter().map(|&(bytes, _)| bytes));
         for &(bytes, offload) in batch {
-            let verdict = self.matcher.arrive(LINK, bytes, offload, self.exits.now);
             let frame = Frame::private(bytes, offload);
-            let fate = self.obey(verdict, frame, None);
+            let fate = match self.matcher.arrive(LINK, bytes, offload, self.exits.now) {
+                Err(DropReason::Vlan) => self.forward_tagged(bytes, offload),
+                verdict => self.obey(verdict, frame, None),
+            };
             self.exits.account(Origin::Wire, &frame, fate);
             traffic.count_taken(bytes.len(), fate);
         }
         traffic
+    }
+
+    /// A tag for VLAN 0 only gives a priority, so its frame is as good as untagged.
+    #[cold]
+    fn forward_tagged(&mut self, bytes: &[u8], offload: Offload) -> Fate {
+        let Some(once) = ethernet::without_priority_tag(bytes) else {
+            return Fate::Refused(DropReason::Vlan);
+        };
+        // A provider's bridge may have put its own before the customer's.
+        let untagged = ethernet::without_priority_tag(&once).unwrap_or(once);
+        let verdict = self
+            .matcher
+            .arrive(LINK, &untagged, offload, self.exits.now);
+        self.obey(verdict, Frame::private(&untagged, offload), None)
     }
 
     /// Forwards a stack's frame that is all in private memory.

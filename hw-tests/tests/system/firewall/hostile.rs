@@ -78,13 +78,18 @@ fn a_live_connection_gets_only_sound_segments() {
             for flags in [0, FIN, SYN | FIN | ACK, SYN | RST, RST | URG] {
                 probe.drops("bad_tcp_flags", &segment(flags, &[]));
             }
-            // A segment size after the handshake, half a SACK block, and an unknown option.
-            for options in [
-                &[2, 4, 5, 180][..],
-                &[1, 1, 5, 6, 0, 0, 0, 0],
-                &[99, 4, 0, 0],
-            ] {
-                probe.drops("bad_tcp_options", &segment(ACK, options));
+            // Half a SACK block.
+            probe.drops("bad_tcp_options", &segment(ACK, &[1, 1, 5, 6, 0, 0, 0, 0]));
+            // A segment size after the handshake, and a load balancer's note of the client.
+            for options in [[2, 4, 5, 180, 1, 1, 1, 1], [254, 8, 0, 9, 192, 0, 2, 7]] {
+                let got = probe.kernel_gets(&tcp(
+                    connection.there,
+                    connection.here,
+                    ACK,
+                    &options,
+                    b"data",
+                ));
+                assert_eq!(got, [net.frame(&segment(ACK, &[1; 8]))]);
             }
             let sound = segment(ACK, &[]);
             let data_offset = header_len(&sound) + 12;
@@ -119,36 +124,43 @@ fn ip_options_routing_headers_and_vlan_tags_smuggle_nothing() {
         let flows = [V4, V6].map(|family| UdpFlow::open(&net, family));
         let [v4, v6] = flows.each_ref().map(|flow| flow.reply(&[7; 40]));
 
-        // Padding, record route, and a loose source route.
-        for options in [
-            [1; 8],
-            [7, 7, 4, 0, 0, 0, 0, 0],
-            [131, 7, 4, 192, 0, 2, 3, 0],
-        ] {
-            probe.drops("ip_options", &with_options(&v4, &options));
+        let arrives_plain = |frame: Vec<u8>, plain: &[u8]| {
+            probe.outcome();
+            probe.cable.send(&frame);
+            assert_eq!(probe.outcome().kernel, [net.frame(plain)]);
+        };
+
+        // Padding and record route, and then a loose source route.
+        for options in [[1; 8], [7, 7, 4, 0, 0, 0, 0, 0]] {
+            arrives_plain(net.frame(&with_options(&v4, &options)), &v4);
         }
+        probe.drops(
+            "ip_options",
+            &with_options(&v4, &[131, 7, 4, 192, 0, 2, 3, 0]),
+        );
         probe.drops("bad_checksum", &flipped(v4.clone(), 10, 1));
 
-        for (kind, segments_left) in [(0, 0), (0, 1), (2, 1), (3, 0), (4, 0)] {
-            let route = [&[kind, segments_left, 0, 0, 0, 0], &octets(V6.server)[..]].concat();
-            probe.drops("ip_options", &with_extension(&v6, ROUTING, &route));
+        for kind in [0, 2, 3, 4] {
+            let routed = |segments_left| {
+                let route = [&[kind, segments_left, 0, 0, 0, 0], &octets(V6.server)[..]].concat();
+                with_extension(&v6, ROUTING, &route)
+            };
+            arrives_plain(net.frame(&routed(0)), &v6);
+            probe.drops("ip_options", &routed(1));
         }
-        let behind_options =
-            with_extension(&with_extension(&v6, ROUTING, &[0; 6]), HOP_BY_HOP, &[0; 6]);
-        probe.drops("ip_options", &behind_options);
-        let pieces = fragments(&with_extension(&v6, ROUTING, &[0; 6]), 1, 32);
+        let routed = with_extension(&v6, ROUTING, &[0, 1, 0, 0, 0, 0]);
+        probe.drops("ip_options", &with_extension(&routed, HOP_BY_HOP, &[0; 6]));
+        let pieces = fragments(&routed, 1, 32);
         probe.drops_frames(
             "ip_options",
             &Vec::from_iter(pieces.iter().map(|piece| net.frame(piece))),
         );
 
         for packet in [&v4, &v6] {
-            let tags = [
-                &[0x81, 0, 0, 0][..],
-                &[0x81, 0, 0, 5],
-                &[0x88, 0xa8, 0, 0, 0x81, 0, 0, 0],
-            ];
-            for tag in tags {
+            for tag in [&[0x81, 0, 0xa0, 0][..], &[0x88, 0xa8, 0, 0, 0x81, 0, 0, 0]] {
+                arrives_plain(tagged(&net.frame(packet), tag), packet);
+            }
+            for tag in [&[0x81, 0, 0, 5][..], &[0x88, 0xa8, 0, 0, 0x81, 0, 0, 5]] {
                 probe.drops_frames("vlan", &[tagged(&net.frame(packet), tag)]);
             }
             assert_eq!(probe.kernel_gets(packet), [net.frame(packet)]);
@@ -175,7 +187,7 @@ fn harmless_extension_headers_are_removed_and_the_walk_is_bounded() {
             padded(&packet, DESTINATION_OPTIONS)
         });
         let out_of_order = padded(&padded(&plain, HOP_BY_HOP), DESTINATION_OPTIONS);
-        let long = with_extension(&plain, DESTINATION_OPTIONS, &[0; 262]);
+        let long = with_extension(&plain, DESTINATION_OPTIONS, &[0; 518]);
         let jumbo = with_extension(&plain, HOP_BY_HOP, &[0xc2, 4, 0, 1, 0, 0]);
         for packet in [chain, out_of_order, long, jumbo] {
             probe.drops("ip_options", &packet);

@@ -85,15 +85,11 @@ fn tcp_flags_and_options_are_checked() {
         for (flags, options) in [
             (SYN, &[2, 4, 0, 48][..]),
             (SYN, &[2, 3, 5, 1]),
-            (SYN, &[2, 4, 5, 180, 2, 4, 5, 180]),
             (SYN, &[3, 3, 15, 1]),
             (SYN, &[1, 1, 1, 99]),
             (SYN, &[99, 1, 1, 1]),
-            (SYN, &[0, 0, 4, 2]),
-            (ACK, &[2, 4, 5, 180]),
             (ACK, &[8, 10, 0, 0]),
             (ACK, &[5, 4, 0, 0]),
-            (ACK, &[99, 4, 0, 0]),
         ] {
             net.arrive(&tcp_with(there, here, flags, options, b""))
                 .silently(BadTcpOptions);
@@ -108,6 +104,70 @@ fn tcp_flags_and_options_are_checked() {
             transport(&cleaned.only_to(KERNEL))[20..],
             [1, 1, 1, 1, 1, 1, 4, 2]
         );
+    });
+}
+
+#[test]
+fn what_middleboxes_add_to_a_segment_is_blanked() {
+    each(|net| {
+        net.expose(&[listener(TCP, 22)]);
+        let segment =
+            |flags, options| tcp_with(net.there(9), net.here(22), flags, options, b"data");
+        let cases = [
+            (ACK, [254, 8, 1, 2, 192, 0, 2, 7], [1; 8]),
+            (ACK, [2, 4, 5, 180, 3, 3, 7, 1], [1; 8]),
+            (SYN, [2, 4, 5, 180, 2, 4, 5, 0], [2, 4, 5, 180, 1, 1, 1, 1]),
+            (SYN, [4, 2, 0, 9, 9, 9, 9, 9], [4, 2, 1, 1, 1, 1, 1, 1]),
+        ];
+        let mut frames: Vec<_> = cases
+            .iter()
+            .map(|(flags, sent, got)| (segment(*flags, sent), segment(*flags, got)))
+            .collect();
+        let (plain, mut reserved) = (segment(ACK, &[]), segment(ACK, &[]));
+        reserved[layout(&plain).transport_offset() + 12] |= 0x0e;
+        layout(&plain).finish_checksum(&mut reserved);
+        frames.push((reserved, plain));
+        for (sent, got) in frames {
+            assert_eq!(net.arrive(&sent).only_to(KERNEL), got);
+        }
+    });
+}
+
+#[test]
+fn what_routers_add_to_a_packet_is_taken_out() {
+    each(|net| {
+        net.expose(&[listener(UDP, 53)]);
+        net.claim(A, listener(UDP, 54)).unwrap();
+        let options: &[&[u8]] = match net.shared {
+            // Record route, router alert, and a load balancer's note of the client.
+            IpAddr::V4(_) => &[
+                &[7, 7, 4, 0, 0, 0, 0, 0],
+                &[0x94, 4, 0, 0],
+                &[0x1f, 8, 0, 9, 192, 0, 2, 7],
+            ],
+            // A segment route that has ended, and the longest option of telemetry.
+            IpAddr::V6(_) => &[
+                &[43, 0, 4, 0, 0, 0, 0, 0],
+                &[&[0, 32, 0x31, 255][..], &[0; 260]].concat(),
+            ],
+        };
+        for (stack, port) in [(KERNEL, 53), (A, 54)] {
+            let (datagram, peer, shared) = (
+                udp_bytes(net.there(9), net.here(port), b"x"),
+                net.peer,
+                net.shared,
+            );
+            let with = |options| ip_frame(peer, shared, UDP, 64, options, &datagram);
+            for options in options {
+                assert_eq!(net.arrive(&with(options)).only_to(stack), with(&[]));
+            }
+            if shared.is_ipv4() {
+                net.arrive(&with(&[7, 9, 4, 0])).silently(IpOptions);
+                let mut damaged = with(&[1; 4]);
+                damaged[22] ^= 1;
+                net.arrive(&damaged).silently(BadChecksum);
+            }
+        }
     });
 }
 
@@ -181,7 +241,7 @@ fn ip_options_smuggle_nothing() {
             net.arrive(&with(&[131, 7, 4, 192, 0, 2, 7, 0]))
                 .silently(IpOptions);
         } else {
-            net.arrive(&with(&[43, 0, 0, 0, 0, 0, 0, 0]))
+            net.arrive(&with(&[43, 0, 4, 1, 0, 0, 0, 0]))
                 .silently(IpOptions);
             let stripped = net
                 .arrive(&with(&[60, 0, 7, 4, 1, 2, 3, 4]))
