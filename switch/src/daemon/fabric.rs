@@ -174,7 +174,8 @@ impl Fabric {
         &self.workers[self.homes.get(&id).copied().unwrap_or_default()]
     }
 
-    /// Keeps the flows of the kernel's live sockets, however long idle, and lets the others expire.
+    /// Keeps the flows of the kernel's live sockets and translated connections, however long idle,
+    /// and lets the others expire.
     pub(super) fn refresh_kernel_flows(&self) -> Result<(), Error> {
         let began = self.epoch.elapsed();
         // The workers take turns, so that none falls far behind the others.
@@ -239,5 +240,15 @@ fn kernel_connections() -> Result<Vec<Connection>, Error> {
             remote: socket.remote?,
         })
     });
-    Ok(connections.collect())
+    // Sockets are still worth listing on a kernel that cannot list these.
+    let translations = usnet_tapdev::translations().inspect_err(|error| log::warn!("{error}"));
+    // Either side of a translation may face the wire. The matcher skips the one that does not.
+    let translated = translations.into_iter().flatten().flat_map(|translation| {
+        [translation.original, translation.reply].map(|[remote, local]| Connection {
+            protocol: translation.protocol,
+            local,
+            remote,
+        })
+    });
+    Ok(connections.chain(translated).collect())
 }

@@ -1,6 +1,7 @@
 //! Links, addresses, routes and sockets, by blocking netlink requests.
 
 mod address;
+mod conntrack;
 mod link;
 mod route;
 mod sockets;
@@ -18,6 +19,7 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustix::net::RecvFlags;
 
 pub use self::address::Address;
+pub use self::conntrack::{Translation, translations};
 pub use self::link::Link;
 pub use self::route::{Route, RouteKind};
 pub use self::sockets::{KernelSocket, SocketState, tcp_and_udp_sockets};

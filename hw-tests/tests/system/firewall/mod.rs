@@ -1,6 +1,7 @@
 //! The host behind the firewall, with default sysctls: what still works, and what never arrives.
 
 mod closed;
+mod containers;
 mod craft;
 mod flows;
 mod fragments;
