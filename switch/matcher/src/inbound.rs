@@ -104,26 +104,41 @@ impl Matcher {
             && let Some(state) = flow.state.after_receiving(flags, has_payload)
             && let Some((stack, claim)) = port.owner(&flow)
         {
-            claim.inspect(|claim| count(&mut self.packets, claim));
-            return match state == flow.state {
+            let counter = claim.map(Claim::counter);
+            let action = match state == flow.state {
                 true => self.give(stack, packet),
                 false => self.out_of_line(move |it| it.give_and_advance(stack, packet, site)),
-            };
+            }?;
+            return Ok(self.count(counter, action));
         }
-        match port.listener() {
-            Some(claim) if claim.is_shared => {
-                self.out_of_line(move |it| it.deliver_to_sharers(packet, site))
+        let Some(claim) = port.listener() else {
+            return self.out_of_line(move |it| it.deliver_unowned(packet, site));
+        };
+        let (stack, counter) = (claim.stack, claim.counter());
+        let action = if claim.has_sharers {
+            return self.out_of_line(move |it| it.deliver_to_sharers(packet, site));
+        } else if stack == StackId::KERNEL {
+            self.out_of_line(move |it| it.deliver_to_exposed_port(packet, site))?
+        } else {
+            self.give(stack, packet)?
+        };
+        Ok(self.count(Some(counter), action))
+    }
+
+    /// Counts a packet that has been let in under a claim.
+    #[inline(always)]
+    fn count(&mut self, counter: Option<(usize, ClaimId)>, action: Action) -> Action {
+        if let Some((index, claim)) = counter
+            && !matches!(action, Action::NeedWhole)
+            && let Some((counted, count)) = self.packets.get_mut(index)
+        {
+            // The counter may have been an earlier claim's.
+            if *counted != claim {
+                (*counted, *count) = (claim, 0);
             }
-            Some(claim) if claim.stack == StackId::KERNEL => {
-                count(&mut self.packets, claim);
-                self.out_of_line(move |it| it.deliver_to_exposed_port(packet, site))
-            }
-            Some(claim) => {
-                count(&mut self.packets, claim);
-                self.give(claim.stack, packet)
-            }
-            None => self.out_of_line(move |it| it.deliver_unowned(packet, site)),
+            *count += 1;
         }
+        action
     }
 
     /// Services check packets themselves.
@@ -197,19 +212,18 @@ impl Matcher {
         if sharers.len() > 1 && !packet.frame.is_whole() {
             return Ok(Action::NeedWhole);
         }
-        sharers
-            .iter()
-            .for_each(|claim| count(&mut self.packets, claim));
-        match sharers[..] {
-            [] => self.refuse(packet, site),
-            [only] => self.give(only.stack, packet),
-            _ => {
-                let stacks = sharers.iter().map(|claim| claim.stack);
-                Ok(self
-                    .outbox
-                    .copy(packet.frame.bytes(), packet.offload, stacks))
-            }
-        }
+        let (stacks, counters): (Vec<_>, Vec<_>) =
+            sharers.iter().map(|it| (it.stack, it.counter())).unzip();
+        let action = match stacks[..] {
+            [] => return self.refuse(packet, site),
+            [only] => self.give(only, packet)?,
+            _ => self
+                .outbox
+                .copy(packet.frame.bytes(), packet.offload, stacks),
+        };
+        Ok(counters
+            .into_iter()
+            .fold(action, |action, counter| self.count(Some(counter), action)))
     }
 
     fn deliver_unowned(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
@@ -238,7 +252,7 @@ impl Matcher {
             .find(FlowKey::new(site, &tuple), seconds(packet.context.now));
         let stacks = match (flow.and_then(|flow| port.owner(&flow)), port.listener()) {
             (Some((stack, _)), _) => vec![stack],
-            (_, Some(claim)) if claim.is_shared => {
+            (_, Some(claim)) if claim.has_sharers => {
                 port.sharers(false).iter().map(|it| it.stack).collect()
             }
             // A listener has no flows to go by, except that the kernel's connections have.
@@ -274,14 +288,4 @@ fn is_call_for_dhcp(packet: Packet<'_>) -> bool {
         && packet.destination == Address::BROADCAST
         && packet.frame.is(UDP)
         && packet.tuple(Direction::In).local_port == udp::DHCP_SERVER
-}
-
-/// Counts a packet for `claim`, whose counter may have been an earlier claim's.
-#[inline(always)]
-fn count(packets: &mut [(ClaimId, u64)], claim: &Claim) {
-    match packets.get_mut(claim.counter) {
-        Some((id, count)) if *id == claim.id => *count += 1,
-        Some(counter) => *counter = (claim.id, 1),
-        None => {}
-    }
 }

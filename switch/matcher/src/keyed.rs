@@ -1,6 +1,6 @@
 //! A keyed hash that costs one or two multiplications.
 //!
-//! Both operands of each multiplication are masked with secrets and no hash is ever shown, so a
+//! Both operands of each multiplication are masked with secrets and no table's hash is shown, so a
 //! peer cannot choose keys that collide. SipHash would take longer than the rest of the matcher.
 
 use std::hash::{BuildHasher, Hasher};
@@ -21,6 +21,11 @@ impl Keyed {
 
     pub(crate) fn new(secret: [u64; 4]) -> Self {
         Self(std::array::from_fn(|i| secret[i] ^ Self::PUBLIC.0[i]))
+    }
+
+    /// A key for one `purpose`, whose hashes may be shown without giving away another's.
+    pub(crate) fn derive(&self, purpose: u64) -> Self {
+        Self([0, 1, 2, 3].map(|word| self.hash(Address::BROADCAST, purpose << 2 | word)))
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN, Offload, ParsedFrame, Reassembler, ethernet};
 
 use crate::address::{Direction, Tuple};
+use crate::keyed::Keyed;
 use crate::packet::{Context, Origin, Packet};
 use crate::refusal::Budget;
 use crate::table::ClaimId;
@@ -75,6 +76,8 @@ pub(crate) struct Shared {
     reassemblers: [Mutex<Reassembler>; 2],
     /// How many datagrams the switch has cut up.
     pub(crate) cut: AtomicU32,
+    /// Hides that count in their identifiers.
+    pub(crate) id_key: Keyed,
     pub(crate) refusals: Budget,
 }
 
@@ -91,7 +94,8 @@ impl Matcher {
         let shared = Arc::new(Shared {
             reassemblers: [(); 2].map(|()| Mutex::new(Reassembler::new(FRAGMENT_MEMORY))),
             cut: AtomicU32::new(0),
-            refusals: Budget::default(),
+            id_key: table.keyed.derive(1),
+            refusals: Budget::new(table.keyed.derive(2)),
         });
         let journals = Journal::for_workers(wakers).into_iter();
         let matchers = journals.map(|journal| Self {

@@ -24,7 +24,8 @@ impl Matcher {
         if is_question && site.is_some_and(|site| !site.is_shared()) {
             return self.answer_arp(&message, context);
         }
-        let concerns_us = site.is_some() || message.is_announcement();
+        // The answer to a probe is for no address.
+        let concerns_us = site.is_some() || message.is_announcement() || target.is_unspecified();
         let frame = &frame[..arp::FRAME_LEN];
         Ok(self.spread_news(frame, concerns_us.then_some(sender)))
     }

@@ -127,12 +127,12 @@ impl Matcher {
         match owner {
             // A flow stays with the claim that opened it, whatever the service has claimed since.
             Some((stack, Some(opener))) if stack == from => claim = opener,
-            Some((_, Some(sharer))) if sharer.is_shared && claim.is_shared => {}
+            Some((_, Some(sharer))) if sharer.has_sharers && claim.has_sharers => {}
             Some(_) => return Err(DropReason::ForeignSource),
             None => {}
         }
         let (holder, user) = (Holder::service(claim), claim.user);
-        if claim.is_shared {
+        if claim.has_sharers {
             let is_draining = claim.sharing == Sharing::Draining;
             DropReason::UnclaimedPort
                 .unless(!is_draining || !packet.frame.tcp_flags().is_request())?;
@@ -218,7 +218,17 @@ impl Matcher {
         let (key, port) = (FlowKey::new(site, &tuple), self.table.port(site, &tuple));
         let flow = self.tracker.flows.find(key, seconds(now));
         let is_exposed = packet.kind == Kind::NotIcmp && port.sender(StackId::KERNEL).is_some();
-        let holder = Holder::kernel(port.service());
+        let is_request = packet.frame.tcp_flags().is_request();
+        let holder = match flow.filter(|flow| flow.holder.is_kernel()) {
+            // This may be the last word of a connection from before a service claimed the port.
+            Some(flow) if packet.frame.is(TCP) && !is_request => flow.holder,
+            _ => Holder::kernel(port.service()),
+        };
+        if is_request
+            && let Some(claim) = self.tracker.last_abandoned(&self.table, tuple.local_port)
+        {
+            self.record(Change::Reused(tuple.local_port, claim), now)?;
+        }
         // An exposed port needs no flows, and a flood must add none. Finished handshakes get one if
         // there is room, so that they outlive the rule.
         if packet.kind == Kind::Error || is_exposed && packet.frame.tcp_flags().any(SYN) {

@@ -128,8 +128,8 @@ impl Matcher {
                 // The switch numbers every datagram that it cuts, so that no stack can make its
                 // fragments mix with another's. Each destination sees its own secret offset.
                 let offset = self
-                    .table
-                    .keyed
+                    .shared
+                    .id_key
                     .hash(layout.destination(&outbox.frame).into(), 0);
                 let id = self.shared.cut.fetch_add(1, Ordering::Relaxed);
                 let id = id.wrapping_add((offset >> 32) as u32);

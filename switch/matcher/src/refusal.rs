@@ -18,26 +18,31 @@ use crate::{Action, ClosedPorts, DropReason, Matcher};
 ///
 /// Each costs a secret, random amount. If the cost were fixed, a stranger could count the answers
 /// that are left, and so learn whether a forged packet had found an open port (CVE-2020-25705).
-#[derive(Default)]
 pub(crate) struct Budget {
     /// The microsecond at which all answers so far will have been paid for.
     paid: AtomicU64,
+    keyed: Keyed,
 }
 
 impl Budget {
     const MAX_COST: u64 = 2000;
     const CREDIT: u64 = 250_000;
 
+    pub(crate) fn new(keyed: Keyed) -> Self {
+        let paid = AtomicU64::new(0);
+        Self { paid, keyed }
+    }
+
     fn has_room(&self, now: Duration) -> bool {
         self.paid.load(Relaxed) < microseconds(now) + Self::CREDIT
     }
 
-    fn spend(&self, keyed: &Keyed, now: Duration) {
+    fn spend(&self, now: Duration) {
         let start = self
             .paid
             .fetch_max(microseconds(now), Relaxed)
             .max(microseconds(now));
-        let cost = 1 + keyed.hash(Address::BROADCAST, start) % Self::MAX_COST;
+        let cost = 1 + self.keyed.hash(Address::BROADCAST, start) % Self::MAX_COST;
         self.paid.fetch_add(cost, Relaxed);
     }
 }
@@ -66,8 +71,12 @@ impl Matcher {
             // not back yet after a restart.
             Kind::NotIcmp if packet.frame.is(TCP) => {
                 let abandoned = Port::new(Some(&self.table.abandoned_ports), tuple);
-                let is_dead =
-                    site.is_shared() && abandoned.find(|claim| claim.hears(&tuple)).is_some();
+                let is_dead = site.is_shared()
+                    && self
+                        .tracker
+                        .last_abandoned(&self.table, tuple.local_port)
+                        .is_some()
+                    && abandoned.find(|claim| claim.hears(&tuple)).is_some();
                 (
                     DropReason::NoFlow,
                     is_dead && flags.are_valid() && !flags.any(tcp::RST),
@@ -89,7 +98,7 @@ impl Matcher {
         }
         packet.verify()?;
         if is_remote {
-            self.shared.refusals.spend(&self.table.keyed, context.now);
+            self.shared.refusals.spend(context.now);
         }
         let answer = match packet.frame.is(TCP) {
             true => tcp::reset(&packet.frame, context.mac),

@@ -29,7 +29,7 @@ pub(crate) struct Service {
     pub(crate) connection: Connection,
     pub(super) channel: Option<Attachment>,
     /// Its rules. One for a port of a shared address has its proof, which keeps the kernel from
-    /// giving the port to another, whatever the service does with its own copy.
+    /// giving the port to another, even if the service closes its own copy.
     pub(super) rules: HashMap<Rule, Option<Proof>>,
     /// How many of them have a proof.
     pub(super) proofs: usize,

@@ -10,11 +10,12 @@ use std::collections::BTreeSet;
 use std::task::Waker;
 use std::time::Duration;
 
-use usnet_packet::{Layout, Offload, ParsedFrame, icmp};
+use usnet_packet::{Layout, Offload, ParsedFrame, icmp, tcp};
 
 pub use self::types::{Config, Delivery, Place, Ticket, Verdict};
 use crate::address::{Direction, Tuple};
 use crate::packet::{Origin, Packet};
+use crate::tracker::{FlowKey, seconds};
 use crate::{Action, DropReason, LinkId, Matcher, Registry, StackId};
 
 pub(crate) struct Standalone {
@@ -93,9 +94,22 @@ impl Matcher {
     ) -> Option<(StackId, usize)> {
         let layout = Layout::with_plain(frame, frame.len(), Some)?;
         let tuple = Tuple::of(&ParsedFrame::new(frame, layout), Direction::In);
-        self.table
-            .port(self.table.site(tuple.local)?, &tuple)
-            .service()?;
+        let site = self.table.site(tuple.local)?;
+        let (port, key) = (self.table.port(site, &tuple), FlowKey::new(site, &tuple));
+        let owner = self
+            .tracker
+            .flows
+            .find(key, seconds(now))
+            .and_then(|flow| port.owner(&flow));
+        let stack = owner
+            .map(|(stack, _)| stack)
+            .or(port.listener().map(|claim| claim.stack))?;
+        let has_flags = ParsedFrame::new(frame, layout)
+            .tcp_flags()
+            .any(tcp::SYN | tcp::FIN | tcp::RST);
+        if stack == StackId::KERNEL || !self.is_here(stack) || has_flags && owner.is_some() {
+            return None;
+        }
         match self.handle_wire(frame, offload, now) {
             Verdict::Stack { to, .. } if to != StackId::KERNEL => Some((to, layout.frame_len())),
             _ => None,

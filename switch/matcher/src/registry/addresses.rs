@@ -26,7 +26,12 @@ impl Registry {
             if shared.len() < Site::FIRST_OWN.into() {
                 shared.push(address);
                 self.is_present.push(true);
-            } else if let Some(spare) = self.is_present.iter().position(|is_present| !is_present) {
+            } else if let Some(spare) = (self.next_spare..shared.len())
+                .chain(0..self.next_spare)
+                .find(|&site| !self.is_present[site])
+            {
+                // Numbers go round, so that an address's flows are long gone when its number comes.
+                self.next_spare = spare + 1;
                 shared[spare] = address;
                 self.is_present[spare] = true;
             }

@@ -205,7 +205,7 @@ impl Registry {
             needs_flow: rule.role == Role::RepliesOnly && !holdings.has_flows_elsewhere,
             rule,
             sharing: Sharing::Exclusive,
-            is_shared: false,
+            has_sharers: false,
             address,
             families,
             is_for_all: rule.remote.is_none() && rule.remote_port.is_none() && rule.shard.is_none(),
@@ -280,7 +280,7 @@ impl Registry {
             .filter(|claim| claim.sharing != Sharing::Exclusive);
         let willing: Vec<_> = willing.copied().collect();
         for claim in &mut claims {
-            claim.is_shared = claim.sharing == Sharing::Draining
+            claim.has_sharers = claim.sharing == Sharing::Draining
                 || willing.iter().any(|other| claim.shares_with(other));
         }
         match site {

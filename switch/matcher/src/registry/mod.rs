@@ -22,6 +22,8 @@ pub struct Registry {
     accounts: HashMap<u32, Account>,
     /// Whether each of `Addresses::shared` is on the kernel's interface now.
     is_present: Vec<bool>,
+    /// Where the search for a spare one of them starts.
+    next_spare: usize,
     broadcasts: Vec<Address>,
     claim_ids: HashSet<ClaimId>,
     last_claim_id: ClaimId,
@@ -78,6 +80,7 @@ impl Registry {
             stacks: [(StackId::KERNEL, Holdings::default())].into(),
             accounts: HashMap::new(),
             is_present: Vec::new(),
+            next_spare: 0,
             broadcasts: Vec::new(),
             claim_ids: HashSet::new(),
             last_claim_id: ClaimId(0),

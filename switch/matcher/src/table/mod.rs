@@ -27,7 +27,7 @@ pub struct Table {
     pub(crate) addresses: Arc<Addresses>,
     /// The claims on all shared addresses, and on groups.
     pub(crate) shared_ports: Ports,
-    /// The claims that services have lately given up on shared TCP ports.
+    /// The claims that services have lately given up on shared TCP ports, the last first.
     pub(crate) abandoned_ports: Ports,
     /// By their [`Site::own_index`].
     pub(crate) own_addresses: Arc<Slab<OwnAddress>>,

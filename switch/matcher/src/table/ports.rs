@@ -23,7 +23,7 @@ pub(crate) struct Claim {
     pub(crate) needs_flow: bool,
     pub(crate) sharing: Sharing,
     /// Whether it is draining, or another stack may have a connection that this one covers.
-    pub(crate) is_shared: bool,
+    pub(crate) has_sharers: bool,
     /// The one address that it covers, if it names one.
     pub(crate) address: Option<Address>,
     /// Whether it covers IPv6, and IPv4.
@@ -35,6 +35,12 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    /// Where its packets are counted, and under which name.
+    #[inline(always)]
+    pub(crate) fn counter(&self) -> (usize, ClaimId) {
+        (self.counter, self.id)
+    }
+
     #[inline(always)]
     pub(crate) fn is_listener(&self) -> bool {
         self.rule.role == Role::Listener
@@ -187,7 +193,7 @@ impl<'a> Port<'a> {
         let claims = claims.map(|(first, ports)| ports.on(first.rule.port.unwrap_or(0)));
         let mut sharers: Vec<_> = claims.unwrap_or_default().iter().collect();
         sharers.retain(|claim| {
-            claim.is_shared
+            claim.has_sharers
                 && claim.covers(self.tuple.local)
                 && claim.hears(&self.tuple)
                 && !(is_request && claim.sharing == Sharing::Draining)

@@ -240,6 +240,9 @@ fn rules_and_flows_are_listed_with_their_counts() {
     net.arrive(&tcp(net.there(443), net.here(5000), ACK))
         .only_to(B);
     net.arrive(&tcp(net.there(9), net.here(80), SYN)).only_to(A);
+    net.expose(&[listener(UDP, 53)]);
+    net.arrive(&corrupt(udp(net.there(9), net.here(53), b"x")))
+        .silently(BadChecksum);
     net.wait(7);
 
     let matcher = &net.workers[0];
@@ -248,7 +251,7 @@ fn rules_and_flows_are_listed_with_their_counts() {
         .map(|info| (info.stack, info.packets, info.flows))
         .collect();
     rules.sort();
-    assert_eq!(rules, [(A, 1, 0), (B, 2, 1)]);
+    assert_eq!(rules, [(KERNEL, 0, 0), (A, 1, 0), (B, 2, 1)]);
     let flow = FlowInfo {
         stack: B,
         connection: Connection {

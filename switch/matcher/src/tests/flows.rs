@@ -131,6 +131,37 @@ fn a_service_that_leaves_has_its_peers_reset_in_both_families() {
 }
 
 #[test]
+fn the_switch_resets_no_connection_of_the_kernels_on_a_port_that_a_service_gave_up() {
+    each(|net| {
+        let (here, there) = (net.here(40_000), net.there(443));
+        let late = tcp(there, here, ACK);
+        for _ in 0..2 {
+            net.claim(A, replies(TCP, 40_000)).unwrap();
+            assert!(net.edit(|it| it.release(A, &replies(TCP, 40_000))));
+            assert_eq!(transport(&net.arrive(&late).only_wire())[13], RST);
+            net.connect(KERNEL, here, there);
+            net.arrive(&tcp(there, here, RST)).only_to(KERNEL);
+            net.wait(6);
+            net.arrive(&late).silently(NoFlow);
+        }
+    });
+}
+
+#[test]
+fn the_kernels_last_word_does_not_take_a_port_back() {
+    each(|net| {
+        let (here, there) = (net.here(80), net.there(9));
+        net.connect(KERNEL, here, there);
+        net.send(KERNEL, &tcp(here, there, FIN | ACK)).only_wire();
+        net.arrive(&tcp(there, here, FIN | ACK)).only_to(KERNEL);
+        net.claim(A, listener(TCP, 80)).unwrap();
+        net.send(KERNEL, &tcp(here, there, ACK)).only_wire();
+        net.arrive(&tcp(there, here, SYN)).only_to(A);
+        net.send(A, &tcp(here, there, SYN | ACK)).only_wire();
+    });
+}
+
+#[test]
 fn a_syn_flood_adds_no_state_and_a_reload_drops_no_connection() {
     each(|net| {
         net.expose(&[listener(TCP, 22)]);

@@ -10,7 +10,7 @@ mod flows;
 mod journal;
 mod ledger;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ pub(crate) use self::flows::{Flows, SHARDS, Update};
 pub(crate) use self::journal::Journal;
 pub(crate) use self::ledger::Opener;
 use crate::address::Address;
+use crate::table::ClaimId;
 use crate::{DropReason, StackId, Table};
 
 /// How many of the kernel's DHCP requests are remembered.
@@ -41,6 +42,8 @@ pub(crate) enum Change {
     Listed(u32),
     DhcpRequested(Transaction),
     Asked(StackId, Address),
+    /// The kernel connects from a port, of which this was the last claim to be given up.
+    Reused(u16, ClaimId),
     /// Removes some of what has expired, or has no owner in this table.
     Sweep(Arc<Table>),
 }
@@ -50,6 +53,8 @@ pub(crate) struct Tracker {
     /// Each with the second at which it was made, oldest first.
     dhcp_requests: Vec<(Transaction, u32)>,
     neighbors: BTreeMap<StackId, HashSet<Address>>,
+    /// From [`Change::Reused`].
+    reused_ports: HashMap<u16, ClaimId>,
     pub(crate) next_sweep: Option<Duration>,
 }
 
@@ -66,6 +71,7 @@ impl Tracker {
             flows: Flows::new(table.keyed),
             dhcp_requests: Vec::new(),
             neighbors: BTreeMap::new(),
+            reused_ports: HashMap::new(),
             next_sweep: None,
         }
     }
@@ -86,6 +92,7 @@ impl Tracker {
             Change::Asked(stack, neighbor) => {
                 self.neighbors.entry(stack).or_default().insert(neighbor);
             }
+            Change::Reused(port, claim) => drop(self.reused_ports.insert(port, claim)),
             // Another worker may have asked for the same sweep.
             Change::Sweep(_) if now < due => {}
             Change::Sweep(table) => {
@@ -103,6 +110,13 @@ impl Tracker {
     pub(crate) fn awaits_dhcp(&self, transaction: Transaction, now: Duration) -> bool {
         let mut requests = self.dhcp_requests.iter();
         requests.any(|&(known, made)| known == transaction && seconds(now) < made + DHCP_PATIENCE)
+    }
+
+    /// The claim that a service last gave up on a shared TCP port, unless the kernel has connected
+    /// from that port since.
+    pub(crate) fn last_abandoned(&self, table: &Table, port: u16) -> Option<ClaimId> {
+        let last = table.abandoned_ports.on(port).first()?.id;
+        (self.reused_ports.get(&port) != Some(&last)).then_some(last)
     }
 
     pub(crate) fn has_asked_for(&self, stack: StackId, neighbor: Address) -> bool {
