@@ -219,7 +219,9 @@ fn manage_host(calls: &mut Calls) {
     calls.allow_if(SYS_prlimit64, &[Test::is(0, 0)]);
     calls.allow_if(SYS_prctl, &[Test::is(0, PR_SET_TIMERSLACK)]);
     calls.allow_if(SYS_socket, &[Test::is(0, AF_UNIX)]);
-    calls.allow_if(SYS_socket, &[Test::is(0, AF_NETLINK), Test::is(2, NETLINK_ROUTE)]);
+    for protocol in [NETLINK_ROUTE, NETLINK_NETFILTER] {
+        calls.allow_if(SYS_socket, &[Test::is(0, AF_NETLINK), Test::is(2, protocol)]);
+    }
     for family in [AF_INET, AF_INET6] {
         for kind in [SOCK_STREAM, SOCK_DGRAM] {
             let kind = Test::masked(1, 0xf, kind.cast_unsigned());
