@@ -25,6 +25,10 @@ impl Bus {
         self.model.family == Family::I82599
     }
 
+    pub(crate) fn is_second_port(&self) -> Result<bool, Error> {
+        self.has(reg::STATUS, reg::STATUS_SECOND_PORT)
+    }
+
     /// A card that is gone reads as all ones, which would pass for "link up" and for "done".
     pub(crate) fn read(&self, register: Reg) -> Result<u32, Error> {
         let value = self.device.read(register.0);

@@ -11,8 +11,8 @@ use crate::link::Phy;
 use crate::queue::{Interrupt, Port, QueueControl};
 use crate::reset::reset;
 use crate::{
-    Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters,
-    identify, reg, semaphore, setup,
+    Alarm, Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters,
+    firmware, identify, nvm, reg, semaphore, setup,
 };
 
 /// How often a card that has failed is tried again.
@@ -50,9 +50,12 @@ impl Card {
         log::debug!("starting {} ({model})", device.id());
         let bus = Bus { device, model };
         bus.device.set_bus_master(false)?;
+        firmware::check(&bus)?;
         log::debug!("clearing stale semaphores");
         semaphore::clear_stale(&bus)?;
         reset(&bus)?;
+        log::debug!("checking the NVM");
+        nvm::check(&bus)?;
 
         log::debug!("mapping {} KiB for DMA", config.locked_bytes() / 1024);
         let port = Arc::new(Port::new(Arc::clone(&bus.device), config.mtu));
@@ -99,6 +102,11 @@ impl Card {
     /// The link as of the last [`Self::upkeep`].
     pub fn link(&self) -> Link {
         self.link
+    }
+
+    /// What keeps the link down, or may, if the card knows. It is logged when it arises.
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.phy.alarm()
     }
 
     /// For how long the link has been [`Link::Failed`], if it is.
@@ -197,7 +205,7 @@ impl Card {
             self.restart()?;
             setup::take_events(&self.bus)?;
         }
-        let link = self.phy.tend(&self.bus, events & reg::CAUSE_MODULE != 0)?;
+        let link = self.phy.tend(&self.bus, events)?;
         self.set_link(link);
         Ok(())
     }

@@ -36,8 +36,10 @@ mod config;
 mod device;
 mod error;
 mod filters;
+mod firmware;
 mod link;
 mod model;
+mod nvm;
 mod queue;
 mod reg;
 mod reset;
@@ -51,7 +53,7 @@ pub use config::Config;
 pub use device::{Device, open};
 pub use error::Error;
 pub use filters::{Filters, MacAddress, Multicast};
-pub use link::{Link, Speed};
+pub use link::{Alarm, Link, Speed};
 pub use model::{Family, Medium, Model, Unsupported, identify};
 pub use queue::{
     ForeignMemory, IpVersion, Packet, Pool, Queue, RxQueue, Transport, TxOffload, TxQueue,

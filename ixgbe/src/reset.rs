@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
-use crate::{Error, reg};
+use crate::{Error, Family, firmware, link, reg};
 
 /// PCI Express Device Status, in configuration space.
 const DEVICE_STATUS: u16 = 0xAA;
 const TRANSACTIONS_PENDING: u16 = 1 << 5;
+/// Device Control 2, whose low four bits choose how long a completion may take.
+const DEVICE_CONTROL_2: u16 = 0xC8;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -26,12 +28,10 @@ pub(crate) fn reset(bus: &Bus) -> Result<(), Error> {
     pulse(bus)?;
     mask_interrupts(bus);
     log::debug!("waiting for the card to load its NVM");
-    bus.wait("the card to load its NVM", SECOND, || {
-        bus.has(reg::EEC, reg::EEC_AUTO_READ_DONE)
-    })?;
-    bus.wait("the DMA engine to start", SECOND, || {
-        bus.has(reg::RDRXCTL, reg::RDRXCTL_DMA_READY)
-    })?;
+    let has_loaded = || bus.has(reg::EEC, reg::EEC_AUTO_READ_DONE);
+    bus.wait("the card to load its NVM", SECOND, has_loaded)?;
+    let has_started = || bus.has(reg::RDRXCTL, reg::RDRXCTL_DMA_READY);
+    bus.wait("the DMA engine to start", SECOND, has_started)?;
     match bus.read(reg::FWSM)? & reg::FWSM_ERROR {
         0 => {}
         error => log::warn!("the card's firmware reports error {}", error >> 19),
@@ -40,6 +40,12 @@ pub(crate) fn reset(bus: &Bus) -> Result<(), Error> {
 }
 
 fn stop(bus: &Bus) -> Result<(), Error> {
+    if bus.model.family == Family::X550
+        && bus.has(reg::RXCTRL, reg::RXCTRL_ENABLE)?
+        && let Err(error) = firmware::disable_receive(bus)
+    {
+        log::warn!("turning receive off without the firmware: {error}");
+    }
     bus.clear(reg::RXCTRL, reg::RXCTRL_ENABLE)?;
     mask_interrupts(bus);
     bus.read(reg::EICR)?;
@@ -60,13 +66,25 @@ fn mask_interrupts(bus: &Bus) {
 /// A reset in the middle of a bus transaction can hang the machine.
 fn disable_master(bus: &Bus) -> Result<bool, Error> {
     bus.set(reg::CTRL, reg::CTRL_MASTER_DISABLE)?;
-    bus.poll(millis(80), || {
-        Ok(!bus.has(reg::STATUS, reg::STATUS_MASTER_ENABLED)?)
-    })
+    let has_ended = || Ok(!bus.has(reg::STATUS, reg::STATUS_MASTER_ENABLED)?);
+    bus.poll(millis(80), has_ended)
+}
+
+/// A tenth more than the time after which the card gives up on a read of memory.
+fn completion_timeout(bus: &Bus) -> Result<Duration, Error> {
+    let longest = match bus.device.read_config(DEVICE_CONTROL_2)? & 0xF {
+        0b0110 => 130,
+        0b1001 => 520,
+        0b1010 => 2_000,
+        0b1101 => 8_000,
+        0b1110 => 34_000,
+        _ => 80,
+    };
+    Ok(millis(longest + longest / 10))
 }
 
 fn drain_bus(bus: &Bus) -> Result<(), Error> {
-    bus.poll(millis(90), || {
+    bus.poll(completion_timeout(bus)?, || {
         Ok(bus.device.read_config(DEVICE_STATUS)? & TRANSACTIONS_PENDING == 0)
     })?;
     // Loopback keeps what is flushed off the wire.
@@ -89,12 +107,16 @@ fn pulse(bus: &Bus) -> Result<(), Error> {
     };
     if !bus.is_82599() {
         semaphore::holding(bus, Resource::Phy, || assert(reg::CTRL_RESET))?;
-    } else if bus.has(reg::LINKS, reg::LINKS_UP)? {
+    } else if link::read_link(bus)?.is_up() {
         // A management controller may be using the link, so it is left up.
         assert(reg::CTRL_RESET)?;
     } else {
         assert(reg::CTRL_LINK_RESET)?;
     }
+    await_end(bus)
+}
+
+fn await_end(bus: &Bus) -> Result<(), Error> {
     bus.wait("the reset to end", SECOND, || {
         Ok(!bus.has(reg::CTRL, reg::CTRL_RESET | reg::CTRL_LINK_RESET)?)
     })?;

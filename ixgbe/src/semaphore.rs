@@ -5,25 +5,36 @@ use std::time::Duration;
 use crate::bus::{Bus, millis};
 use crate::{Error, Family, reg};
 
-/// The firmware's claim on a resource is this many bits above the software's.
-const FIRMWARE_SHIFT: u32 = 5;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Resource {
     Nvm,
     /// This port's MDIO or I2C bus.
     Phy,
     MacRegisters,
+    /// The X550's interface for commands to its firmware.
+    Commands,
+}
+
+/// A resource's bits in SW_FW_SYNC.
+#[derive(Clone, Copy)]
+struct Bits {
+    software: u32,
+    /// Set while the firmware or the hardware uses it.
+    firmware: u32,
 }
 
 impl Resource {
-    fn bit(self, bus: &Bus) -> Result<u32, Error> {
-        Ok(match self {
-            Self::Nvm => 1 << 0,
-            Self::Phy if bus.has(reg::STATUS, reg::STATUS_SECOND_PORT)? => 1 << 2,
-            Self::Phy => 1 << 1,
-            Self::MacRegisters => 1 << 3,
-        })
+    fn bits(self, bus: &Bus) -> Result<Bits, Error> {
+        let (software, firmware) = match self {
+            Self::Nvm if bus.is_82599() => (1 << 0, 1 << 5),
+            // The hardware sets bit 4 while it updates the flash.
+            Self::Nvm => (1 << 0, 1 << 5 | 1 << 4),
+            Self::Phy if bus.is_second_port()? => (1 << 2, 1 << 7),
+            Self::Phy => (1 << 1, 1 << 6),
+            Self::MacRegisters => (1 << 3, 1 << 8),
+            Self::Commands => (1 << 10, 0),
+        };
+        Ok(Bits { software, firmware })
     }
 }
 
@@ -33,46 +44,45 @@ pub(crate) fn holding<T>(
     resource: Resource,
     work: impl FnOnce() -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let bit = resource.bit(bus)?;
+    let bits = resource.bits(bus)?;
     let patience = match bus.model.family {
         Family::X550 => Duration::from_secs(5),
         _ => Duration::from_secs(1),
     };
-    bus.wait(
-        "the firmware or the other port to release a semaphore",
-        patience,
-        || try_claim(bus, bit),
-    )?;
+    if !bus.poll(patience, || try_claim(bus, bits))? {
+        log::warn!("the card's {resource:?} semaphore has been held for {patience:?}; taking it");
+        seize(bus, bits)?;
+    }
     let outcome = work();
-    release(bus, bit)?;
+    locked(bus, || bus.clear(reg::SW_FW_SYNC, bits.software))?;
     outcome
 }
 
-/// Clears the claims of a driver that was killed. A living one lets go within a second.
+/// Clears the claims of a driver that was killed, which would keep the firmware waiting.
 pub(crate) fn clear_stale(bus: &Bus) -> Result<(), Error> {
-    for resource in [Resource::Phy, Resource::Nvm, Resource::MacRegisters] {
-        let bit = resource.bit(bus)?;
-        if !bus.poll(Duration::from_secs(1), || try_claim(bus, bit))? {
-            log::warn!("the card's {resource:?} semaphore stays claimed; taking it as stale");
-        }
-        release(bus, bit)?;
-    }
-    Ok(())
+    let resources = [Resource::Phy, Resource::Nvm, Resource::MacRegisters];
+    (resources.into_iter()).try_for_each(|resource| holding(bus, resource, || Ok(())))
 }
 
-fn try_claim(bus: &Bus, bit: u32) -> Result<bool, Error> {
+fn try_claim(bus: &Bus, bits: Bits) -> Result<bool, Error> {
     locked(bus, || {
         let claims = bus.read(reg::SW_FW_SYNC)?;
-        let is_free = claims & (bit | bit << FIRMWARE_SHIFT) == 0;
+        let is_free = claims & (bits.software | bits.firmware) == 0;
         if is_free {
-            bus.write(reg::SW_FW_SYNC, claims | bit);
+            bus.write(reg::SW_FW_SYNC, claims | bits.software);
         }
         Ok(is_free)
     })
 }
 
-fn release(bus: &Bus, bit: u32) -> Result<(), Error> {
-    locked(bus, || bus.clear(reg::SW_FW_SYNC, bit))
+/// Takes a resource from a holder that must be dead. Only the 82599 lets a driver clear the
+/// firmware's claim: on the others it is ignored.
+fn seize(bus: &Bus, bits: Bits) -> Result<(), Error> {
+    let firmware = if bus.is_82599() { bits.firmware } else { 0 };
+    locked(bus, || {
+        bus.clear(reg::SW_FW_SYNC, bits.software | firmware)?;
+        bus.set(reg::SW_FW_SYNC, bits.software)
+    })
 }
 
 /// Runs `work` under the two locks that guard the claims: one between the ports' drivers, and one

@@ -71,11 +71,12 @@ pub(crate) fn receive(bus: &Bus, config: &Config) -> Result<(), Error> {
 
 /// Gives queue pair `n` vector `n`, and everything else the next vector. All stay masked.
 pub(crate) fn interrupts(bus: &Bus, queues: u32) -> Result<(), Error> {
-    let module_events = match bus.model.medium {
+    let pins = match bus.model.medium {
         Medium::Sfp => reg::GPIE_MODULE_EVENTS,
+        Medium::Copper if bus.is_82599() => reg::GPIE_PHY_ALARM,
         _ => 0,
     };
-    bus.set(reg::GPIE, reg::GPIE_MSIX_AUTO_MASK | module_events)?;
+    bus.set(reg::GPIE, reg::GPIE_MSIX_AUTO_MASK | pins)?;
     bus.write_table(reg::EIAM_EX, &[u32::MAX; 2]);
     bus.write(reg::EIAC, reg::CAUSE_QUEUES);
     for queue in 0..queues {
@@ -96,10 +97,14 @@ pub(crate) fn interrupts(bus: &Bus, queues: u32) -> Result<(), Error> {
 
 /// Acknowledges and returns the causes that are not the queues', and asks to hear of the next.
 pub(crate) fn take_events(bus: &Bus) -> Result<u32, Error> {
-    let wanted = match bus.model.medium {
-        Medium::Sfp => reg::CAUSE_LINK | reg::CAUSE_ECC | reg::CAUSE_MODULE,
-        _ => reg::CAUSE_LINK | reg::CAUSE_ECC,
+    let of_medium = match (bus.model.family, bus.model.medium) {
+        (_, Medium::Sfp) => reg::CAUSE_MODULE,
+        (Family::I82599, Medium::Copper) => reg::CAUSE_PHY_ALARM,
+        (Family::X540, _) if bus.has(reg::FWSM, reg::FWSM_HAS_SENSOR)? => reg::CAUSE_TEMPERATURE,
+        (Family::X550, _) => reg::CAUSE_TEMPERATURE,
+        _ => 0,
     };
+    let wanted = reg::CAUSE_LINK | reg::CAUSE_ECC | of_medium;
     // Reading EICR would clear the queues' causes too.
     let causes = bus.read(reg::EICS)? & !reg::CAUSE_QUEUES;
     bus.write(reg::EICR, causes);
@@ -110,9 +115,8 @@ pub(crate) fn take_events(bus: &Bus) -> Result<u32, Error> {
 /// Turning receive on in the middle of a frame can hang its DMA, so the path is halted meanwhile.
 pub(crate) fn enable_receive(bus: &Bus) -> Result<(), Error> {
     bus.set(reg::SECRXCTRL, reg::SECRXCTRL_HALT)?;
-    if !bus.poll(millis(40), || {
-        bus.has(reg::SECRXSTAT, reg::SECRXSTAT_DRAINED)
-    })? {
+    let is_drained = || bus.has(reg::SECRXSTAT, reg::SECRXSTAT_DRAINED);
+    if !bus.poll(millis(40), is_drained)? {
         log::debug!("the receive path did not drain; going on");
     }
     bus.set(reg::RXCTRL, reg::RXCTRL_ENABLE)?;

@@ -127,8 +127,8 @@ impl Device {
     pub fn set_interrupts(&self, eventfds: &[BorrowedFd<'_>]) -> Result<(), Error> {
         let file = &self.function.file;
         // Vectors cannot be added while MSI-X is on. This fails, harmlessly, if it is off.
-        let _: io::Result<()> = ioctl::set_msix(file, &[]);
-        ioctl::set_msix(file, eventfds).map_err(Error::during("set up MSI-X"))
+        let _: io::Result<i32> = ioctl::set_msix(file, &[]);
+        check_vectors(eventfds.len(), ioctl::set_msix(file, eventfds))
     }
 
     /// Resets the function.
@@ -185,5 +185,29 @@ impl Drop for Function {
     fn drop(&mut self) {
         // Should this fail, the kernel still does it when the descriptor closes.
         let _ = self.set_bus_master(false);
+    }
+}
+
+/// Makes sense of the kernel's answer to a request for `wanted` vectors.
+fn check_vectors(wanted: usize, answer: io::Result<i32>) -> Result<(), Error> {
+    let answer = answer.map_err(Error::during("set up MSI-X"))?;
+    match answer.unsigned_abs() as usize {
+        0 => Ok(()),
+        available => Err(Error::TooFewVectors { wanted, available }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_offer_of_fewer_vectors_is_a_failure() {
+        assert!(check_vectors(5, Ok(0)).is_ok());
+        let error = check_vectors(5, Ok(2)).unwrap_err().to_string();
+        assert!(
+            error.contains("needs 5 MSI-X vectors, but only 2"),
+            "{error}"
+        );
     }
 }

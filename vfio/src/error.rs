@@ -111,6 +111,16 @@ pub enum Error {
     /// A list of devices has one of them twice.
     #[error("{0} is named twice; name each device once")]
     NamedTwice(PciAddress),
+    /// The machine has too few interrupt vectors left.
+    #[error(
+        "the device needs {wanted} MSI-X vectors, but only {available} are to be had; use fewer queues"
+    )]
+    TooFewVectors {
+        /// How many were asked for.
+        wanted: usize,
+        /// How many the kernel could give.
+        available: usize,
+    },
 }
 
 impl Error {

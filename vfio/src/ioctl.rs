@@ -135,7 +135,9 @@ pub(crate) fn region_info(device: &File, index: u32) -> io::Result<vfio_region_i
 }
 
 /// Gives MSI-X vector `n` the `n`th eventfd. With none, turns MSI-X off.
-pub(crate) fn set_msix(device: &File, eventfds: &[BorrowedFd<'_>]) -> io::Result<()> {
+///
+/// A result above zero is the number of vectors that could be had instead. MSI-X is then off.
+pub(crate) fn set_msix(device: &File, eventfds: &[BorrowedFd<'_>]) -> io::Result<i32> {
     let data = match eventfds {
         [] => VFIO_IRQ_SET_DATA_NONE,
         _ => VFIO_IRQ_SET_DATA_EVENTFD,
@@ -148,7 +150,7 @@ pub(crate) fn set_msix(device: &File, eventfds: &[BorrowedFd<'_>]) -> io::Result
     words.extend(eventfds.iter().map(|fd| fd.as_raw_fd().cast_unsigned()));
     words[0] = argsz(words.as_slice());
     // SAFETY: the words are a `vfio_irq_set` followed by as many descriptors as it announces.
-    unsafe { call(device, Request::SetIrqs, words.as_mut_ptr()) }.map(drop)
+    unsafe { call(device, Request::SetIrqs, words.as_mut_ptr()) }
 }
 
 pub(crate) fn reset(device: &File) -> io::Result<()> {

@@ -102,7 +102,7 @@ impl Guest {
         for port in &self.ports {
             let violations = port.card.take_violations().into_iter();
             let unexcused = violations.filter(|violation| !excused.contains(&violation.rule));
-            lines.extend(unexcused.map(|violation| format!("{:?} card: {violation}", port.kind)));
+            lines.extend(unexcused.map(|violation| format!("{} card: {violation}", port.name)));
         }
         ensure!(lines.is_empty(), lines.join("\n"));
         Ok(())

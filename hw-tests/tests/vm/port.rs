@@ -26,6 +26,8 @@ use crate::guest::{PATIENCE, patiently};
 pub(crate) struct Port {
     pub(crate) card: Card,
     pub(crate) kind: Kind,
+    /// What checks call it.
+    pub(crate) name: String,
     pub(crate) mac: [u8; 6],
     /// The card's PCI address in the guest.
     pub(crate) address: String,
@@ -36,12 +38,18 @@ pub(crate) struct Port {
 }
 
 impl Port {
+    pub(crate) const BASE_T: &str = "BaseT";
+
     /// Makes the card for the guest's PCI bus number `bus`, and waits for QEMU at `socket`.
     pub(crate) fn new(mut spec: Spec, bus: u8, socket: &Path) -> Result<Self> {
         // The guest's kernel enforces its own limits, and maps page by page.
         spec.mapping_limit = usize::MAX;
         spec.mac[5] += bus;
         let (kind, mac) = (spec.kind, spec.mac);
+        let name = match spec.external_phy {
+            true => Self::BASE_T.to_owned(),
+            false => format!("{kind:?}"),
+        };
         let card = Card::new(spec)?;
 
         let server = Server::new(socket, true, interrupts(), regions())?;
@@ -65,6 +73,7 @@ impl Port {
         Ok(Self {
             card,
             kind,
+            name,
             mac,
             address,
             client,

@@ -12,6 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::device::Device;
 use crate::interrupts::signal;
 use crate::register_file::Address;
+use crate::semaphores::Semaphores;
 use crate::transmit::Frames;
 use crate::{Access, Activity, Fault, MapError, Module, Spec, Speed, Violation};
 
@@ -46,7 +47,24 @@ impl Card {
 
     /// Powers a card on.
     pub fn new(spec: Spec) -> io::Result<Self> {
-        let device = Device::new(spec);
+        Self::sharing(spec, Semaphores::default())
+    }
+
+    /// Powers on both ports of a controller. They share its semaphores, and the second's address is
+    /// the next after the first's.
+    pub fn pair(spec: Spec) -> io::Result<[Self; 2]> {
+        let semaphores = Semaphores::default();
+        let port = |port: u8| {
+            let mut spec = spec.clone();
+            spec.port = port;
+            spec.mac[5] = spec.mac[5].wrapping_add(port);
+            Self::sharing(spec, semaphores.clone())
+        };
+        Ok([port(0)?, port(1)?])
+    }
+
+    fn sharing(spec: Spec, semaphores: Semaphores) -> io::Result<Self> {
+        let device = Device::new(spec, semaphores);
         Ok(Self(
             Arc::new(Shared {
                 state: Mutex::new(State {
@@ -106,7 +124,11 @@ impl Card {
     pub fn read_config(&self, offset: usize, data: &mut [u8]) {
         self.with(|device| match device.is_gone() {
             true => data.fill(0xFF),
-            false => device.config.read(offset, data),
+            false => {
+                let is_pending = device.is_busy(device.faults.completions);
+                device.config.set_transactions_pending(is_pending);
+                device.config.read(offset, data);
+            }
         });
     }
 

@@ -1,7 +1,9 @@
-//! The state of one port, the decoding of register accesses, and resets.
+//! The state of one port, and the decoding of register accesses.
 
-use std::time::Duration;
+use std::mem;
 
+use crate::busy::{Busy, Operations};
+use crate::faults::Faults;
 use crate::interrupts::Interrupts;
 use crate::iommu::Iommu;
 use crate::link::Link;
@@ -11,16 +13,13 @@ use crate::phy::Phy;
 use crate::receive::Receiver;
 use crate::register_file::{Address, RegisterFile, flag, is_set};
 use crate::registers::{Class, Reg};
+use crate::reset::MASTER_DISABLE;
 use crate::ring::Direction;
+use crate::semaphores::Semaphores;
 use crate::sfp::Cage;
 use crate::transmit::Transmitter;
 use crate::violation::Violations;
-use crate::{Fault, Kind, Rule, Spec};
-
-const MASTER_DISABLE: u32 = 2;
-const LINK_RESET: u32 = 3;
-const SOFTWARE_RESET: u32 = 26;
-const RESET_PAUSE: Duration = Duration::from_millis(1);
+use crate::{Kind, Rule, Spec};
 
 /// What the card has done since power-on that its own counters do not show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,19 +35,6 @@ pub struct Activity {
     pub interrupts: u64,
 }
 
-/// The injected faults that have no better home.
-#[derive(Default)]
-pub(crate) struct Faults {
-    /// The number of accesses after which the card is gone.
-    gone_after: Option<u64>,
-    master_disable_stuck: bool,
-    pub(crate) busy_wire: bool,
-    pub(crate) crosstalk: bool,
-    pub(crate) managed: bool,
-    /// The resources that firmware holds, and until when.
-    pub(crate) firmware_claim: (u32, Duration),
-}
-
 pub(crate) struct Device {
     pub(crate) spec: Spec,
     pub(crate) regs: RegisterFile,
@@ -61,6 +47,8 @@ pub(crate) struct Device {
     pub(crate) link: Link,
     pub(crate) rx: Receiver,
     pub(crate) tx: Transmitter,
+    pub(crate) operations: Operations,
+    pub(crate) semaphores: Semaphores,
     pub(crate) faults: Faults,
     pub(crate) violations: Violations,
     pub(crate) activity: Activity,
@@ -70,11 +58,12 @@ pub(crate) struct Device {
     pub(crate) queues_have_run: bool,
     /// Whether something has happened that whoever tends the cable must see.
     pub(crate) cable_news: bool,
-    pause_ends: Option<Duration>,
+    /// The address slot whose RAL was written last, unless an RAH was since.
+    last_low_half: Option<usize>,
 }
 
 impl Device {
-    pub(crate) fn new(spec: Spec) -> Self {
+    pub(crate) fn new(spec: Spec, semaphores: Semaphores) -> Self {
         let mut device = Self {
             regs: RegisterFile::new(),
             config: ConfigSpace::new(&spec),
@@ -86,6 +75,8 @@ impl Device {
             link: Link::default(),
             rx: Receiver::default(),
             tx: Transmitter::default(),
+            operations: Operations::default(),
+            semaphores,
             faults: Faults::default(),
             violations: Violations::default(),
             activity: Activity::default(),
@@ -93,7 +84,7 @@ impl Device {
             resets: 0,
             queues_have_run: false,
             cable_news: false,
-            pause_ends: None,
+            last_low_half: None,
             spec,
         };
         device.reset(true);
@@ -122,14 +113,17 @@ impl Device {
                 .report(Rule::UnknownRegister, format!("{verb} at {offset:#07x}"));
             return None;
         };
-        self.pause_ends = self.pause_ends.filter(|end| self.spec.clock.now() < *end);
         // Intel's own drivers flush the reset and release its semaphore before they pause.
         let exempt = matches!(address.0, Reg::STATUS | Reg::SWSM | Reg::SW_FW_SYNC);
-        if self.pause_ends.is_some() && !exempt {
-            self.violations.report(
-                Rule::ResetPause,
-                format!("{verb} of {address} within 1 ms of a reset"),
-            );
+        if !self.is_busy(self.operations.settling) {
+            // From here on, accesses need not ask the time.
+            self.operations.settling = Busy::default();
+        } else if !exempt && self.is_busy(self.operations.pause) {
+            let detail = format!("{verb} of {address} within 1 ms of a reset");
+            self.violations.report(Rule::ResetPause, detail);
+        } else if !exempt && verb == "write" {
+            let detail = format!("write of {address} before the card has settled after a reset");
+            self.violations.report(Rule::Busy, detail);
         }
         Some(address)
     }
@@ -145,27 +139,39 @@ impl Device {
 
     /// What a read would return.
     pub(crate) fn peek(&self, address: Address) -> u32 {
-        let stored = self.regs[address];
+        let (stored, operations) = (self.regs[address], &self.operations);
         match address.0 {
+            Reg::CTRL if self.is_busy(operations.reset) => stored | operations.reset_bits,
             Reg::STATUS => {
-                let disabled = self.regs.bit(Reg::CTRL, MASTER_DISABLE);
-                let requests = !disabled || self.faults.master_disable_stuck;
                 u32::from(self.spec.port) << 2
                     | flag(self.link.speed.is_some(), 7)
-                    | flag(requests, 19)
+                    | flag(self.has_master_requests(), 19)
             }
             Reg::ESDP => stored & !(1 << 2) | flag(self.cage.module.is_some(), 2),
-            Reg::I2CCTL => self.cage.pins(stored),
-            Reg::EEC => Nvm::status(stored),
-            Reg::HICR => stored | flag(self.spec.kind == Kind::X550, 0),
+            Reg::I2CCTL => self.cage.pins(stored, &self.spec.clock),
+            Reg::EEC => Nvm::status(stored) | flag(!self.is_busy(operations.nvm_load), 9),
+            Reg::EERD if self.is_busy(operations.nvm_read) => stored & 0xFFFC | 0xDEAD_0000,
+            Reg::HICR => self.firmware_status(),
+            Reg::MSCA => stored | flag(self.is_busy(operations.mdio), 30),
+            Reg::ANLP1 if self.is_busy(operations.negotiation) => 0,
+            Reg::RXDCTL => stored ^ flag(self.is_changing(Direction::Receive, address.1), 25),
+            Reg::TXDCTL => stored ^ flag(self.is_changing(Direction::Transmit, address.1), 25),
             Reg::LINKS => self.link_status(),
             Reg::MMNGC => flag(self.faults.managed, 0),
-            Reg::FWSM => 1 << 15 | flag(self.faults.managed, 2),
+            Reg::FWSM => {
+                let has_sensor = self.spec.kind == Kind::X540;
+                flag(has_sensor, 0)
+                    | flag(self.faults.managed, 2)
+                    | flag(self.faults.firmware_recovery, 5)
+                    | 1 << 15
+            }
             Reg::MANC => stored | flag(self.faults.managed, 17),
-            Reg::SW_FW_SYNC => stored | self.firmware_holds() << 5,
-            Reg::RDRXCTL | Reg::FDIRCTRL => stored | 1 << 3, // initialisation is done
-            Reg::FDIRCMD => stored & !0x3,                   // and so is every command
-            Reg::SECRXSTAT => 1 << 1 | flag(self.regs.bit(Reg::SECRXCTRL, 1), 0),
+            Reg::SWSM => self.peek_locks(),
+            Reg::SW_FW_SYNC => self.peek_claims(),
+            Reg::RDRXCTL => stored & !(1 << 3) | flag(!self.is_busy(operations.dma_start), 3),
+            Reg::FDIRCTRL => stored | 1 << 3, // initialisation is done
+            Reg::FDIRCMD => stored & !0x3,    // and so is every command
+            Reg::SECRXSTAT => 1 << 1 | flag(self.is_receive_halted(), 0),
             Reg::EICR | Reg::EICS | Reg::EIMS | Reg::EIMS_EX => self.interrupts.peek(address),
             _ => stored,
         }
@@ -179,13 +185,13 @@ impl Device {
                 0xDEAD_BEEF
             };
         };
+        self.note_read(address);
         let value = self.peek(address);
         match address.0 {
-            // The read that finds one of these locks free takes it.
-            Reg::SWSM => self.regs[address] |= 1,
-            Reg::SW_FW_SYNC => self.regs[address] |= flag(!self.spec.kind.is_82599(), 31),
+            Reg::SWSM | Reg::SW_FW_SYNC => return self.read_semaphores(address.0),
+            Reg::LINKS => return self.read_link_status(),
             Reg::EICR => self.interrupts.write(address, value),
-            reg if reg.layout().class == Class::Counter => self.regs[address] = 0,
+            reg if reg.layout().class == Class::Counter => self.regs.clear_counter(address),
             _ => {}
         }
         value
@@ -199,14 +205,20 @@ impl Device {
         let value = value & reg.bits();
         match reg {
             Reg::CTRL => self.write_control(value),
-            Reg::EERD => self.regs[reg] = self.nvm.read_command(value),
+            Reg::GCR_EXT => self.write_bus_control(value),
+            Reg::EERD => self.write_nvm_command(value),
+            Reg::SWSM => self.write_locks(value),
+            Reg::ESDP => self.write_pins(value),
+            Reg::RAL | Reg::RAH => self.write_address(address, value),
+            Reg::MTQC => self.write_queue_layout(value),
+            Reg::SECRXCTRL => self.write_receive_halt(value),
             Reg::HICR => self.run_firmware_command(value),
             Reg::SW_FW_SYNC => self.write_claims(value),
             Reg::I2CCTL => self.write_i2c(value),
             Reg::MSCA => self.write_mdio(value),
             Reg::CORECTL => self.write_analogue(value),
             Reg::AUTOC => self.write_autoc(value),
-            Reg::ESDP | Reg::AUTOC2 | Reg::MACC => {
+            Reg::AUTOC2 | Reg::MACC => {
                 self.regs[reg] = value;
                 self.update_link();
             }
@@ -235,45 +247,15 @@ impl Device {
         }
     }
 
-    fn write_control(&mut self, value: u32) {
-        if !is_set(value, LINK_RESET) && !is_set(value, SOFTWARE_RESET) {
-            self.regs[Reg::CTRL] = value;
-            return;
+    /// The half of an address with the valid bit must come last, or a mixed address is live.
+    fn write_address(&mut self, address @ Address(reg, slot): Address, value: u32) {
+        let last_low_half =
+            mem::replace(&mut self.last_low_half, (reg == Reg::RAL).then_some(slot));
+        if reg == Reg::RAH && is_set(value, 31) && last_low_half != Some(slot) {
+            let detail = format!("{address} was made valid before its RAL was written");
+            self.violations.report(Rule::Configuration, detail);
         }
-        if self.queues_have_run && !self.regs.bit(Reg::CTRL, MASTER_DISABLE) {
-            self.violations.report(
-                Rule::MasterDisable,
-                "reset while the card may be in the middle of DMA",
-            );
-        }
-        self.resets += 1;
-        self.reset(is_set(value, LINK_RESET));
-        self.pause_ends = Some(self.spec.clock.now() + RESET_PAUSE);
-    }
-
-    /// Resets the port. Whatever real cards are not known to clear is left as it was.
-    pub(crate) fn reset(&mut self, link_too: bool) {
-        self.regs.reset();
-        self.interrupts.reset();
-        self.rx.reset();
-        self.tx.reset();
-        self.queues_have_run = false;
-        self.faults.master_disable_stuck = false;
-        let [a, b, c, d, e, f] = self.spec.mac;
-        self.regs[Reg::RAL] = u32::from_le_bytes([a, b, c, d]);
-        self.regs[Reg::RAH] = u32::from_le_bytes([e, f, 0, 0x80]);
-        self.regs[Reg::RXPBSIZE] = self.spec.kind.packet_buffer();
-        self.regs[Reg::TXPBSIZE] = 160 << 10;
-        if link_too {
-            self.reset_link();
-        }
-        self.update_link();
-    }
-
-    pub(crate) fn reset_function(&mut self) {
-        self.config.set_bus_master(false);
-        self.reset(true);
-        self.pause_ends = None;
+        self.regs[address] = value;
     }
 
     /// Does all the work that has become possible.
@@ -286,29 +268,6 @@ impl Device {
         if self.rx.room_wanted && self.has_room() {
             self.rx.room_wanted = false;
             self.cable_news = true;
-        }
-    }
-
-    pub(crate) fn inject(&mut self, fault: Fault) {
-        match fault {
-            Fault::GoneAfter(more) => {
-                self.faults.gone_after = Some(self.accesses.saturating_add(more))
-            }
-            Fault::Returned => {
-                self.faults.gone_after = None;
-                self.regs = RegisterFile::new();
-                self.phy = Phy::new(&self.spec);
-                self.reset(true);
-            }
-            Fault::TransmitHang => self.tx.hung = true,
-            Fault::RubbishModuleReads(reads) => self.cage.rubbish_reads = reads,
-            Fault::StaleSemaphores => self.abandon_semaphores(),
-            Fault::FirmwareHolds(time) => self.claim_for_firmware(time),
-            Fault::LeftDark => self.go_dark(),
-            Fault::BusyWire => self.faults.busy_wire = true,
-            Fault::MasterDisableStuck => self.faults.master_disable_stuck = true,
-            Fault::Crosstalk => self.faults.crosstalk = true,
-            Fault::Managed => self.faults.managed = true,
         }
     }
 }

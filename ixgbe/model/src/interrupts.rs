@@ -12,6 +12,10 @@ use crate::ring::{Direction, set_bits};
 pub(crate) enum Cause {
     ReceiveOverrun = 17,
     LinkChange = 20,
+    /// The X540's and X550's own sensor.
+    Temperature = 23,
+    /// Pin 0, to which the 82599's external PHY signals.
+    PhyAlarm = 24,
     Module = 26,
 }
 
@@ -42,7 +46,9 @@ impl Interrupts {
     }
 
     pub(crate) fn reset(&mut self) {
-        (self.causes, self.unsent, self.enabled) = (0, 0, 0);
+        self.causes = 0;
+        self.unsent = 0;
+        self.enabled = 0;
     }
 
     pub(crate) fn connect(&mut self, vector: usize, eventfd: Option<OwnedFd>) {

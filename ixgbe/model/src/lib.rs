@@ -8,7 +8,8 @@
 //! - **The bench**: modules to plug in, [`Fault`]s to inject, a [`Clock`] to set, and the record of
 //!   what the driver did.
 //!
-//! The model has no thread. All work happens in the call that causes it. Nothing a driver does makes
+//! The model has no thread. All work happens in the call that causes it, but the card then reports
+//! itself busy for a few polls, so that a missing wait shows. Nothing a driver does makes
 //! it panic: a broken [`Rule`] is recorded as a [`Violation`], and tests end by asserting there are none.
 //!
 //! ```
@@ -27,9 +28,11 @@
 //! throttling, INTx and MSI, pause frames, DCB, SR-IOV, Flow Director, IPsec and time stamps. Their
 //! registers store what is written and have no effect.
 
+mod busy;
 mod card;
 mod clock;
 mod device;
+mod faults;
 mod filter;
 mod frame;
 mod interrupts;
@@ -43,6 +46,7 @@ mod phy;
 mod receive;
 mod register_file;
 mod registers;
+mod reset;
 mod ring;
 mod rss;
 mod semaphores;

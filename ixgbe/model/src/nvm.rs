@@ -1,13 +1,17 @@
 //! The card's NVM, and the X550's firmware interface to it.
 
-use crate::Spec;
+use crate::busy::millis;
 use crate::device::Device;
 use crate::register_file::{field, flag, is_set};
 use crate::registers::Reg;
+use crate::semaphores::Resource;
+use crate::{Kind, Spec};
 
-const WORDS: usize = 2048;
+const WORDS: usize = 4096;
 const CHECKSUM: usize = 0x3F;
 const END: u16 = 0xFFFF;
+/// The bit of HICR that stays set until firmware has done as it was asked.
+const COMMAND: u32 = 1 << 1;
 /// The IDs of the analogue settings: a passive cable on each port, then optics on each port.
 const SETTINGS: [u16; 4] = [3, 4, 5, 6];
 
@@ -39,19 +43,45 @@ impl Nvm {
             put(block + 1, &settings(id));
         }
         // The X550's checksum covers two more words.
-        put(0x40, &[0, 0]);
+        put(0x40, &[0x1234, 0x5678]);
 
-        let sum = words[..CHECKSUM]
+        // Words 2 to 14 point to sections, most of which start with their length.
+        let mut covered: Vec<usize> = (0..CHECKSUM).collect();
+        if spec.kind == Kind::X550 {
+            covered.extend([0x40, 0x41]);
+        }
+        for pointer in 2..=9 {
+            let start = 0x100 * pointer;
+            let contents: Vec<u16> = (1..0x30).map(|n| start + 3 * n).collect();
+            put(pointer, &[start]);
+            put(start, &[4]);
+            put(start + 1, &contents);
+            let start = usize::from(start);
+            covered.extend(match (spec.kind, pointer) {
+                (Kind::X550, 6) => start..start + 0x24,
+                (Kind::X550, 7 | 8) => start..start + 8,
+                (Kind::X550, 2) => start + 1..start + 5,
+                (Kind::X540 | Kind::X550, 4 | 5) | (_, 2) => 0..0,
+                _ => start + 1..start + 5,
+            });
+        }
+        let sum = covered
             .iter()
-            .fold(0, |sum: u16, word| sum.wrapping_add(*word));
+            .fold(0, |sum: u16, &at| sum.wrapping_add(words[at]));
         words[CHECKSUM] = 0xBABA_u16.wrapping_sub(sum);
         Self(words)
     }
 
-    /// EEC: present, read in, its size, and access granted as soon as it is requested.
+    /// EEC: present, its size, and access granted as soon as it is requested.
     pub(crate) fn status(written: u32) -> u32 {
         let size = WORDS.ilog2() - 6;
-        written & 0x47 | flag(is_set(written, 6), 7) | 0x700 | size << 11
+        written & 0x47 | flag(is_set(written, 6), 7) | 0x500 | size << 11
+    }
+
+    pub(crate) fn corrupt(&mut self, address: u16) {
+        if let Some(word) = self.0.get_mut(usize::from(address)) {
+            *word ^= 1;
+        }
     }
 
     fn word(&self, address: u32) -> u32 {
@@ -59,7 +89,7 @@ impl Nvm {
     }
 
     /// What EERD holds after `command` is written to it.
-    pub(crate) fn read_command(&self, command: u32) -> u32 {
+    fn read_command(&self, command: u32) -> u32 {
         match is_set(command, 0) {
             true => self.word(field(command, 15, 2)) << 16 | command & 0xFFFC | 1 << 1,
             false => command & 0xFFFC,
@@ -73,6 +103,27 @@ impl Nvm {
 }
 
 impl Device {
+    /// A write to EERD.
+    pub(crate) fn write_nvm_command(&mut self, value: u32) {
+        self.forbid_during(
+            self.operations.nvm_read,
+            "EERD was written during a read of the NVM",
+        );
+        self.regs[Reg::EERD] = self.nvm.read_command(value);
+        if is_set(value, 0) {
+            self.operations.nvm_read = self.busy_for(millis(500));
+        }
+    }
+
+    /// HICR: whether firmware takes commands, has one, or has answered.
+    pub(crate) fn firmware_status(&self) -> u32 {
+        let status = match self.is_busy(self.operations.firmware_command) {
+            true => COMMAND,
+            false => self.regs[Reg::HICR],
+        };
+        status | flag(self.spec.kind == Kind::X550, 0)
+    }
+
     /// A write to HICR, which runs the command that the driver has put in FLEX_MNG.
     pub(crate) fn run_firmware_command(&mut self, value: u32) {
         const READ_NVM: u32 = 0x31;
@@ -80,9 +131,19 @@ impl Device {
         const SUCCESS: u32 = 1 << 16;
         const STATUS_VALID: u32 = 1 << 2;
 
-        if !is_set(value, 1) {
+        if value & COMMAND == 0 {
             return;
         }
+        self.require(Resource::Management, "firmware was given a command");
+        self.forbid_during(
+            self.operations.firmware_command,
+            "firmware was given two commands at once",
+        );
+        if self.faults.firmware_silent {
+            self.regs[Reg::HICR] = COMMAND;
+            return;
+        }
+        self.operations.firmware_command = self.busy_for(millis(500));
         let command = field(self.regs[Reg::FLEX_MNG], 7, 0);
         match command {
             READ_NVM => {
@@ -94,7 +155,11 @@ impl Device {
                         self.nvm.word(at + 1) << 16 | self.nvm.word(at);
                 }
             }
-            DISABLE_RECEIVE => self.write_receive_control(0),
+            DISABLE_RECEIVE
+                if field(self.regs[(Reg::FLEX_MNG, 1)], 7, 0) == u32::from(self.spec.port) =>
+            {
+                self.regs[Reg::RXCTRL] = 0;
+            }
             _ => {}
         }
         self.regs[Reg::FLEX_MNG] = SUCCESS | command;

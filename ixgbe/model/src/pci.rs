@@ -8,6 +8,7 @@ const BUS_MASTER: u8 = 1 << 2;
 const POWER: usize = 0x40;
 const MSIX: usize = 0x70;
 const EXPRESS: usize = 0xA0;
+const DEVICE_STATUS: usize = EXPRESS + 10;
 /// The top bit of this byte of Device Control starts a function-level reset.
 const FUNCTION_RESET: usize = EXPRESS + 9;
 
@@ -70,6 +71,10 @@ impl ConfigSpace {
             reset |= at == FUNCTION_RESET && byte & 0x80 != 0;
         }
         reset
+    }
+
+    pub(crate) fn set_transactions_pending(&mut self, pending: bool) {
+        self.bytes[DEVICE_STATUS] = u8::from(pending) << 5;
     }
 
     pub(crate) fn is_bus_master(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The copper PHY of the X540 and X550, as clause 45 MDIO shows it.
+//! The copper PHY of the 82599 10GBASE-T, X540 and X550, as clause 45 MDIO shows it.
 
 use std::collections::HashMap;
 
@@ -11,45 +11,54 @@ const POWER: Location = (30, 0);
 const LOW_POWER: u16 = 1 << 11;
 const NEGOTIATION: Location = (7, 0);
 const RESTART: u16 = 1 << 9;
-/// Where each speed is advertised.
-const ADVERTISEMENTS: [(Speed, Location, u16); 3] = [
-    (Speed::G10, (7, 0x20), 1 << 12),
-    (Speed::G1, (7, 0xC400), 1 << 15),
-    (Speed::M100, (7, 0x10), 1 << 8),
-];
+const CONTROL: Location = (4, 0);
+const RESET: u16 = 1 << 15;
+const ALARMS: Location = (1, 0x9005);
+const OVERHEATED: u16 = 1 << 3;
 
 pub(crate) struct Phy {
-    /// Its place on the bus. The 82599 has no PHY there.
+    /// Its place on the bus, if the card has a PHY.
     bus_address: Option<u32>,
     registers: HashMap<Location, u16>,
     /// The register chosen by each device's last address cycle.
     selected: [u16; 32],
+    /// Where each speed is advertised.
+    advertisements: [(Speed, Location, u16); 3],
     /// The speeds that were advertised when negotiation last started.
     offered: Vec<Speed>,
 }
 
 impl Phy {
     pub(crate) fn new(spec: &Spec) -> Self {
-        let model = if spec.kind == Kind::X550 {
-            0x0220
-        } else {
-            0x0200
+        let (identifier, gigabit) = match spec.kind {
+            Kind::X540 => ([0x0154, 0x0200], (Speed::G1, (7, 0xC400), 1 << 15)),
+            Kind::X550 => ([0x0154, 0x0220], (Speed::G1, (7, 0xC400), 1 << 15)),
+            _ => ([0x00A1, 0x9410], (Speed::G1, (7, 0x17), 1 << 14)),
         };
+        let advertisements = [
+            (Speed::G10, (7, 0x20), 1 << 12),
+            gigabit,
+            (Speed::M100, (7, 0x10), 1 << 8),
+        ];
         let mut registers = HashMap::from([
-            ((1, 2), 0x0154), // identifier
-            ((1, 3), model),
+            ((1, 2), identifier[0]),
+            ((1, 3), identifier[1]),
             ((1, 4), 0x0031), // speeds
             ((1, 5), 0x009A), // devices in the package
             ((1, 6), 0x4000),
             ((1, 8), 0x8000), // device present
             (NEGOTIATION, 1 << 12),
         ]);
-        registers.extend(ADVERTISEMENTS.map(|(_, location, bit)| (location, bit)));
+        // What the external PHY advertises by itself is unknown, so a driver must not rely on it.
+        let advertised = &advertisements[..if spec.external_phy { 1 } else { 3 }];
+        registers.extend(advertised.iter().map(|&(_, location, bit)| (location, bit)));
+        let is_present = spec.external_phy || !spec.kind.is_82599();
         Self {
-            bus_address: (!spec.kind.is_82599()).then_some(spec.port.into()),
+            bus_address: is_present.then_some(spec.port.into()),
             registers,
             selected: [0; 32],
-            offered: ADVERTISEMENTS.map(|(speed, ..)| speed).to_vec(),
+            offered: advertised.iter().map(|&(speed, ..)| speed).collect(),
+            advertisements,
         }
     }
 
@@ -69,10 +78,15 @@ impl Phy {
     pub(crate) fn write(&mut self, device: u32, value: u16) -> bool {
         let location = (device, self.selected[device as usize]);
         let restart = location == NEGOTIATION && value & RESTART != 0;
-        self.registers
-            .insert(location, if restart { value & !RESTART } else { value });
+        let self_clearing = match location {
+            NEGOTIATION => RESTART,
+            CONTROL => RESET,
+            _ => 0,
+        };
+        self.registers.insert(location, value & !self_clearing);
         if restart {
-            let advertised = ADVERTISEMENTS
+            let advertised = self
+                .advertisements
                 .iter()
                 .filter(|(_, at, bit)| self.get(*at) & bit != 0);
             self.offered = advertised.map(|(speed, ..)| *speed).collect();
@@ -88,7 +102,11 @@ impl Phy {
         self.registers.insert(POWER, LOW_POWER);
     }
 
+    pub(crate) fn overheat(&mut self) {
+        self.registers.insert(ALARMS, OVERHEATED);
+    }
+
     pub(crate) fn carries(&self, speed: Speed) -> bool {
-        self.get(POWER) & LOW_POWER == 0 && self.offered.contains(&speed)
+        self.get(POWER) & LOW_POWER == 0 && self.get(ALARMS) == 0 && self.offered.contains(&speed)
     }
 }

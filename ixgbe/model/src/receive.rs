@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::busy::millis;
 use crate::device::Device;
 use crate::filter::{accepts, count_good, counter_set, is_too_long, longest_frame};
 use crate::frame::{CRC_LEN, MIN_LEN, Packet, TAG_LEN, TCP, TYPE_OFFSET, UDP, be16, sum, vlan_tag};
@@ -27,6 +28,8 @@ struct Verdict {
 pub(crate) struct Receiver {
     /// The enabled queues, a bit each.
     pub(crate) enabled: u128,
+    /// Those that have been enabled since the last reset.
+    pub(crate) started: u128,
     /// Whether the cable waits to be told of room.
     pub(crate) room_wanted: bool,
     wedged: bool,
@@ -46,15 +49,32 @@ impl Receiver {
 
 impl Device {
     pub(crate) fn write_receive_control(&mut self, value: u32) {
-        let turned_on = is_set(value, 0) && !self.regs.bit(Reg::RXCTRL, 0);
-        if turned_on && self.spec.kind.is_82599() && !self.regs.bit(Reg::SECRXCTRL, 1) {
+        let was_on = self.regs.bit(Reg::RXCTRL, 0);
+        if is_set(value, 0) && !was_on && self.spec.kind.is_82599() && !self.is_receive_halted() {
             self.violations.report(
                 Rule::ReceiveEnable,
-                "RXCTRL turns receive on without the halt in SECRXCTRL",
+                "RXCTRL turns receive on before the halt in SECRXCTRL has drained the path",
             );
             self.rx.wedged |= self.faults.busy_wire;
         }
+        let can_ask = self.spec.kind == Kind::X550 && !self.faults.firmware_silent;
+        if !is_set(value, 0) && was_on && can_ask {
+            let detail = "RXCTRL turns receive off behind the firmware's back";
+            self.violations.report(Rule::ReceiveEnable, detail);
+        }
         self.regs[Reg::RXCTRL] = value;
+    }
+
+    /// A write to SECRXCTRL.
+    pub(crate) fn write_receive_halt(&mut self, value: u32) {
+        if is_set(value, 1) && !self.regs.bit(Reg::SECRXCTRL, 1) {
+            self.operations.receive_halt = self.busy_for(millis(40));
+        }
+        self.regs[Reg::SECRXCTRL] = value;
+    }
+
+    pub(crate) fn is_receive_halted(&self) -> bool {
+        self.regs.bit(Reg::SECRXCTRL, 1) && !self.is_busy(self.operations.receive_halt)
     }
 
     pub(crate) fn is_looped_back(&self) -> bool {
@@ -230,11 +250,12 @@ impl Device {
         if !self.regs.bit(Reg::HLREG0, 1) {
             return Err(Violation::new(Rule::Unmodelled, "the CRC is not stripped"));
         }
-        // DPDK never sets this bit on the X550, so that card cannot need it.
-        if !self.regs.bit(Reg::RDRXCTL, 1) && self.spec.kind != Kind::X550 {
+        // DPDK never writes RDRXCTL on the X550, so that card cannot need it.
+        let dma = self.regs[Reg::RDRXCTL];
+        if (!is_set(dma, 1) || field(dma, 21, 17) != 0) && self.spec.kind != Kind::X550 {
             self.violations.report(
                 Rule::Configuration,
-                "HLREG0 strips the CRC but RDRXCTL does not",
+                "RDRXCTL does not strip the CRC as HLREG0 does, or has bits 21:17 set",
             );
         }
         let mut ring = self.ring(Direction::Receive, queue);

@@ -145,6 +145,18 @@ impl RegisterFile {
         [self[(pair[0], index)], self[(pair[1], index)]] = halves(total);
     }
 
+    /// What reading a counter does to it.
+    pub(crate) fn clear_counter(&mut self, address @ Address(reg, index): Address) {
+        match reg.byte_counter() {
+            Some([low, _]) if low == reg => {}
+            Some([low, _]) => {
+                self[(low, index)] = 0;
+                self[address] = 0;
+            }
+            None => self[address] = 0,
+        }
+    }
+
     pub(crate) fn note_write(&mut self, address: Address, value: u32) {
         self.written[address.slot()] = Some(value);
     }

@@ -9,7 +9,7 @@ pub(crate) enum Class {
     Sticky,
     /// Like `Sticky`, and holds rubbish at power-on.
     Table,
-    /// Ignores writes.
+    /// Stores nothing.
     Fixed,
     /// Clears when read.
     Counter,
@@ -89,7 +89,7 @@ registers! {
         SYSTIMR 0x8C58, TIMINCA 0x8C14, TSAUXC 0x8C20, TSIM 0x8C68, TSSDP 0x3C,
     }
     Sticky {
-        ESDP 0x20, AUTOC 0x42A0, AUTOC2 0x42A8, SWSM 0x10140, SW_FW_SYNC 0x10160, MANC 0x5820,
+        ESDP 0x20, AUTOC 0x42A0, AUTOC2 0x42A8, MANC 0x5820,
     }
     Table {
         RAL 0xA200 [128; 8], RAH 0xA204 [128; 8], MPSAR 0xA600 [256], MTA 0x5200 [128],
@@ -98,6 +98,7 @@ registers! {
     }
     Fixed {
         STATUS 0x8, LINKS 0x42A4, ANLP1 0x42B0, LINKS2 0x4324, PCS1GLSTA 0x420C, PCS1GANLP 0x421C,
+        SWSM 0x10140, SW_FW_SYNC 0x10160,
         MMNGC 0x42D0, FWSM 0x10148, FACTPS 0x10150, EEMNGCTL 0x10110 = 0x000C_0000,
         // IPsec is fused off.
         SECRXSTAT 0x8D04, SECTXSTAT 0x8804 = 0x3,
@@ -151,6 +152,18 @@ impl Layout {
 impl Reg {
     pub(crate) fn layout(self) -> &'static Layout {
         &LAYOUTS[self as usize]
+    }
+
+    /// The halves of the 36-bit counter that this is one of. Reading the high half clears both.
+    pub(crate) fn byte_counter(self) -> Option<[Self; 2]> {
+        let pairs = [
+            [Self::GORCL, Self::GORCH],
+            [Self::GOTCL, Self::GOTCH],
+            [Self::TORL, Self::TORH],
+            [Self::QBRC_L, Self::QBRC_H],
+            [Self::QBTC_L, Self::QBTC_H],
+        ];
+        pairs.into_iter().find(|pair| pair.contains(&self))
     }
 
     /// The bits that exist. The others read as zero.

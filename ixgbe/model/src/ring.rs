@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use crate::busy::{Posted, millis};
 use crate::device::Device;
 use crate::iommu::Iommu;
 use crate::register_file::{Address, field, is_set};
 use crate::registers::Reg;
+use crate::reset::Jam;
 use crate::{Rule, Violation};
 
 const ENABLE: u32 = 25;
@@ -120,10 +122,10 @@ impl Device {
         address: Address,
         value: u32,
     ) {
-        if self.is_enabled(direction, address.1) && self.regs[address] != value {
+        if self.is_in_use(direction, address.1) && self.regs[address] != value {
             self.violations.report(
                 Rule::QueueOrder,
-                format!("{address} changed while its queue is enabled"),
+                format!("{address} changed while its queue is in use"),
             );
         }
         self.regs[address] = value;
@@ -138,6 +140,11 @@ impl Device {
                 Rule::QueueOrder,
                 format!("{address} moved before its queue is enabled"),
             );
+        }
+        if value != 0 && self.is_changing(direction, queue) {
+            // The write still lands: Linux's register test counts on that.
+            let detail = format!("{address} moved before its queue has started");
+            self.violations.report(Rule::QueueOrder, detail);
         }
         if value != 0 && value >= ring.len {
             self.violations.report(
@@ -160,6 +167,13 @@ impl Device {
     pub(crate) fn write_queue_control(&mut self, direction: Direction, queue: usize, value: u32) {
         let address = Address(direction.registers().control, queue);
         let enable = is_set(value, ENABLE);
+        if enable != self.is_enabled(direction, queue) {
+            let change = self.busy_for(millis(if enable { 10 } else { 32 }));
+            *self.operations.queue(direction, queue) = change;
+        }
+        if is_set(value, FLUSH) {
+            self.operations.queue_flush = Posted::InFlight;
+        }
         if enable && !self.is_enabled(direction, queue) {
             self.queues_have_run = true;
             self.tx.restart(direction, queue);
@@ -173,6 +187,7 @@ impl Device {
         self.regs[address] = value & !(1 << FLUSH);
         if direction == Direction::Receive {
             self.rx.enabled = self.rx.enabled & !(1 << queue) | u128::from(enable) << queue;
+            self.rx.started |= self.rx.enabled;
         }
     }
 
@@ -183,7 +198,14 @@ impl Device {
     ) -> Option<(Rule, &'static str)> {
         let receive = direction == Direction::Receive;
         let buffers = self.regs[(Reg::SRRCTL, queue)];
-        if !self.ring(direction, queue).is_valid() {
+        if self.is_busy(self.operations.dma_start) {
+            Some((Rule::Busy, "the DMA engine has not started"))
+        } else if self.faults.jam == Jam::NeedsSecondReset {
+            Some((
+                Rule::MasterDisable,
+                "stuck requests call for a second reset",
+            ))
+        } else if !self.ring(direction, queue).is_valid() {
             Some((
                 Rule::QueueOrder,
                 "the ring has no length, or its head or tail lies outside it",
@@ -211,21 +233,29 @@ impl Device {
         }
     }
 
+    /// The queues that have been enabled since the last reset.
+    pub(crate) fn started_queues(&self) -> impl Iterator<Item = (Direction, usize)> + use<> {
+        let receiving = set_bits(self.rx.started).map(|queue| (Direction::Receive, queue));
+        let sending = set_bits(self.tx.started).map(|queue| (Direction::Transmit, queue));
+        receiving.chain(sending)
+    }
+
+    /// Whether the card may touch a queue's ring: it is enabled, or has not stopped yet.
+    fn is_in_use(&self, direction: Direction, queue: usize) -> bool {
+        self.is_enabled(direction, queue) || self.is_changing(direction, queue)
+    }
+
     pub(crate) fn unmap(&mut self, range: Range<u64>) {
-        if self.queues_have_run && self.can_dma() {
-            let receiving = set_bits(self.rx.enabled).map(|queue| (Direction::Receive, queue));
-            let sending = set_bits(self.tx.started).map(|queue| (Direction::Transmit, queue));
-            for (direction, queue) in receiving.chain(sending) {
-                let base = self.ring(direction, queue).base;
-                if self.is_enabled(direction, queue)
-                    && range.contains(&base)
-                    && self.iommu.access_at(base).is_some()
-                {
-                    let detail = format!(
-                        "the ring of {direction:?} queue {queue} was unmapped while enabled"
-                    );
-                    self.violations.report(Rule::UnmapWhileRunning, detail);
-                }
+        for (direction, queue) in self.started_queues() {
+            let base = self.ring(direction, queue).base;
+            if range.contains(&base)
+                && self.can_dma()
+                && self.is_in_use(direction, queue)
+                && self.iommu.access_at(base).is_some()
+            {
+                let detail =
+                    format!("the ring of {direction:?} queue {queue} was unmapped while in use");
+                self.violations.report(Rule::UnmapWhileRunning, detail);
             }
         }
         self.iommu.unmap(range);

@@ -1,7 +1,10 @@
 //! The SFP+ cage: modules, and the I2C slave through which they identify themselves.
 
-use crate::Speed;
+use std::time::Duration;
+
+use crate::busy::Busy;
 use crate::register_file::{flag, is_set};
+use crate::{Clock, Speed};
 
 /// What can be plugged into the cage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +22,14 @@ pub enum Module {
     DualSpeed,
     /// 1000BASE-SX optics.
     Sx,
+    /// 1000BASE-BX optics, which tell their speed only by their nominal rate.
+    Bx,
+    /// 10GBASE-ER optics.
+    Er,
+    /// 10G optics that claim no standard.
+    Nonstandard,
+    /// Something that fits the cage, and identifies itself as another form factor.
+    NotSfp,
 }
 
 impl Module {
@@ -27,8 +38,12 @@ impl Module {
             (_, Speed::M100) => false,
             (Self::DirectAttach, _) => true,
             (Self::DualSpeed, _) => high_rate_selected == (speed == Speed::G10),
-            (Self::Sx, _) => speed == Speed::G1,
-            (Self::ActiveCable | Self::Sr | Self::ThirdPartySr, _) => speed == Speed::G10,
+            (Self::NotSfp, _) => false,
+            (Self::Sx | Self::Bx, _) => speed == Speed::G1,
+            (
+                Self::ActiveCable | Self::Sr | Self::ThirdPartySr | Self::Er | Self::Nonstandard,
+                _,
+            ) => speed == Speed::G10,
         }
     }
 
@@ -42,6 +57,10 @@ impl Module {
             Self::Sr | Self::ThirdPartySr => page[3] = 0x10,
             Self::DualSpeed => (page[3], page[6]) = (0x10, 0x01),
             Self::Sx => page[6] = 0x01,
+            Self::Bx => page[12] = 0x0D,
+            Self::Er => page[3] = 0x80,
+            Self::Nonstandard => page[12] = 0x67,
+            Self::NotSfp => page[0] = 0x0D,
         }
         let (vendor, oui) = match self {
             Self::ThirdPartySr => (b"OEM             ", [0x02, 0x00, 0x00]),
@@ -57,7 +76,7 @@ impl Module {
     }
 }
 
-const CLOCK_OUT: u32 = 1;
+pub(crate) const CLOCK_OUT: u32 = 1;
 const DATA_OUT: u32 = 3;
 const ADDRESS: u8 = 0xA0;
 
@@ -76,6 +95,8 @@ enum Phase {
 pub(crate) struct Cage {
     pub(crate) module: Option<Module>,
     pub(crate) rubbish_reads: u32,
+    /// The module holds the clock low before the first bit of each byte that it sends.
+    pub(crate) stretch: Busy,
     phase: Phase,
     /// Rising clock edges in this byte: eight for the bits and one for the acknowledgement.
     clocks: u8,
@@ -101,13 +122,14 @@ impl Cage {
     }
 
     /// I2CCTL as read: each input pin shows its line, which either side can pull low.
-    pub(crate) fn pins(&self, driven: u32) -> u32 {
-        let data = is_set(driven, DATA_OUT) && !self.pulls_data_low;
-        driven & !0b101 | flag(is_set(driven, CLOCK_OUT), 0) | flag(data, 2)
+    pub(crate) fn pins(&self, driven: u32, clock: &Clock) -> u32 {
+        let is_ready = !self.stretch.is_on(clock);
+        let data = is_set(driven, DATA_OUT) && !(self.pulls_data_low && is_ready);
+        driven & !0b101 | flag(is_set(driven, CLOCK_OUT) && is_ready, 0) | flag(data, 2)
     }
 
     /// The driver has changed I2CCTL from `old` to `new`.
-    pub(crate) fn drive(&mut self, old: u32, new: u32) {
+    pub(crate) fn drive(&mut self, old: u32, new: u32, clock: &Clock) {
         let Some(module) = self.module else { return };
         let data = is_set(new, DATA_OUT);
         match (is_set(old, CLOCK_OUT), is_set(new, CLOCK_OUT)) {
@@ -117,7 +139,12 @@ impl Cage {
                 (self.clocks, self.pulls_data_low) = (0, false);
             }
             _ if self.phase == Phase::Idle => {}
-            (false, true) => self.sample(data),
+            (false, true) => {
+                if (self.phase, self.clocks) == (Phase::Data, 0) {
+                    self.stretch = Busy::at_most(Duration::from_micros(500), clock);
+                }
+                self.sample(data);
+            }
             (true, false) => self.shift(module),
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Clock, Module};
+use crate::{Card, Clock, Module};
 
 /// A controller and its medium.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +92,10 @@ pub struct Spec {
     pub mapping_limit: usize,
     /// How many bytes may be mapped, like `RLIMIT_MEMLOCK`.
     pub locked_limit: u64,
+    /// Whether an 82599's backplane lanes lead to a 10GBASE-T PHY. See [`Self::base_t`].
+    pub external_phy: bool,
+    /// How many MSI-X vectors the machine can spare for the card.
+    pub vectors: usize,
 }
 
 impl Spec {
@@ -110,7 +114,24 @@ impl Spec {
             iova_bits: 48,
             mapping_limit: 65_535,
             locked_limit: u64::MAX,
+            external_phy: false,
+            vectors: Card::VECTORS,
         }
+    }
+
+    /// A healthy 82599 10GBASE-T.
+    pub fn base_t() -> Self {
+        Self {
+            device_id: 0x151C,
+            external_phy: true,
+            ..Self::new(Kind::Backplane)
+        }
+    }
+
+    /// A healthy card of every kind, and the 82599 10GBASE-T.
+    pub fn all() -> Vec<Self> {
+        let kinds = Kind::ALL.into_iter().map(Self::new);
+        kinds.chain([Self::base_t()]).collect()
     }
 }
 
@@ -136,10 +157,31 @@ pub enum Fault {
     /// Traffic is always arriving, so an 82599 wedges until its next reset if receive is turned on
     /// while the security path runs.
     BusyWire,
-    /// Master requests never drain, until the next reset.
+    /// Master requests never drain. It takes a clearing of the PCIe buffers and two resets.
     MasterDisableStuck,
     /// An empty cage appears to have link.
     Crosstalk,
     /// A management controller shares the port and forbids changes to the link.
     Managed,
+    /// For this long, the other port's driver holds every resource but this port's PHY.
+    SiblingHolds(Duration),
+    /// The other port's driver has the lock on the semaphores for half this time, and firmware has
+    /// its own for all of it.
+    LocksHeld(Duration),
+    /// After each reset, the NVM takes this long to load.
+    SlowNvm(Duration),
+    /// After each reset, the DMA engine takes this long to start.
+    SlowDma(Duration),
+    /// Like [`Self::MasterDisableStuck`], with PCIe transactions pending for this long.
+    SlowCompletions(Duration),
+    /// The 82599's NVM disables the link in AUTOC2.
+    LinkDisabled,
+    /// A 10GBASE-T PHY overheats, and stays off until the card has [`Self::Returned`].
+    Overheat,
+    /// This word of the NVM has a bit flipped.
+    CorruptNvm(u16),
+    /// The X550's firmware is in recovery mode.
+    FirmwareRecovery,
+    /// The X550's firmware finishes no command.
+    FirmwareSilent,
 }

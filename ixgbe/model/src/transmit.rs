@@ -16,6 +16,8 @@ const PACKET_BUFFER: usize = 160 << 10;
 const DESCRIPTOR_CACHE: u32 = 40;
 const LONGEST_BUFFER: usize = 16 << 10;
 
+const ARBITER_OFF: u32 = 6;
+
 const CONTEXT: u32 = 2;
 const DATA: u32 = 3;
 const END_OF_PACKET: u32 = 24;
@@ -124,8 +126,18 @@ impl Device {
         }
     }
 
+    /// A write to MTQC.
+    pub(crate) fn write_queue_layout(&mut self, value: u32) {
+        if !self.regs.bit(Reg::RTTDCS, ARBITER_OFF) {
+            let detail = "MTQC was written while the transmit arbiter runs";
+            self.violations.report(Rule::Configuration, detail);
+        }
+        self.regs[Reg::MTQC] = value;
+    }
+
     fn can_transmit(&self) -> bool {
         !self.tx.hung
+            && !self.regs.bit(Reg::RTTDCS, ARBITER_OFF)
             && self.link.speed.is_some()
             && self.regs.bit(Reg::DMATXCTL, 0)
             && self.can_dma()

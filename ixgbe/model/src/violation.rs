@@ -10,11 +10,12 @@ pub enum Rule {
     UnknownRegister,
     /// For 1 ms after a reset, only STATUS and the semaphores are accessed.
     ResetPause,
-    /// A card whose queues have run is reset only after master disable.
+    /// A card whose queues have run is reset only after master disable has ended.
     MasterDisable,
     /// A ring is set up, then enabled, then given descriptors, and not changed while it runs.
     QueueOrder,
-    /// The 82599's receiver is turned on only while the security path is halted.
+    /// The 82599's receiver is turned on only while the security path is halted, and the X550's off
+    /// only by its firmware.
     ReceiveEnable,
     /// Registers that must agree do, and hold values that the card allows.
     Configuration,
@@ -32,6 +33,12 @@ pub enum Rule {
     UnmapWhileRunning,
     /// The driver uses only features that the model has.
     Unmodelled,
+    /// An operation is left to finish before its result is used or the next one begins.
+    Busy,
+    /// A reset comes after receive and the queues have stopped, and spares a link that is up.
+    ResetOrder,
+    /// The 82599's link mode changes by a restart in another mode first.
+    PipelineReset,
 }
 
 /// One breach of a [`Rule`].

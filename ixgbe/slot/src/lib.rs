@@ -30,6 +30,7 @@ pub struct Slot {
     card: model::Card,
     id: PciId,
     dma: DmaSpace,
+    vectors: usize,
     clock: model::Clock,
     epoch: Instant,
     brake: Arc<Mutex<()>>,
@@ -47,7 +48,19 @@ impl Slot {
     /// Powers on cards that share one address space, as the devices of one VFIO container do.
     pub fn together(specs: Vec<model::Spec>) -> io::Result<Vec<Arc<Self>>> {
         let cards = specs.iter().cloned().map(model::Card::new);
-        let cards = cards.collect::<io::Result<Vec<_>>>()?;
+        Ok(Self::behind_one_iommu(
+            cards.collect::<io::Result<_>>()?,
+            &specs,
+        ))
+    }
+
+    /// Powers on [both ports](model::Card::pair) of a controller, in one address space.
+    pub fn pair(spec: model::Spec) -> io::Result<Vec<Arc<Self>>> {
+        let cards = model::Card::pair(spec.clone())?;
+        Ok(Self::behind_one_iommu(cards.into(), &[spec.clone(), spec]))
+    }
+
+    fn behind_one_iommu(cards: Vec<model::Card>, specs: &[model::Spec]) -> Vec<Arc<Self>> {
         let ranges = cards.first().map(model::Card::iova_ranges);
         let iommu = SharedIommu {
             cards: cards.clone(),
@@ -58,10 +71,10 @@ impl Slot {
                 .unwrap_or(0),
         };
         let dma = DmaSpace::new(iommu, ranges.unwrap_or_default());
-        let slots = cards.into_iter().zip(&specs);
-        Ok(slots
+        let slots = cards.into_iter().zip(specs);
+        slots
             .map(|(card, spec)| Arc::new(Self::holding(card, spec, &dma)))
-            .collect())
+            .collect()
     }
 
     fn holding(card: model::Card, spec: &model::Spec, dma: &DmaSpace) -> Self {
@@ -72,6 +85,7 @@ impl Slot {
             },
             card,
             dma: dma.clone(),
+            vectors: spec.vectors,
             clock: spec.clock.clone(),
             epoch: Instant::now(),
             brake: Arc::default(),
@@ -113,6 +127,10 @@ impl Device for Slot {
     }
 
     fn set_interrupts(&self, eventfds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        if eventfds.len() > self.vectors {
+            let (wanted, available) = (eventfds.len(), self.vectors);
+            return Err(usnet_vfio::Error::TooFewVectors { wanted, available }.into());
+        }
         for vector in 0..model::Card::VECTORS {
             let eventfd = eventfds.get(vector).map(BorrowedFd::try_clone_to_owned);
             let eventfd = eventfd

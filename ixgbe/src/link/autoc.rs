@@ -1,6 +1,6 @@
 //! The 82599's link mode.
 
-use super::{is_vetoed, nvm};
+use super::{board, is_vetoed};
 use crate::bus::{Bus, millis};
 use crate::semaphore::{self, Resource};
 use crate::{Error, reg};
@@ -38,7 +38,7 @@ impl Autoc {
             Mode::Serial10G => select(3),
         };
         let write = || write_and_reset_pipeline(bus, value);
-        if nvm::firmware_manages_link(bus)? {
+        if board::firmware_manages_link(bus)? {
             semaphore::holding(bus, Resource::MacRegisters, write)?;
         } else {
             write()?;

@@ -10,12 +10,16 @@ use crate::{Error, Family, reg};
 struct Mdio(u32, u32);
 
 const IDENTIFIER: Mdio = Mdio(1, 2);
+const ALARMS: Mdio = Mdio(1, 0x9005);
+const OVERHEATED: u32 = 1 << 3;
 const VENDOR_CONTROL: Mdio = Mdio(30, 0);
 const LOW_POWER: u32 = 1 << 11;
 const NEGOTIATION: Mdio = Mdio(7, 0);
 const RESTART: u32 = 1 << 9;
 const ADVERTISEMENT: Mdio = Mdio(7, 0x10);
 const ADVERTISE_100M: u32 = 1 << 8;
+const NEXT_PAGE: Mdio = Mdio(7, 0x17);
+const NEXT_PAGE_1G: u32 = 1 << 14;
 const ADVERTISEMENT_10G: Mdio = Mdio(7, 0x20);
 const ADVERTISE_10G: u32 = 1 << 12;
 const VENDOR_ADVERTISEMENT: Mdio = Mdio(7, 0xC400);
@@ -29,24 +33,37 @@ enum Cycle {
     Read = 3,
 }
 
-/// Powers the PHY, which Linux leaves off, and has it negotiate 10G, 1G or 100M.
+/// Powers the X540's or X550's PHY, which Linux leaves off.
+pub(super) fn power_up(bus: &Bus) -> Result<(), Error> {
+    Phy::with(bus, |phy| phy.modify(VENDOR_CONTROL, LOW_POWER, 0))
+}
+
+/// Has the PHY negotiate 10G, 1G or 100M.
 pub(super) fn negotiate(bus: &Bus) -> Result<(), Error> {
-    let phy = Phy::find(bus)?;
     if !bus.is_82599() {
-        phy.modify(VENDOR_CONTROL, LOW_POWER, 0)?;
-        // Some switches fail to negotiate at all when they are offered 2.5G and 5G.
-        let unwanted = match bus.model.family {
-            Family::X550 => ADVERTISE_2_5G_AND_5G,
-            _ => 0,
-        };
-        phy.modify(VENDOR_ADVERTISEMENT, unwanted, ADVERTISE_1G)?;
+        power_up(bus)?;
     }
-    phy.modify(ADVERTISEMENT_10G, 0, ADVERTISE_10G)?;
-    phy.modify(ADVERTISEMENT, 0, ADVERTISE_100M)?;
-    if is_vetoed(bus)? {
-        return Ok(());
-    }
-    phy.modify(NEGOTIATION, 0, RESTART)
+    Phy::with(bus, |phy| {
+        match bus.model.family {
+            Family::I82599 => phy.modify(NEXT_PAGE, 0, NEXT_PAGE_1G)?,
+            Family::X540 => phy.modify(VENDOR_ADVERTISEMENT, 0, ADVERTISE_1G)?,
+            // Some switches fail to negotiate at all when they are offered 2.5G and 5G.
+            Family::X550 => {
+                phy.modify(VENDOR_ADVERTISEMENT, ADVERTISE_2_5G_AND_5G, ADVERTISE_1G)?
+            }
+        }
+        phy.modify(ADVERTISEMENT_10G, 0, ADVERTISE_10G)?;
+        phy.modify(ADVERTISEMENT, 0, ADVERTISE_100M)?;
+        if is_vetoed(bus)? {
+            return Ok(());
+        }
+        phy.modify(NEGOTIATION, 0, RESTART)
+    })
+}
+
+/// Whether the 82599's PHY has switched itself off.
+pub(super) fn is_overheated(bus: &Bus) -> Result<bool, Error> {
+    Phy::with(bus, |phy| Ok(phy.read(ALARMS)? & OVERHEATED != 0))
 }
 
 struct Phy<'a> {
@@ -55,24 +72,24 @@ struct Phy<'a> {
 }
 
 impl<'a> Phy<'a> {
-    fn find(bus: &'a Bus) -> Result<Self, Error> {
-        for address in 0..32 {
-            let phy = Self { bus, address };
-            let identifier = semaphore::holding(bus, Resource::Phy, || phy.read(IDENTIFIER))?;
-            if !matches!(identifier, 0 | 0xFFFF) {
-                return Ok(phy);
+    /// Claims the PHY, finds its address, and runs `work` on it.
+    fn with<T>(bus: &'a Bus, work: impl FnOnce(Self) -> Result<T, Error>) -> Result<T, Error> {
+        semaphore::holding(bus, Resource::Phy, || {
+            for address in 0..32 {
+                let phy = Self { bus, address };
+                if !matches!(phy.read(IDENTIFIER)?, 0 | 0xFFFF) {
+                    return work(phy);
+                }
             }
-        }
-        Err(Error::Timeout("the copper PHY to answer"))
+            Err(Error::Timeout("the copper PHY to answer"))
+        })
     }
 
     fn modify(&self, register: Mdio, clear: u32, set: u32) -> Result<(), Error> {
-        semaphore::holding(self.bus, Resource::Phy, || {
-            self.bus
-                .write(reg::MSRWD, self.read(register)? & !clear | set);
-            self.cycle(register, Cycle::Address)?;
-            self.cycle(register, Cycle::Write)
-        })
+        let value = self.read(register)? & !clear | set;
+        self.bus.write(reg::MSRWD, value);
+        self.cycle(register, Cycle::Address)?;
+        self.cycle(register, Cycle::Write)
     }
 
     fn read(&self, register: Mdio) -> Result<u32, Error> {
@@ -84,8 +101,7 @@ impl<'a> Phy<'a> {
     fn cycle(&self, Mdio(device, number): Mdio, cycle: Cycle) -> Result<(), Error> {
         let command = number | device << 16 | self.address << 21 | (cycle as u32) << 26;
         self.bus.write(reg::MSCA, command | reg::MSCA_BUSY);
-        self.bus.wait("an MDIO cycle", millis(2), || {
-            Ok(!self.bus.has(reg::MSCA, reg::MSCA_BUSY)?)
-        })
+        let is_over = || Ok(!self.bus.has(reg::MSCA, reg::MSCA_BUSY)?);
+        self.bus.wait("an MDIO cycle", millis(2), is_over)
     }
 }

@@ -1,10 +1,10 @@
 //! Link as a state: each look at it does whatever the medium needs next, and never waits for it.
 
 mod autoc;
+mod board;
 mod copper;
 mod i2c;
 mod module;
-mod nvm;
 mod sfp;
 
 use std::fmt;
@@ -69,6 +69,25 @@ impl Speed {
     }
 }
 
+/// Trouble with a port that its operator must see to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Alarm {
+    /// The 10GBASE-T PHY has switched itself off.
+    #[error(
+        "the card has overheated and stopped its link; improve its cooling, then power the machine off and on"
+    )]
+    Overheated,
+    /// The module has this identifier, which is not that of an SFP or SFP+.
+    #[error("the module in the cage is no SFP+ (its identifier is {0:#04x}); replace it")]
+    NotSfp(u8),
+    /// The module claims no standard that the card knows.
+    #[error(
+        "the module is of no known 1G or 10G type; trying 10G, so replace it if the link stays down"
+    )]
+    UnknownModule,
+}
+
 /// Everything between the MAC and the wire.
 pub(crate) struct Phy {
     /// Only the 82599 has one.
@@ -78,6 +97,7 @@ pub(crate) struct Phy {
     /// When to try the set-up, unless it is done.
     set_up_at: Option<Instant>,
     is_forgotten: bool,
+    is_overheated: bool,
 }
 
 impl Phy {
@@ -89,6 +109,7 @@ impl Phy {
             cage: None,
             set_up_at: None,
             is_forgotten: true,
+            is_overheated: false,
         })
     }
 
@@ -97,12 +118,30 @@ impl Phy {
         self.is_forgotten = true;
     }
 
-    /// Only a card that is gone is an error. Other trouble leaves the link as it is, for a retry.
-    pub(crate) fn tend(&mut self, bus: &Bus, module_changed: bool) -> Result<Link, Error> {
+    pub(crate) fn alarm(&self) -> Option<Alarm> {
+        let of_module = self.cage.as_ref().and_then(Cage::alarm);
+        of_module.or(self.is_overheated.then_some(Alarm::Overheated))
+    }
+
+    /// Acts on the interrupt causes in `events`. Only a card that is gone is an error: other
+    /// trouble leaves the link as it is, for a retry.
+    pub(crate) fn tend(&mut self, bus: &Bus, events: u32) -> Result<Link, Error> {
+        let before = self.alarm();
+        let link = self.look(bus, events)?;
+        if link.is_up() && events & reg::CAUSE_TEMPERATURE == 0 {
+            self.is_overheated = false;
+        }
+        if let Some(alarm) = self.alarm().filter(|&alarm| Some(alarm) != before) {
+            log::error!("{alarm}");
+        }
+        Ok(link)
+    }
+
+    fn look(&mut self, bus: &Bus, events: u32) -> Result<Link, Error> {
         if std::mem::take(&mut self.is_forgotten) {
             self.set_up_at = Some(bus.now());
         }
-        match self.advance(bus, module_changed) {
+        match self.advance(bus, events) {
             Ok(()) => {}
             Err(Error::Gone) => return Err(Error::Gone),
             Err(error) => {
@@ -128,7 +167,12 @@ impl Phy {
         }
     }
 
-    fn advance(&mut self, bus: &Bus, module_changed: bool) -> Result<(), Error> {
+    fn advance(&mut self, bus: &Bus, events: u32) -> Result<(), Error> {
+        self.is_overheated |= events & reg::CAUSE_TEMPERATURE != 0;
+        if events & reg::CAUSE_PHY_ALARM != 0 {
+            self.is_overheated |= copper::is_overheated(bus)?;
+        }
+        let module_changed = events & reg::CAUSE_MODULE != 0;
         if self.set_up_at.take_if(|at| *at <= bus.now()).is_some() {
             self.set_up(bus)?;
         }
@@ -138,6 +182,10 @@ impl Phy {
     fn set_up(&mut self, bus: &Bus) -> Result<(), Error> {
         if self.is_loopback {
             log::debug!("looping the MAC back");
+            if !bus.is_82599() {
+                // Whether loopback needs a powered PHY is unknown, and it does no harm.
+                copper::power_up(bus)?;
+            }
             bus.set(reg::HLREG0, reg::HLREG0_LOOPBACK)?;
             return match &self.autoc {
                 Some(autoc) => autoc.set(bus, Mode::ForcedUp),
@@ -146,6 +194,8 @@ impl Phy {
         }
         log::debug!("setting up the link");
         if bus.model.medium == Medium::Copper {
+            // Only the 82599's PHY still knows of an alarm from before the reset.
+            self.is_overheated |= bus.is_82599() && copper::is_overheated(bus)?;
             copper::negotiate(bus)?;
         }
         match self.autoc {
@@ -159,9 +209,9 @@ impl Phy {
     }
 }
 
-fn read_link(bus: &Bus) -> Result<Link, Error> {
+pub(crate) fn read_link(bus: &Bus) -> Result<Link, Error> {
     // The first read returns a latched, older state.
-    bus.read(reg::LINKS)?;
+    bus.read(reg::LINKS).map(drop)?;
     let links = bus.read(reg::LINKS)?;
     if links & reg::LINKS_UP == 0 {
         return Ok(Link::Down);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::autoc::{Autoc, Mode};
 use super::module::Module;
-use super::{Link, is_vetoed, nvm, read_link};
+use super::{Alarm, Link, board, is_vetoed, read_link};
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
 use crate::{Error, reg};
@@ -37,12 +37,20 @@ impl Cage {
         }
         Ok(Self {
             autoc,
-            has_crosstalk: nvm::has_crosstalk(bus)?,
+            has_crosstalk: board::has_crosstalk(bus)?,
             was_present: false,
             module: None,
             speed_changes: 0,
             next_step: bus.now(),
         })
+    }
+
+    pub(super) fn alarm(&self) -> Option<Alarm> {
+        match self.module? {
+            Module::Foreign(identifier) => Some(Alarm::NotSfp(identifier)),
+            Module::Unknown => Some(Alarm::UnknownModule),
+            _ => None,
+        }
     }
 
     pub(super) fn link(&self, bus: &Bus) -> Result<Link, Error> {
@@ -69,6 +77,7 @@ impl Cage {
                 self.speed_changes = self.speed_changes.wrapping_add(1);
                 self.select_speed(bus)
             }
+            Some(Module::Foreign(_)) => self.look(bus),
             Some(_) => Ok(()),
             // Loading the module's settings again could upset a management controller's link.
             None if is_vetoed(bus)? && self.link(bus)?.is_up() => Ok(()),
@@ -79,8 +88,9 @@ impl Cage {
     fn look(&mut self, bus: &Bus) -> Result<(), Error> {
         self.module = Module::identify(bus)?;
         self.next_step = bus.now() + LOOK_INTERVAL;
-        let Some(module) = self.module else {
-            return Ok(());
+        let module = match self.module {
+            None | Some(Module::Foreign(_)) => return Ok(()),
+            Some(module) => module,
         };
         load_analogue_settings(bus, module)?;
         match module {
@@ -123,9 +133,9 @@ impl Cage {
 }
 
 fn load_analogue_settings(bus: &Bus, module: Module) -> Result<(), Error> {
-    let port = u16::from(bus.has(reg::STATUS, reg::STATUS_SECOND_PORT)?);
+    let port = u16::from(bus.is_second_port()?);
     let settings = match module.settings_id() {
-        Some(id) => nvm::analogue_settings(bus, id + port)?,
+        Some(id) => board::analogue_settings(bus, id + port)?,
         None => None,
     };
     let Some(settings) = settings else {

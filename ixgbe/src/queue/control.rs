@@ -119,9 +119,8 @@ impl QueueControl {
     fn enable(&self, bus: &Bus, tables: &RingTables, clear: u32, set: u32) -> Result<(), Error> {
         let control = tables.control.at(self.index);
         bus.modify(control, clear | reg::RING_FLUSH, set | reg::RING_ENABLE)?;
-        bus.wait("a queue to start", millis(100), || {
-            bus.has(control, reg::RING_ENABLE)
-        })
+        let has_started = || bus.has(control, reg::RING_ENABLE);
+        bus.wait("a queue to start", millis(100), has_started)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use usnet_ixgbe::{Card, Config, Device, Queue};
+use usnet_ixgbe::{Card, Config, Device, Medium, Queue, identify};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{self, Clock, Kind, Spec};
 
@@ -15,6 +15,32 @@ pub(crate) fn spec(kind: Kind) -> Spec {
     let mut spec = Spec::new(kind);
     spec.clock = Clock::manual();
     spec
+}
+
+/// Every card that is modelled, each with a clock of its own.
+pub(crate) fn every_spec() -> Vec<Spec> {
+    let mut specs = Spec::all();
+    specs
+        .iter_mut()
+        .for_each(|spec| spec.clock = Clock::manual());
+    specs
+}
+
+pub(crate) fn every_slot(adjust: impl Fn(&mut Spec)) -> Vec<Arc<Slot>> {
+    let mut specs = every_spec();
+    specs.iter_mut().for_each(adjust);
+    specs
+        .into_iter()
+        .map(|spec| Slot::new(spec).unwrap())
+        .collect()
+}
+
+/// The cards with a 10GBASE-T PHY. The 82599 is the last.
+pub(crate) fn copper_slots(adjust: impl Fn(&mut Spec)) -> Vec<Arc<Slot>> {
+    let mut slots = every_slot(adjust);
+    slots.retain(|slot| identify(slot.id()).unwrap().medium == Medium::Copper);
+    assert_eq!(slots.len(), 3);
+    slots
 }
 
 pub(crate) fn slot(kind: Kind, adjust: impl FnOnce(&mut Spec)) -> Arc<Slot> {

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use usnet_ixgbe::{Device, Link, Speed};
+use usnet_ixgbe::{Alarm, Device, Link, Speed};
 use usnet_ixgbe_slot::model::{self, Fault, Kind, Module};
 
-use crate::bench::{Bench, is_readable, slot};
+use crate::bench::{Bench, copper_slots, every_slot, is_readable, slot, small};
 use crate::frames::raw;
 
 #[test]
 fn start_up_does_not_wait_for_a_slow_link() {
-    for kind in Kind::ALL {
-        let slot = slot(kind, |spec| spec.link_delay = Duration::from_secs(8));
+    for slot in every_slot(|spec| spec.link_delay = Duration::from_secs(8)) {
         let started = slot.now();
         let mut bench = Bench::on(&slot);
         assert!(slot.now() - started < Duration::from_secs(1));
@@ -49,6 +48,8 @@ fn each_module_gets_its_settings_and_speed() {
             (Module::DirectAttach, 3, model::Speed::G10, Speed::G10),
             (Module::ActiveCable, 5, model::Speed::G10, Speed::G10),
             (Module::Sr, 5, model::Speed::G10, Speed::G10),
+            (Module::Er, 5, model::Speed::G10, Speed::G10),
+            (Module::Bx, 5, model::Speed::G1, Speed::G1),
             (Module::Sx, 5, model::Speed::G1, Speed::G1),
             (Module::DualSpeed, 5, model::Speed::G10, Speed::G10),
             (Module::DualSpeed, 5, model::Speed::G1, Speed::G1),
@@ -58,6 +59,7 @@ fn each_module_gets_its_settings_and_speed() {
             }));
             bench.run_for(2);
             assert_eq!(bench.card.link(), Link::Up(speed), "{module:?}");
+            assert_eq!(bench.card.alarm(), None);
             assert_eq!(
                 bench.model.analogue_settings(),
                 Some(settings + u16::from(port))
@@ -115,13 +117,12 @@ fn crosstalk_in_an_empty_cage_is_not_link() {
 
 #[test]
 fn copper_that_linux_powered_down_negotiates_each_speed() {
-    for kind in [Kind::X540, Kind::X550] {
-        for (partner, speed) in [
-            (model::Speed::G10, Speed::G10),
-            (model::Speed::G1, Speed::G1),
-            (model::Speed::M100, Speed::M100),
-        ] {
-            let slot = slot(kind, |spec| spec.partner = Some(partner));
+    for (partner, speed) in [
+        (model::Speed::G10, Speed::G10),
+        (model::Speed::G1, Speed::G1),
+        (model::Speed::M100, Speed::M100),
+    ] {
+        for slot in copper_slots(|spec| spec.partner = Some(partner)) {
             slot.card().inject(Fault::LeftDark);
             assert_eq!(Bench::on(&slot).card.link(), Link::Up(speed));
         }
@@ -129,9 +130,92 @@ fn copper_that_linux_powered_down_negotiates_each_speed() {
 }
 
 #[test]
-fn a_management_controller_keeps_its_link() {
-    for kind in Kind::ALL {
+fn loopback_powers_the_phy() {
+    for kind in [Kind::X540, Kind::X550] {
+        let (slot, mut config) = (slot(kind, |_| {}), small());
+        slot.card().inject(Fault::LeftDark);
+        config.loopback = true;
+        drop(Bench::with(&slot, &config));
+        assert_eq!(slot.card().link(), Some(model::Speed::G10));
+    }
+}
+
+#[test]
+fn overheating_is_reported_until_the_link_is_back() {
+    for slot in copper_slots(|_| {}) {
+        let mut bench = Bench::on(&slot);
+        bench.run_for(1);
+        assert_eq!(bench.card.alarm(), None);
+        bench.model.inject(Fault::Overheat);
+        bench.run_for(5);
+        assert_eq!(bench.card.link(), Link::Down);
+        assert_eq!(bench.card.alarm(), Some(Alarm::Overheated));
+
+        bench.model.inject(Fault::GoneAfter(0));
+        bench.card.upkeep().unwrap_err();
+        bench.model.inject(Fault::Returned);
+        bench.run_for(3);
+        assert_eq!(bench.card.alarm(), None);
+    }
+}
+
+#[test]
+fn the_82599s_phy_is_asked_whether_it_has_overheated() {
+    let slot = copper_slots(|_| {}).pop().unwrap();
+    let mut bench = Bench::on(&slot);
+    bench.model.set_partner(None);
+    bench.raise_cause(24);
+    bench.run_for(1);
+    assert_eq!(bench.card.alarm(), None);
+    drop(bench);
+    slot.card().inject(Fault::Overheat);
+    assert_eq!(Bench::on(&slot).card.alarm(), Some(Alarm::Overheated));
+}
+
+#[test]
+fn odd_modules_are_reported_until_they_are_replaced() {
+    let mut bench = Bench::new(Kind::Sfp);
+    for (module, alarm, is_up) in [
+        (Some(Module::NotSfp), Some(Alarm::NotSfp(0x0D)), false),
+        (None, None, false),
+        (Some(Module::Nonstandard), Some(Alarm::UnknownModule), true),
+        (Some(Module::Sr), None, true),
+    ] {
+        bench.model.set_module(module);
+        bench.run_for(5);
+        assert_eq!(
+            (bench.card.alarm(), bench.card.link().is_up()),
+            (alarm, is_up)
+        );
+    }
+}
+
+#[test]
+fn a_module_that_starts_slowly_is_looked_at_again() {
+    let slot = slot(Kind::Sfp, |spec| spec.module = Some(Module::Sr));
+    slot.card().inject(Fault::RubbishModuleReads(12));
+    let mut bench = Bench::on(&slot);
+    assert_eq!(bench.model.analogue_settings(), None);
+    bench.run_for(5);
+    assert_eq!(
+        (bench.model.analogue_settings(), bench.card.alarm()),
+        (Some(5), None)
+    );
+}
+
+#[test]
+fn a_link_that_the_nvm_disables_is_enabled() {
+    for kind in [Kind::Sfp, Kind::Backplane] {
         let slot = slot(kind, |_| {});
+        slot.card().inject(Fault::LinkDisabled);
+        assert_eq!(slot.card().link(), None);
+        Bench::on(&slot).assert_passes_traffic();
+    }
+}
+
+#[test]
+fn a_management_controller_keeps_its_link() {
+    for slot in every_slot(|_| {}) {
         // The controller's link is up already; the card's rules forbid touching it.
         drop(Bench::on(&slot));
         slot.card().inject(Fault::Managed);
@@ -139,20 +223,6 @@ fn a_management_controller_keeps_its_link() {
         bench.run_for(3);
         bench.assert_passes_traffic();
     }
-}
-
-#[test]
-fn firmware_that_holds_the_semaphores_only_delays_a_new_module() {
-    let mut bench = Bench::on(&slot(Kind::Sfp, |spec| spec.module = None));
-    bench
-        .model
-        .inject(Fault::FirmwareHolds(Duration::from_secs(10)));
-    bench.model.set_module(Some(Module::Sr));
-    bench.run_for(5);
-    assert_eq!(bench.model.analogue_settings(), None);
-    bench.run_for(10);
-    assert_eq!(bench.model.analogue_settings(), Some(5));
-    bench.assert_passes_traffic();
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use usnet_ixgbe::{Error, Link, Queue};
 use usnet_ixgbe_slot::model::{Fault, Kind, Speed};
 
-use crate::bench::{Bench, is_readable};
-use crate::frames::raw;
+use crate::bench::{Bench, every_slot, is_readable};
+use crate::frames::{self, flows, raw};
 
 fn burst() -> Vec<Vec<u8>> {
     vec![raw([2; 6], 0, 1000); 100]
@@ -15,8 +15,8 @@ fn burst() -> Vec<Vec<u8>> {
 
 #[test]
 fn link_loss_with_a_full_ring_costs_one_reset_and_no_page() {
-    for kind in Kind::ALL {
-        let mut bench = Bench::new(kind);
+    for slot in every_slot(|_| {}) {
+        let mut bench = Bench::on(&slot);
         let free = bench.free_pages();
         bench.model.set_partner(None);
         assert_eq!(bench.offer(&burst()), 63);
@@ -35,8 +35,8 @@ fn link_loss_with_a_full_ring_costs_one_reset_and_no_page() {
 
 #[test]
 fn a_transmit_hang_is_reset_and_the_settings_and_totals_survive() {
-    for kind in Kind::ALL {
-        let mut bench = Bench::new(kind);
+    for slot in every_slot(|_| {}) {
+        let mut bench = Bench::on(&slot);
         bench.card.set_mtu(9000).unwrap();
         bench.assert_passes_traffic();
         let free = bench.free_pages();
@@ -75,6 +75,21 @@ fn an_ecc_error_interrupts_and_costs_one_reset() {
 }
 
 #[test]
+fn an_offload_is_described_to_the_card_again_after_a_reset() {
+    let mut bench = Bench::new(Kind::Sfp);
+    let frame = frames::tcp([2; 6], flows()[0], &[7; 100]);
+    for _ in 0..2 {
+        let Queue { tx, pool, .. } = &mut bench.queues[0];
+        let mut packet = pool.copy_of(&frame).unwrap();
+        frames::offload(&mut packet, None);
+        tx.send(pool, &mut vec![packet]);
+        assert_eq!(bench.sent().concat(), frame);
+        bench.raise_cause(28);
+        bench.card.upkeep().unwrap();
+    }
+}
+
+#[test]
 fn a_full_ring_that_moves_is_not_a_hang() {
     let mut bench = Bench::new(Kind::Sfp);
     for round in 0..30 {
@@ -88,8 +103,8 @@ fn a_full_ring_that_moves_is_not_a_hang() {
 
 #[test]
 fn a_card_that_vanishes_and_returns_is_started_again() {
-    for kind in Kind::ALL {
-        let mut bench = Bench::new(kind);
+    for slot in every_slot(|_| {}) {
+        let mut bench = Bench::on(&slot);
         let free = bench.free_pages();
         bench.model.inject(Fault::GoneAfter(0));
         bench.offer(&burst());

@@ -16,7 +16,7 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
         Testpmd::start(guest, QUEUES)
     })?;
     for (number, port) in guest.ports.iter().enumerate() {
-        let name = |what| format!("{:?}: {what}", port.kind);
+        let name = |what| format!("{}: {what}", port.name);
         checks.check(&name("20 of 20 pings are answered"), || {
             answers_pings(port, 20)
         })?;

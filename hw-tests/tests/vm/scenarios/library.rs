@@ -16,7 +16,7 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
     checks.require("the cards go to vfio-pci", || guest.hand_cards_to_vfio())?;
     for port in &guest.ports {
         checks.check(
-            &format!("{:?}: USNET_TEST_NIC={} card", port.kind, port.address),
+            &format!("{}: USNET_TEST_NIC={} card", port.name, port.address),
             || {
                 let report = guest.run(&format!("USNET_TEST_NIC={} card", port.address))?;
                 ensure!(report.ends_with("physical card: PASSED"), report);

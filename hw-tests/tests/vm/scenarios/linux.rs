@@ -11,7 +11,7 @@ use crate::guest::{Guest, Machine, patiently};
 use crate::port::Port;
 
 pub(super) fn machine() -> Machine {
-    let mut cards = Kind::ALL.map(Spec::new);
+    let mut cards = Spec::all();
     cards[0].lesm = true;
     cards[3].port = 1;
     // The driver makes a queue for each CPU.
@@ -26,11 +26,16 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
         guest.run("agent kernel-echo 7 & modprobe ixgbe")
     })?;
     for port in &guest.ports {
-        let name = |what| format!("{:?}: {what}", port.kind);
+        let name = |what| format!("{}: {what}", port.name);
         let interface = checks.require(&name("link at 10G, and ping"), || {
             Interface::up(guest, port)
         })?;
-        // Backplane and CX4 differ from SFP+ only in their link.
+        if port.name == Port::BASE_T {
+            checks.check(&name("the link follows the cable and the far end"), || {
+                interface.link_changes()
+            })?;
+        }
+        // The other 82599s differ from SFP+ only in their link.
         if !matches!(port.kind, Kind::Backplane | Kind::Cx4) {
             checks.check(
                 &name("TCP with segmentation and checksums, on IPv4 and IPv6"),

@@ -43,7 +43,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         name: "dpdk",
         about: "DPDK's testpmd qualifies each family through VFIO",
         programs: &[],
-        machine: one_of_each_family,
+        machine: each_family_and_base_t,
         run: dpdk::run,
     },
     Scenario {
@@ -78,6 +78,12 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
 
 fn one_of_each_family() -> Machine {
     Machine::with([Kind::Sfp, Kind::X540, Kind::X550].map(Spec::new))
+}
+
+fn each_family_and_base_t() -> Machine {
+    let mut machine = one_of_each_family();
+    machine.cards.push(Spec::base_t());
+    machine
 }
 
 impl Guest {

@@ -9,6 +9,12 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use usnet_ixgbe_model::{Access, Card, Clock, Kind, Rule, Spec};
 
 pub(crate) const CTRL: u32 = 0x0;
+pub(crate) const STATUS: u32 = 0x8;
+pub(crate) const RXDCTL: u32 = 0x1028;
+pub(crate) const TXDCTL: u32 = 0x6028;
+pub(crate) const SECRXCTRL: u32 = 0x8D00;
+pub(crate) const SWSM: u32 = 0x10140;
+pub(crate) const SW_FW_SYNC: u32 = 0x10160;
 pub(crate) const RDT: u32 = 0x1018;
 pub(crate) const SRRCTL: u32 = 0x1014;
 pub(crate) const RXCTRL: u32 = 0x3000;
@@ -92,15 +98,57 @@ impl Bench {
         self.write(&[(0x8D00, 2), (RXCTRL, 1), (0x8D00, 0)]);
     }
 
+    /// Makes each write, and waits for what it starts.
     pub(crate) fn write(&self, writes: &[(u32, u32)]) {
+        for &(offset, value) in writes {
+            self.card.write(offset, value);
+            let status = match offset {
+                CTRL => STATUS,
+                SECRXCTRL => SECRXCTRL + 4,
+                _ if matches!(offset & !0xFC0, RXDCTL | TXDCTL) => offset,
+                _ => continue,
+            };
+            self.poll(status);
+        }
+    }
+
+    /// Makes writes without waiting for any of them.
+    pub(crate) fn hurry(&self, writes: &[(u32, u32)]) {
         for &(offset, value) in writes {
             self.card.write(offset, value);
         }
     }
 
+    /// What a register holds once the card is no longer busy.
+    pub(crate) fn poll(&self, offset: u32) -> u32 {
+        [(); 3].map(|()| self.card.read(offset))[2]
+    }
+
+    /// Takes both locks, and claims the resources in `bits`.
+    pub(crate) fn claim(&self, bits: u32) {
+        self.card.read(SWSM);
+        self.card.write(SWSM, 3);
+        let claims = self.card.read(SW_FW_SYNC);
+        self.card.write(SW_FW_SYNC, claims | bits | 1 << 31);
+    }
+
+    /// All that must come before a reset.
+    pub(crate) fn stop(&self) {
+        let flush = 1 << 26;
+        self.write(&[
+            (RXCTRL, 0),
+            (TXDCTL, flush),
+            (RXDCTL, flush),
+            (RXDCTL + 0x40, flush),
+        ]);
+        self.clock.sleep(Duration::from_millis(2));
+        self.write(&[(CTRL, 1 << 2)]);
+    }
+
     pub(crate) fn reset(&self) {
-        self.write(&[(CTRL, 1 << 2), (CTRL, 1 << 26)]);
-        self.clock.sleep(Duration::from_millis(1));
+        self.stop();
+        self.write(&[(CTRL, 1 << 26)]);
+        self.clock.sleep(Duration::from_millis(100));
     }
 
     fn put(&self, at: u32, words: [u32; 4]) {

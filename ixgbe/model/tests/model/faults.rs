@@ -21,10 +21,7 @@ fn a_slow_link_holds_frames_back_until_it_is_up() {
     );
     assert!(bench.sent().is_empty());
     bench.clock.sleep(delay);
-    assert_eq!(
-        (bench.card.poll(), bench.card.read(LINKS)),
-        (None, 0x7000_0000)
-    );
+    assert_eq!((bench.card.poll(), bench.poll(LINKS)), (None, 0x7000_0000));
     assert_eq!(bench.sent().len(), 1);
 }
 
@@ -45,10 +42,11 @@ fn a_dual_speed_module_needs_both_the_mode_and_the_rate() {
     let bench = Bench::cold(Kind::Sfp, |spec| {
         (spec.module, spec.partner) = (Some(Module::DualSpeed), Some(Speed::G1))
     });
-    // The mode counts only from a restart.
+    // The mode counts only from a pipeline reset.
     for (offset, value) in [
         (AUTOC, 2 << 13),
         (ESDP, 1 << 13),
+        (AUTOC, 6 << 13 | 1 << 12),
         (AUTOC, 2 << 13 | 1 << 12),
     ] {
         assert_eq!(bench.card.link(), None);
@@ -65,7 +63,7 @@ fn crosstalk_fakes_a_link_in_an_empty_cage() {
     assert_eq!(bench.card.read(LINKS), 0);
     bench.card.inject(Fault::Crosstalk);
     assert_eq!(
-        (bench.card.read(LINKS), bench.card.read(ESDP) & 4),
+        (bench.poll(LINKS), bench.card.read(ESDP) & 4),
         (0x7000_0000, 0)
     );
 }
@@ -103,7 +101,7 @@ fn hangs_last_until_a_reset() {
         [
             bench.received(0).len() == 1,
             bench.sent().len() == 1,
-            bench.card.read(0x8) & 1 << 19 == 0,
+            bench.poll(0x8) & 1 << 19 == 0,
         ]
     };
     assert_eq!(works(), [false; 3]);

@@ -3,5 +3,6 @@
 
 mod bench;
 mod faults;
+mod patience;
 mod rules;
 mod traffic;

@@ -19,10 +19,10 @@ fn each_wrong_sequence_of_writes_breaks_its_rule() {
         (&[(0x2, 0)], Rule::UnknownRegister),
         (&[(0xEE80, 0)], Rule::UnknownRegister), // only the X550 has it
         (&[(CTRL, 1 << 26)], Rule::MasterDisable),
-        (
-            &[(CTRL, 1 << 2), (CTRL, 1 << 26), (0x888, !0)],
-            Rule::ResetPause,
-        ),
+        (&[(CTRL, 1 << 2), (CTRL, 1 << 26)], Rule::ResetOrder),
+        (&[(0x8120, 0)], Rule::Configuration),
+        (&[(0xA20C, 1 << 31)], Rule::Configuration),
+        (&[(0xA200, 0), (0xA20C, 1 << 31)], Rule::Configuration),
         (&[(RDT + 0x80, 1)], Rule::QueueOrder),
         (&[(RDT, SLOTS)], Rule::QueueOrder),
         (&[(0x1000, 0x8000)], Rule::QueueOrder),
@@ -133,11 +133,13 @@ fn dma_needs_bus_mastering_and_permission() {
 }
 
 #[test]
-fn the_crc_bits_must_agree() {
-    let bench = Bench::running();
-    bench.write(&[(0x2F00, 0)]);
-    bench.card.receive(&datagram(60));
-    assert_eq!(bench.broken_rules(), [Rule::Configuration]);
+fn receive_dma_must_strip_the_crc_and_have_its_reserved_bits_clear() {
+    for dma in [0, 2 | 1 << 20] {
+        let bench = Bench::running();
+        bench.write(&[(0x2F00, dma)]);
+        bench.card.receive(&datagram(60));
+        assert_eq!(bench.broken_rules(), [Rule::Configuration]);
+    }
 }
 
 #[test]
@@ -151,7 +153,7 @@ fn firmware_has_its_say() {
         .card
         .inject(Fault::FirmwareHolds(Duration::from_secs(1)));
     assert_eq!([(); 2].map(|()| bench.card.read(0x10140)), [0, 1]);
-    bench.write(&[(0x10140, 3), (0x10160, 2)]);
+    bench.claim(2);
     assert_eq!(bench.broken_rules(), [Rule::Semaphore]);
     bench.clock.sleep(Duration::from_secs(1));
     bench.write(&[(0x10160, 0), (0x10160, 2)]);

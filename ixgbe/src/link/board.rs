@@ -1,7 +1,8 @@
-//! What the 82599's configuration memory says about the link. It is never written.
+//! What the 82599's NVM says about the board's link.
 
-use crate::bus::{Bus, millis};
-use crate::{Error, reg};
+use crate::Error;
+use crate::bus::Bus;
+use crate::nvm::{END, REACH, word};
 
 const FIRMWARE_POINTER: u16 = 0x0F;
 const MODULE_LIST_POINTER: u16 = 0x2B;
@@ -9,9 +10,6 @@ const CAPABILITIES: u16 = 0x2C;
 const CAPABILITY_NO_CROSSTALK: u16 = 1 << 7;
 const LINK_STATE_MACHINE_ON: u16 = 1 << 15;
 
-const END: u16 = 0xFFFF;
-/// EERD has 14 address bits.
-const WORDS: u16 = 1 << 14;
 /// Far more than any real list holds.
 const LONGEST_LIST: u16 = 1024;
 
@@ -62,16 +60,5 @@ fn words_until_end(bus: &Bus, first: u16) -> Result<Option<Vec<u16>>, Error> {
 
 fn pointer(bus: &Bus, address: u16) -> Result<Option<u16>, Error> {
     let target = word(bus, address)?;
-    Ok((1..WORDS).contains(&target).then_some(target))
-}
-
-fn word(bus: &Bus, address: u16) -> Result<u16, Error> {
-    if address >= WORDS {
-        return Ok(END);
-    }
-    bus.write(reg::EERD, u32::from(address) << 2 | reg::EERD_START);
-    bus.wait("a word of the NVM", millis(500), || {
-        bus.has(reg::EERD, reg::EERD_DONE)
-    })?;
-    Ok((bus.read(reg::EERD)? >> 16) as u16)
+    Ok((1..REACH).contains(&target).then_some(target))
 }
