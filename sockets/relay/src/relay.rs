@@ -20,6 +20,8 @@ use crate::proxy_header::Version;
 const BUFFER: usize = 16 << 10;
 /// How long a client has to take what the server sent before it failed. A reset would discard that.
 const GRACE: Duration = Duration::from_secs(2);
+/// The longest time between two looks at a connection that is closing.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Relay {
     pub(crate) backend: Backend,
@@ -122,7 +124,11 @@ impl Relay {
             }
         };
         tokio::select! {
-            both = async { tokio::try_join!(upload, download) } => both.map(drop),
+            both = async { tokio::try_join!(upload, download) } => both?,
+            () = self.idleness(&last_active) => return Err(io::ErrorKind::TimedOut.into()),
+        };
+        tokio::select! {
+            () = delivery(client) => Ok(()),
             () = self.idleness(&last_active) => Err(io::ErrorKind::TimedOut.into()),
         }
     }
@@ -136,6 +142,16 @@ impl Relay {
         while end() > Instant::now() {
             sleep_until(end()).await;
         }
+    }
+}
+
+/// Ends once a stream that is shut both ways has delivered what it still holds, so that the relay
+/// does not exit before. No event tells of that.
+async fn delivery(stream: &TcpStream) {
+    let mut pause = Duration::from_millis(1);
+    while stream.peer_addr().is_ok() {
+        sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
 

@@ -12,7 +12,7 @@ use super::stand_in::ERRORS_ONLY;
 use super::unix::SourceFd;
 use super::{Interest, Registry, Token};
 use crate::forward::{debug_as_inner, forward, listener_options, stream_options, udp_options};
-use crate::runtime::Mode;
+use crate::runtime::{Mode, PATIENCE};
 use crate::stack::Stack;
 use crate::{RecvInfo, Transmit, userspace};
 
@@ -77,7 +77,7 @@ impl TcpStream {
 
     /// [`connect`](Self::connect), on `stack`.
     pub fn connect_on(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
-        userspace::TcpStream::start(stack, address).map(Self::from_std)
+        userspace::TcpStream::start(stack, address, PATIENCE).map(Self::from_std)
     }
 
     /// Converts a blocking stream of this library.

@@ -15,6 +15,8 @@ use std::io;
 use rustix::io::Errno;
 
 pub use listener::{Incoming, TcpListener};
+#[cfg(feature = "tokio")]
+pub(crate) use own::BATCHES;
 pub use stream::TcpStream;
 #[cfg(feature = "tokio")]
 pub(crate) use unconnected::Unconnected;

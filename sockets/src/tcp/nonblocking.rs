@@ -5,6 +5,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -19,8 +20,8 @@ use crate::stack::Stack;
 
 impl TcpStream {
     /// Begins to connect. [`finish_connect`](Self::finish_connect) tells how that went.
-    pub(crate) fn start(stack: &Stack, to: SocketAddr) -> io::Result<Self> {
-        Self::start_with(stack, to, None, || {
+    pub(crate) fn start(stack: &Stack, to: SocketAddr, patience: Duration) -> io::Result<Self> {
+        Self::start_with(stack, to, Some(patience), || {
             start_connecting(
                 Socket::new(Domain::for_address(to), Type::STREAM, None)?,
                 to,

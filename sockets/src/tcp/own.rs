@@ -17,7 +17,7 @@ use crate::runtime::Mode;
 use crate::stack::Stack;
 
 /// How many batches of source ports one connect may add, when other threads use them up.
-const BATCHES: usize = 8;
+pub(crate) const BATCHES: usize = 8;
 
 pub(super) struct OwnStream {
     pub(super) stack: Stack,
@@ -64,6 +64,7 @@ impl OwnStream {
     }
 
     /// Sends the SYN, after waiting up to `patience` for the daemon to grant source ports.
+    /// With no patience it does not ask, and fails with `WouldBlock` if it needs some.
     pub(super) fn start(
         stack: &Stack,
         origin: &Origin,
@@ -75,6 +76,7 @@ impl OwnStream {
             let started = (stack.runtime()).update(|engine| start(engine, pooled, origin, to))?;
             match started {
                 Some((id, local, peer)) => return Ok(Self::adopt(stack, id, local, peer)),
+                None if pooled && patience.is_zero() => return Err(Errno::AGAIN.into()),
                 None if pooled => stack.add_source_ports(patience)?,
                 None => {}
             }

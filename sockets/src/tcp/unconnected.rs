@@ -7,6 +7,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
@@ -21,7 +22,6 @@ use super::stream::link_source;
 use super::{TcpListener, TcpStream};
 use crate::engine::{Direction, Engine};
 use crate::kernel::Reserved;
-use crate::runtime::PATIENCE;
 use crate::stack::Stack;
 
 pub(crate) struct Unconnected {
@@ -48,6 +48,10 @@ impl Unconnected {
             reserved: Mutex::new(None),
             is_buffer_fixed: Default::default(),
         })
+    }
+
+    pub(crate) fn stack(&self) -> &Stack {
+        &self.stack
     }
 
     /// Where the options are kept. [`Self::options`] must read each one that is set here.
@@ -178,10 +182,10 @@ impl Unconnected {
         Ok(listener)
     }
 
-    /// Begins to connect. [`TcpStream::finish_connect`] tells how that went.
-    pub(crate) fn start(self, to: SocketAddr) -> io::Result<TcpStream> {
+    /// Begins to connect, or fails with `WouldBlock` if the stack needs more source ports first.
+    pub(crate) fn start(&self, to: SocketAddr) -> io::Result<TcpStream> {
         self.check_family(to)?;
-        let reserved = self.reserved()?.take();
+        let reserved = self.reserved()?.clone();
         if reserved
             .as_ref()
             .is_some_and(|reserved| reserved.needs_grant)
@@ -206,15 +210,15 @@ impl Unconnected {
             origin.port = Some(reserved.local.port());
             origin.lease = self.stack.claim_source_port(&reserved)?;
         }
-        OwnStream::start(&self.stack, &origin, to, PATIENCE)
+        OwnStream::start(&self.stack, &origin, to, Duration::ZERO)
     }
 
-    fn start_by_kernel(self, reserved: Option<Reserved>, to: SocketAddr) -> io::Result<TcpStream> {
+    fn start_by_kernel(&self, reserved: Option<Reserved>, to: SocketAddr) -> io::Result<TcpStream> {
         // On a stack with addresses of its own the kernel has not been asked yet, and may refuse.
         if let Some(reserved) = reserved.filter(|reserved| self.stack.is_own(reserved)) {
             self.kernel.bind(&reserved.local.into())?;
         }
-        let socket = Arc::into_inner(self.kernel).ok_or(Errno::BUSY)?;
+        let socket = self.kernel.try_clone()?;
         Ok(TcpStream::from_kernel(
             &self.stack,
             start_connecting(socket, to)?,

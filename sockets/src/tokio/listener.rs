@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use super::TcpStream;
 use super::lookup::{ToSocketAddrs, first_success};
+use super::reactor::Reactor;
 use super::registration::Registration;
 use crate::forward::{debug_as_inner, listener_options};
 use crate::runtime::Mode;
@@ -27,7 +28,7 @@ impl TcpListener {
     /// Converts a blocking listener of this library. Fails outside a runtime.
     pub fn from_std(listener: userspace::TcpListener) -> io::Result<Self> {
         Ok(Self {
-            registration: Registration::new(listener.subject().0)?,
+            registration: Registration::new(Reactor::current(listener.subject().0)?),
             inner: listener,
         })
     }
@@ -54,7 +55,8 @@ impl TcpListener {
 
     fn accept_in(&self, mode: Mode<'_>) -> io::Result<(TcpStream, SocketAddr)> {
         let (stream, peer) = self.inner.accept_in(mode)?;
-        Ok((TcpStream::from_std(stream)?, peer))
+        let reactor = self.registration.reactor.on_current_runtime()?;
+        Ok((TcpStream::on(stream, reactor), peer))
     }
 
     listener_options!();

@@ -7,19 +7,27 @@ use std::task::Poll;
 
 use ::tokio::runtime::{self, Handle};
 use ::tokio::task::{self, AbortHandle};
+use rustix::io::Errno;
 
-use crate::error::Error;
+use crate::error::{Error, would_block};
+use crate::runtime::PATIENCE;
 use crate::runtime::event_loop::{EventLoop, Turn};
 use crate::runtime::process::ProcessLocal;
 use crate::stack::Stack;
+use crate::tcp::BATCHES;
 
-static REACTORS: ProcessLocal<Mutex<Vec<Weak<Reactor>>>> = ProcessLocal::new();
+/// A runtime, and the address of a stack.
+type Key = (runtime::Id, usize);
+
+static REACTORS: ProcessLocal<Mutex<Vec<(Key, Weak<Reactor>)>>> = ProcessLocal::new();
 
 /// The task that drives one stack on one runtime. It ends with the last socket.
 pub(super) struct Reactor {
     runtime: runtime::Id,
     stack: Stack,
     task: AbortHandle,
+    /// Held while source ports are fetched, so that a burst of connects fetches them once.
+    fetching: Arc<::tokio::sync::Mutex<()>>,
 }
 
 impl Reactor {
@@ -28,23 +36,55 @@ impl Reactor {
             return Err(Error::Settings("Tokio's sockets need the background thread").into());
         }
         let runtime = Handle::try_current().map_err(io::Error::other)?;
-        let mut reactors = REACTORS
-            .get()
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        reactors.retain(|reactor| reactor.strong_count() > 0);
-        let known = reactors.iter().filter_map(Weak::upgrade).find(|known| {
-            known.runtime == runtime.id() && std::ptr::eq(known.stack.runtime(), stack.runtime())
+        let key = (runtime.id(), std::ptr::from_ref(stack.runtime()).addr());
+        let mut reactors = (REACTORS.get().lock()).unwrap_or_else(PoisonError::into_inner);
+        reactors.retain(|(_, reactor)| reactor.strong_count() > 0);
+        // Another stack's is never upgraded, because dropping that could wait for its peers.
+        let mut ours = reactors.iter().filter(|(known, _)| *known == key);
+        if let Some(known) = ours.find_map(|(_, reactor)| reactor.upgrade()) {
+            return Ok(known);
+        }
+        let reactor = Arc::new(Self {
+            runtime: runtime.id(),
+            stack: stack.clone(),
+            task: (runtime.spawn(drive(EventLoop::new(stack.clone())))).abort_handle(),
+            fetching: Arc::default(),
         });
-        Ok(known.unwrap_or_else(|| {
-            let reactor = Arc::new(Self {
-                runtime: runtime.id(),
-                stack: stack.clone(),
-                task: (runtime.spawn(drive(EventLoop::new(stack.clone())))).abort_handle(),
-            });
-            reactors.push(Arc::downgrade(&reactor));
-            reactor
-        }))
+        reactors.push((key, Arc::downgrade(&reactor)));
+        Ok(reactor)
+    }
+
+    /// The reactor of the same stack for the caller's runtime. Mostly that is this one, and then no
+    /// lock is taken that shards would share.
+    pub(super) fn on_current_runtime(self: &Arc<Self>) -> io::Result<Arc<Self>> {
+        match Handle::try_current() {
+            Ok(runtime) if runtime.id() == self.runtime => Ok(self.clone()),
+            _ => Self::current(&self.stack),
+        }
+    }
+
+    /// Repeats `start` while it fails with `WouldBlock` for lack of source ports. Those come from
+    /// the daemon, which may be slow, so a blocking thread fetches them.
+    pub(super) async fn with_source_ports<T>(
+        self: &Arc<Self>,
+        start: impl Fn() -> io::Result<T>,
+    ) -> io::Result<T> {
+        let mut turn = None;
+        // Only every other round fetches. The one before it sees whether another task just has.
+        for _ in 0..=2 * BATCHES {
+            match start() {
+                lacking if would_block(&lacking) => {}
+                started => return started,
+            }
+            let Some(held) = turn.take() else {
+                turn = Some(self.fetching.clone().lock_owned().await);
+                continue;
+            };
+            let reactor = self.clone();
+            let fetch = move || (reactor.stack.add_source_ports(PATIENCE), held);
+            task::spawn_blocking(fetch).await?.0?;
+        }
+        Err(Errno::ADDRNOTAVAIL.into())
     }
 }
 

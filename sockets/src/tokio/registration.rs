@@ -16,10 +16,12 @@ use crate::engine::Direction;
 use crate::engine::observers::Ready;
 use crate::error::would_block;
 use crate::runtime::Mode;
-use crate::stack::Stack;
 
 /// A socket whose readiness can be waited for.
 pub(super) trait Readiness {
+    /// Whether an event always follows a send that has found no room.
+    const TELLS_OF_ROOM: bool = true;
+
     /// What the socket is ready for, if that includes something `wanted`. If not, this fails with
     /// `WouldBlock`, and the waker of `mode` hears of the next event in `direction`.
     fn readiness(&self, mode: Mode<'_>, direction: Direction, wanted: Ready) -> io::Result<Ready>;
@@ -27,7 +29,7 @@ pub(super) trait Readiness {
 
 /// A socket's tie to the runtime on which it was made.
 pub(super) struct Registration {
-    _reactor: Arc<Reactor>,
+    pub(super) reactor: Arc<Reactor>,
     waiters: OnceLock<(Arc<Waiters>, Waker)>,
     pub(super) readers: Pollers,
     pub(super) writers: Pollers,
@@ -68,13 +70,13 @@ impl Wake for Waiters {
 }
 
 impl Registration {
-    pub(super) fn new(stack: &Stack) -> io::Result<Self> {
-        Ok(Self {
-            _reactor: Reactor::current(stack)?,
+    pub(super) fn new(reactor: Arc<Reactor>) -> Self {
+        Self {
+            reactor,
             waiters: OnceLock::new(),
             readers: Pollers::default(),
             writers: Pollers::default(),
-        })
+        }
     }
 
     fn waiters(&self) -> &(Arc<Waiters>, Waker) {
@@ -155,9 +157,9 @@ impl Registration {
     }
 
     /// Makes `call` if `socket` is ready, and clears that readiness if it fails with `WouldBlock`.
-    pub(super) fn try_io<T>(
+    pub(super) fn try_io<T, S: Readiness>(
         &self,
-        socket: &impl Readiness,
+        socket: &S,
         interest: Interest,
         call: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
@@ -172,8 +174,10 @@ impl Registration {
         // No event follows a close, so that is never cleared.
         if would_block(&result) && !ready.intersects(Ready::READ_CLOSED | Ready::WRITE_CLOSED) {
             for (direction, _) in conditions(interest) {
-                let cleared = &waiters.cleared[direction as usize];
-                cleared.until_event.fetch_max(next_event, SeqCst);
+                if direction == Direction::Read || S::TELLS_OF_ROOM {
+                    let cleared = &waiters.cleared[direction as usize];
+                    cleared.until_event.fetch_max(next_event, SeqCst);
+                }
             }
         }
         result

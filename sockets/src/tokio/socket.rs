@@ -132,7 +132,7 @@ impl TcpSocket {
 
     /// Connects to `address`.
     pub async fn connect(self, address: SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::finish_connect(self.0.start(address)?).await
+        TcpStream::connect_with(self.0.stack(), || self.0.start(address)).await
     }
 
     /// Listens, with room for `backlog` connections to wait. Fails outside a runtime.

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use bytes::BufMut;
 use super::buf;
 use super::lookup::{ToSocketAddrs, first_success};
 use super::pollers::Pollers;
+use super::reactor::Reactor;
 use super::registration::{Readiness, Registration, readiness_methods};
 use super::tcp::{self, OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 use crate::engine::Direction;
@@ -34,14 +36,20 @@ impl TcpStream {
 
     /// [`connect`](Self::connect), on `stack`.
     pub async fn connect_on<A: ToSocketAddrs>(stack: &Stack, address: A) -> io::Result<Self> {
-        first_success(address, |address| async move {
-            Self::finish_connect(userspace::TcpStream::start(stack, address)?).await
+        first_success(address, |address| {
+            let start = move || userspace::TcpStream::start(stack, address, Duration::ZERO);
+            Self::connect_with(stack, start)
         })
         .await
     }
 
-    pub(super) async fn finish_connect(started: userspace::TcpStream) -> io::Result<Self> {
-        let stream = Self::from_std(started)?;
+    /// Connects by `start`, which fails with `WouldBlock` while the stack lacks source ports.
+    pub(super) async fn connect_with(
+        stack: &Stack,
+        start: impl Fn() -> io::Result<userspace::TcpStream>,
+    ) -> io::Result<Self> {
+        let reactor = Reactor::current(stack)?;
+        let stream = Self::on(reactor.with_source_ports(start).await?, reactor);
         let finish = |mode: Mode<'_>| stream.inner.finish_connect(mode);
         let pollers = Pollers::default();
         std::future::poll_fn(|context| pollers.poll(context, finish)).await?;
@@ -50,10 +58,15 @@ impl TcpStream {
 
     /// Converts a blocking stream of this library. Fails outside a runtime.
     pub fn from_std(stream: userspace::TcpStream) -> io::Result<Self> {
-        Ok(Self {
-            registration: Registration::new(stream.stack())?,
+        let reactor = Reactor::current(stream.stack())?;
+        Ok(Self::on(stream, reactor))
+    }
+
+    pub(super) fn on(stream: userspace::TcpStream, reactor: Arc<Reactor>) -> Self {
+        Self {
+            registration: Registration::new(reactor),
             inner: stream,
-        })
+        }
     }
 
     /// The stream with std's methods, in non-blocking mode.

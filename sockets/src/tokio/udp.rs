@@ -11,6 +11,7 @@ use bytes::BufMut;
 use super::buf;
 use super::lookup::{ToSocketAddrs, first_success, lookup_host};
 use super::options::{device_options, old_tos_names};
+use super::reactor::Reactor;
 use super::registration::{Readiness, Registration, readiness_methods};
 use crate::address::invalid;
 use crate::engine::observers::{Ready, Subject};
@@ -37,7 +38,7 @@ impl UdpSocket {
     /// Converts a blocking socket of this library. Fails outside a runtime.
     pub fn from_std(socket: userspace::UdpSocket) -> io::Result<Self> {
         Ok(Self {
-            registration: Registration::new(socket.subject().0)?,
+            registration: Registration::new(Reactor::current(socket.subject().0)?),
             inner: socket,
         })
     }
@@ -305,6 +306,9 @@ impl UdpSocket {
 }
 
 impl Readiness for userspace::UdpSocket {
+    /// The channel tells of room, but the kernel's socket does not.
+    const TELLS_OF_ROOM: bool = false;
+
     fn readiness(&self, mode: Mode<'_>, direction: Direction, wanted: Ready) -> io::Result<Ready> {
         let (stack, subject) = self.subject();
         let interest = match (subject, direction) {

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
+use socket2::{Domain, Socket, Type};
 use usnet_hw_tests::*;
 
 use crate::{SERVER, get, on_network, reset};
@@ -192,6 +193,25 @@ fn the_drain_timeout_or_a_second_signal_resets_what_is_left() {
             assert_reset(&server);
             relay.finish();
         }
+    });
+}
+
+#[test]
+fn the_drain_waits_for_a_slow_client_that_has_closed_its_half() {
+    on_network(|network| {
+        let backend = TcpListener::bind("127.0.0.1:9000").unwrap();
+        let relay = relay(network, "8080 9000 --drain-timeout 1");
+        let client = network.client.run(|| {
+            let client = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+            client.set_recv_buffer_size(1).unwrap();
+            client.connect(&SERVER.into()).unwrap();
+            client
+        });
+        client.shutdown(Shutdown::Write).unwrap();
+        // More than the client takes, and less than the relay's send buffer does.
+        send_pattern(backend.accept().unwrap().0, 1, 10_000);
+        relay.signal(Signal::TERM);
+        relay.wait_for_log("resetting the 1 connections");
     });
 }
 

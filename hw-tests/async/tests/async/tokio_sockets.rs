@@ -15,7 +15,7 @@ use tokio::runtime::Builder;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use usnet_hw_tests::*;
-use usnet_sockets::tokio::{TcpListener, TcpStream, UdpSocket};
+use usnet_sockets::tokio::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 
 use crate::{SERVER, on_network, reset};
 
@@ -194,6 +194,39 @@ fn a_call_that_finds_too_little_waits_for_more() {
             let header = ours.async_io(Interest::READABLE, whole_header).await;
             assert_eq!(&header.unwrap(), b"head");
         }
+    });
+}
+
+#[test]
+fn a_datagram_that_found_no_room_is_tried_again() {
+    on_both_runtimes(async |_| {
+        let ours = UdpSocket::bind(SERVER).await.unwrap();
+        let mut results = [Err(ErrorKind::WouldBlock.into()), Ok(())].into_iter();
+        let sent = ours.async_io(Interest::WRITABLE, || results.next().unwrap());
+        timeout(PATIENCE, sent).await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn connects_that_wait_for_a_stopped_daemon_leave_the_runtime_running() {
+    on_network(|network| {
+        let echo = network.client.kernel_echo((CLIENT_V4, 0));
+        usnet_sockets::Stack::global().unwrap();
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            network.daemon().pause();
+            let mut connects = JoinSet::new();
+            for _ in 0..4 {
+                connects.spawn(TcpStream::connect(echo));
+                connects.spawn(TcpSocket::new_v4().unwrap().connect(echo));
+            }
+            // A connect that held the thread would fail before this returns.
+            assert!(timeout(MOMENT, connects.join_next()).await.is_err());
+            network.daemon().resume();
+            for stream in connects.join_all().await {
+                assert_eq!(stream.unwrap().peer_addr().unwrap(), echo);
+            }
+        });
     });
 }
 
