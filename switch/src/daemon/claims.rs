@@ -132,6 +132,8 @@ impl Services {
 
     /// Frees the ports in the switch, and only then in the kernel.
     pub(super) fn release(&mut self, id: StackId, rules: &[Rule]) {
+        // A port's last packet, such as a reset, is sent just before its release.
+        self.fabric.call_all(move |worker| worker.catch_up(id));
         let Some(service) = self.get_mut(id) else {
             return;
         };

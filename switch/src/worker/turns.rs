@@ -14,6 +14,8 @@ use super::{Attention, Forwarder, Notice, WIRE, Worker};
 
 /// The most calls from other threads that one turn runs.
 const CALLS_PER_TURN: usize = 8;
+/// The most turns that stacks get within one such call.
+const CATCH_UP_ROUNDS: usize = 4;
 /// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
 const SPIN: Duration = Duration::from_micros(50);
 /// How often a busy worker asks the kernel whether an armed port has signalled.
@@ -93,6 +95,18 @@ impl Worker {
         {
             inlet.attention = Attention::Active(now);
             self.queue.push(id);
+        }
+    }
+
+    /// Takes a service's frames ahead of its doorbell, which a request on its control socket may
+    /// have overtaken. Other services keep their turns.
+    pub(crate) fn catch_up(&mut self, id: StackId) {
+        let now = self.now();
+        self.activate(id, now);
+        for _ in 0..CATCH_UP_ROUNDS {
+            if !self.serve_stacks(now) {
+                return;
+            }
         }
     }
 
