@@ -18,8 +18,9 @@ use crate::tcp::BATCHES;
 
 /// A runtime, and the address of a stack.
 type Key = (runtime::Id, usize);
+type Reactors = Vec<(Key, Weak<Reactor>)>;
 
-static REACTORS: ProcessLocal<Mutex<Vec<(Key, Weak<Reactor>)>>> = ProcessLocal::new();
+static REACTORS: ProcessLocal<Mutex<Reactors>> = ProcessLocal::new();
 
 /// The task that drives one stack on one runtime. It ends with the last socket.
 pub(super) struct Reactor {
