@@ -25,7 +25,7 @@ type Port = (u8, Option<u16>);
 
 struct Claim {
     rule: Rule,
-    /// Keeps the port from the kernel's programs, and proves further claims on it.
+    /// Proves further claims on the port. The switch holds the same socket.
     reservation: Option<Arc<Socket>>,
 }
 
@@ -79,6 +79,8 @@ impl Claims {
         let proofs = proof.as_ref().map(|socket| socket.as_fd());
         let granted = self.control.claim(&[rule], proofs.as_slice());
         let granted = granted.map_err(plain)?.pop().map(Socket::from);
+        // No second claim joins a source port, and a stack may have many.
+        let granted = granted.filter(|_| !rule.replies_only);
         if let Some(socket) = granted.as_ref().filter(|_| rule.protocol == TCP) {
             stop_listening(socket);
         }

@@ -30,7 +30,7 @@ pub(super) fn attach(
     for rule in rules(endpoint) {
         stack.with_claims(|claims| claims.claim(rule))?;
     }
-    stack.spawn()
+    stack.spawn(switch)
 }
 
 fn rules(endpoint: &Endpoint) -> Vec<Rule> {

@@ -16,6 +16,7 @@ mod sys;
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -53,6 +54,8 @@ pub(crate) enum Event {
 pub(crate) struct Switch {
     pub(crate) events: mpsc::Sender<Event>,
     pub(crate) waker: Arc<mio::Waker>,
+    /// Counts the frames that the switch delivered for a stack that was not there.
+    pub(crate) lost_frames: Arc<AtomicU64>,
 }
 
 impl Switch {

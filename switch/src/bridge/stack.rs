@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::claims::Claims;
 use super::frames::{self, Heading};
-use super::{closer, plain, sys};
+use super::{Switch, closer, plain, sys};
 use crate::sandbox::{self, Role};
 
 /// The size of each channel: 512 pages to receive into.
@@ -81,6 +82,8 @@ struct Backlog {
     stalled: bool,
     /// The frames lost since the stack was last reached.
     lost: u64,
+    /// The frames lost for all stacks, which `usnetd status` shows.
+    all_lost: Arc<AtomicU64>,
 }
 
 /// A stack that has its channel, and no thread yet.
@@ -99,15 +102,19 @@ impl std::ops::Deref for Attached {
 
 impl Attached {
     /// Starts the stack's thread, which keeps it until it leaves.
-    pub(super) fn spawn(self) -> io::Result<()> {
+    pub(super) fn spawn(self, switch: &Switch) -> io::Result<()> {
         let Self { stack, poll } = self;
+        let backlog = Backlog {
+            all_lost: Arc::clone(&switch.lost_frames),
+            ..Backlog::default()
+        };
         let (name, role) = match stack.kind {
             Kind::Legacy { .. } => ("bridge-legacy", Role::LegacyStack),
             Kind::Endpoint { .. } => ("bridge-endpoint", Role::Endpoint),
         };
         let serve = move || {
             sandbox::confine(role);
-            if let Err(cause) = stack.serve(poll) {
+            if let Err(cause) = stack.serve(poll, backlog) {
                 log::warn!("detached {:?}: {cause}", stack.name);
                 stack.state().claims.hang_up();
             }
@@ -175,9 +182,8 @@ impl Stack {
         self.state().claims.hang_up();
     }
 
-    fn serve(&self, mut poll: Poll) -> io::Result<()> {
+    fn serve(&self, mut poll: Poll, mut backlog: Backlog) -> io::Result<()> {
         let mut events = Events::with_capacity(4);
-        let mut backlog = Backlog::default();
         loop {
             let outbound = self.forward_to_switch()?;
             let inbound = self.forward_to_stack(&mut backlog);
@@ -278,7 +284,7 @@ impl Stack {
                 return Turn::Blocked;
             }
             backlog.frames.pop_front();
-            self.account(sent, &mut backlog.lost);
+            self.account(sent, backlog);
         }
         Turn::More
     }
@@ -323,14 +329,19 @@ impl Stack {
         }
     }
 
-    /// Logs the start and the end of a time in which the stack is not there.
-    fn account(&self, sent: Result<usize, Errno>, lost: &mut u64) {
-        match (sent, *lost) {
+    /// Counts a lost frame, and logs the start and the end of a time in which the stack is not there.
+    fn account(&self, sent: Result<usize, Errno>, backlog: &mut Backlog) {
+        match (sent, backlog.lost) {
             (Ok(_), 0) | (Err(_), 1..) => {}
             (Ok(_), lost) => log::info!("reached {:?}; {lost} frames were lost", self.name),
             (Err(cause), 0) => log::info!("cannot reach {:?}: {cause}; start it", self.name),
         }
-        *lost = if sent.is_ok() { 0 } else { *lost + 1 };
+        if sent.is_ok() {
+            backlog.lost = 0;
+        } else {
+            backlog.lost += 1;
+            backlog.all_lost.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     fn socket(&self) -> Result<&Socket, Errno> {

@@ -22,6 +22,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -113,6 +114,7 @@ struct Daemon {
     /// The endpoints have their ports, so the wire and the control socket are served.
     is_open: bool,
     bridge: mpsc::Receiver<bridge::Event>,
+    lost_by_bridge: Arc<AtomicU64>,
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
     /// Each thread that writes an answer holds a clone.

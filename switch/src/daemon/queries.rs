@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use usnet_channel::Route;
@@ -17,7 +18,7 @@ use crate::client_fd::ClientFd;
 use crate::config::{PortRule, protocol_name, user_name};
 use crate::inspect::report::{self, Counters, Query, Status};
 use crate::sandbox;
-use crate::worker::{Handle, PortTraffic};
+use crate::worker::{Handle, Loss, PortTraffic};
 
 /// The answers being written at once. Only the operator may use the second half.
 const MAX_ANSWERS: usize = 16;
@@ -124,6 +125,8 @@ impl Daemon {
                     ..report::Service::default()
                 }
             });
+        let (service_gone, _) = Loss::ServiceGone.describe();
+        let lost_by_bridge = self.lost_by_bridge.load(Ordering::Relaxed);
         Status {
             card: report::Card {
                 description: card.description,
@@ -151,6 +154,7 @@ impl Daemon {
                 counters: Counters::default(),
             },
             services: services.collect(),
+            drops: [(service_gone.into(), lost_by_bridge)].into(),
             ..Status::default()
         }
     }

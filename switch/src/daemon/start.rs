@@ -83,8 +83,10 @@ impl Daemon {
         let (notices, noticed) = mpsc::channel();
         let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Threads.into())?);
         let (events, bridge_events) = mpsc::channel();
+        let lost_by_bridge = Arc::default();
         let switch = bridge::Switch {
             events,
+            lost_frames: Arc::clone(&lost_by_bridge),
             waker: Arc::clone(&waker),
         };
         let errands = Errands::new(Arc::clone(&waker));
@@ -114,6 +116,7 @@ impl Daemon {
             listener: listener.into(),
             is_open: false,
             bridge: bridge_events,
+            lost_by_bridge,
             noticed,
             supervisor,
             answering: Arc::default(),

@@ -149,8 +149,6 @@ fn talk(calls: &mut Calls) {
         SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockopt,
         SYS_setsockopt,
     ]);
-    // A timer cuts short the closing of one that lingers.
-    calls.allow(&[SYS_timer_create, SYS_timer_settime, SYS_timer_delete]);
 }
 
 /// Starting a thread, and that thread's confining itself.

@@ -287,7 +287,8 @@ fn a_legacy_clients_oldest_source_port_makes_way_for_a_new_one() {
     isolated(|| {
         let net = legacy_network();
         let client = client_udp(&net, 9);
-        let frames = Legacy::at("/run/a").attach();
+        let legacy = Legacy::at("/run/a");
+        let frames = legacy.attach();
         let mac = net.server_mac();
         for port in 2000..=2000 + 1024 {
             let datagram = packet::udp((SERVER_V4, port), (CLIENT_V4, 9), b"");
@@ -296,6 +297,7 @@ fn a_legacy_clients_oldest_source_port_makes_way_for_a_new_one() {
         }
         assert!(UdpSocket::bind((SERVER_V4, 2000)).is_ok());
         assert!(UdpSocket::bind((SERVER_V4, 2001)).is_err());
+        assert_eq!(legacy.ask(&matching("AddMatch", 2001)), "OK");
     });
 }
 
@@ -395,6 +397,23 @@ fn an_endpoint_that_cannot_have_its_port_stops_the_start() {
         assert!(complaint.contains(expected), "{complaint}");
         assert!(!output.status.success());
         assert!(!std::fs::exists("/run/fixed").unwrap());
+    });
+}
+
+#[test]
+fn frames_for_an_absent_endpoint_are_counted() {
+    isolated(|| {
+        let config = "[[endpoint]]\npath = '/run/fixed'\npeer = '/run/a'\nports = 'udp:53'";
+        let net = with_config(config).start();
+        let client = client_udp(&net, 9);
+        for _ in 0..20 {
+            client.send_to(b"lost", (SERVER_V4, 53)).unwrap();
+        }
+        // The link's upkeep may be lost as well.
+        eventually("the count", || drops(&net, "service_gone") >= 20);
+        let fixed = UnixDatagram::bind("/run/a").unwrap();
+        client.send_to(b"query", (SERVER_V4, 53)).unwrap();
+        while !next_frame(&fixed).ends_with(b"query") {}
     });
 }
 

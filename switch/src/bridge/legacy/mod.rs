@@ -194,7 +194,7 @@ impl Server {
         let control = self.switch.connect(who, None)?;
         let stack = Stack::attach(name, control, ours, Kind::Legacy { process })?;
         self.stacks.insert(client.clone(), Arc::downgrade(&stack));
-        stack.spawn()?;
+        stack.spawn(&self.switch)?;
         Ok(theirs)
     }
 
