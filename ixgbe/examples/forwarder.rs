@@ -1,12 +1,11 @@
 //! Forwards every frame between two ports without copying it, or back out of a single one.
 
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
 use usnet_ixgbe::{Card, Config, Error, Queue};
-use usnet_vfio::{Device, PciAddress};
+use usnet_vfio::PciAddress;
 
 const BATCH: usize = 32;
 
@@ -34,8 +33,8 @@ fn run(arguments: &Arguments) -> Result<(), Error> {
     config.filters.promiscuous = true;
     let (mut cards, mut inputs, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
     // In one address space, each card can send from the other's pages.
-    for device in Device::open_together(&arguments.cards)? {
-        let (card, mut queues) = Card::start(Arc::new(device), &config)?;
+    for device in usnet_ixgbe::open_together(&arguments.cards)? {
+        let (card, mut queues) = Card::start(device, &config)?;
         let Queue { rx, tx, pool, .. } = queues.remove(0);
         cards.push(card);
         inputs.push((rx, pool));

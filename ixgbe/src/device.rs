@@ -61,6 +61,16 @@ pub fn open(address: PciAddress) -> Result<Arc<dyn Device>, Error> {
     Ok(Arc::new(usnet_vfio::Device::open(address)?))
 }
 
+/// Like [`open`], for cards that are to share one address space. Only this way can a process have
+/// two ports of one IOMMU group.
+pub fn open_together(addresses: &[PciAddress]) -> Result<Vec<Arc<dyn Device>>, Error> {
+    for &address in addresses {
+        identify(Sysfs::default().device(address)?.id()?)?;
+    }
+    let devices = usnet_vfio::Device::open_together(addresses)?.into_iter();
+    Ok(devices.map(|device| Arc::new(device) as _).collect())
+}
+
 impl Device for usnet_vfio::Device {
     fn id(&self) -> PciId {
         self.id()

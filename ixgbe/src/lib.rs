@@ -50,7 +50,7 @@ mod stats;
 pub use card::Card;
 pub use claim::Claim;
 pub use config::Config;
-pub use device::{Device, open};
+pub use device::{Device, open, open_together};
 pub use error::Error;
 pub use filters::{Filters, MacAddress, Multicast};
 pub use link::{Alarm, Link, Speed};

@@ -38,6 +38,7 @@ impl Container {
         let groups = BTreeMap::new();
         let mut container = Self { groups, file };
         for device in devices {
+            announce_idle_members(device, devices)?;
             container.add_group_of(device)?;
         }
         Ok(container)
@@ -91,6 +92,22 @@ impl Iommu for Container {
     fn unmap(&self, iova: u64, len: u64) -> io::Result<()> {
         ioctl::unmap(&self.file, iova, len)
     }
+}
+
+/// Opening a group keeps every other process from all of its devices.
+fn announce_idle_members(device: &PciDevice, opened: &[PciDevice]) -> Result<(), Error> {
+    for member in device.iommu_group()?.members()? {
+        let is_opened = opened
+            .iter()
+            .any(|other| other.address() == member.address());
+        if !is_opened && member.driver()?.as_deref() == Some(VFIO_DRIVER) {
+            let (idle, used) = (member.address(), device.address());
+            log::info!(
+                "{idle} shares an IOMMU group with {used}, so it stays idle while that is open"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn open_node(path: &Path) -> Result<File, Error> {

@@ -48,7 +48,7 @@ pub enum Error {
         blockers: Vec<Blocker>,
     },
     /// Another process has the group open.
-    #[error("another process is using {}; stop it first", .0.display())]
+    #[error("another process is using {}, for this device or another in its IOMMU group; stop it first", .0.display())]
     Busy(PathBuf),
     /// A device node or sysfs file is out of this user's reach.
     #[error("no permission for {}; run as root, or give this user access to it", .0.display())]

@@ -35,6 +35,8 @@ pub(crate) fn patiently(what: &str, mut condition: impl FnMut() -> Result<bool>)
 /// The hardware to emulate.
 pub(crate) struct Machine {
     pub(crate) cards: Vec<Spec>,
+    /// Whether each card has both its ports, as two functions of one device.
+    pub(crate) two_ports: bool,
     pub(crate) cpus: u32,
     pub(crate) iommu_bits: u32,
     pub(crate) interrupt_remapping: bool,
@@ -44,6 +46,7 @@ impl Machine {
     pub(crate) fn with(cards: impl IntoIterator<Item = Spec>) -> Self {
         Self {
             cards: cards.into_iter().collect(),
+            two_ports: false,
             cpus: 1,
             iommu_bits: 48,
             interrupt_remapping: true,
@@ -72,18 +75,24 @@ impl Guest {
         let mut command = qemu_command(toolbox, &machine, &files.path().join("guest.log"));
         let mut ports = Vec::new();
         for (bus, spec) in (1..).zip(machine.cards) {
-            let socket = files.path().join(format!("card{bus}"));
-            ports.push(Port::new(spec, bus, &socket)?);
             let slot = format!(
                 "pcie-root-port,id=slot{bus},chassis={bus},addr={:x}",
                 bus + 3
             );
-            // Posted writes would queue without bound behind a driver that polls.
-            let card = json!({
-                "driver": "vfio-user-pci", "bus": format!("slot{bus}"), "x-no-posted-writes": true,
-                "x-msg-timeout": 60_000, "socket": { "type": "unix", "path": socket },
-            });
-            command.args(["-device", &slot, "-device", &card.to_string()]);
+            command.args(["-device", &slot]);
+            for (function, port) in Port::of_card(spec, machine.two_ports, bus, files.path())?
+                .into_iter()
+                .enumerate()
+            {
+                // Posted writes would queue without bound behind a driver that polls.
+                let device = json!({
+                    "driver": "vfio-user-pci", "bus": format!("slot{bus}"), "x-no-posted-writes": true,
+                    "addr": format!("0.{function}"), "multifunction": machine.two_ports,
+                    "x-msg-timeout": 60_000, "socket": { "type": "unix", "path": port.socket },
+                });
+                command.args(["-device", &device.to_string()]);
+                ports.push(port);
+            }
         }
         let log = File::create(files.path().join("qemu.log"))?;
         let mut qemu = command
@@ -178,6 +187,16 @@ impl Guest {
         Ok(output)
     }
 
+    /// Runs a shell command that must fail, with words that include `reason`.
+    pub(crate) fn is_refused(&self, command: &str, reason: &str) -> Result<()> {
+        let (succeeded, output) = self.attempt(command)?;
+        ensure!(
+            !succeeded && output.contains(reason),
+            "`{command}` should fail and mention {reason:?}:\n{output}"
+        );
+        Ok(())
+    }
+
     /// Starts a command that prints to the guest's log, and returns its process ID.
     pub(crate) fn spawn(&self, command: &str) -> Result<String> {
         self.run(&format!("{command} > /dev/ttyS0 2>&1 & echo $!"))
@@ -192,6 +211,11 @@ impl Guest {
 
     pub(crate) fn is_lost(&self) -> bool {
         self.lost.get()
+    }
+
+    /// Whether the guest's kernel or a background program has printed `text`.
+    pub(crate) fn has_logged(&self, text: &str) -> bool {
+        fs::read_to_string(self.files.path().join("guest.log")).is_ok_and(|log| log.contains(text))
     }
 
     /// The last lines that QEMU and the guest have logged.

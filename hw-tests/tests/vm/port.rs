@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -31,6 +31,7 @@ pub(crate) struct Port {
     pub(crate) mac: [u8; 6],
     /// The card's PCI address in the guest.
     pub(crate) address: String,
+    pub(crate) socket: PathBuf,
     /// The host at the far end of the cable.
     pub(crate) client: Host,
     /// Closing this ends the cable's thread.
@@ -40,19 +41,36 @@ pub(crate) struct Port {
 impl Port {
     pub(crate) const BASE_T: &str = "BaseT";
 
-    /// Makes the card for the guest's PCI bus number `bus`, and waits for QEMU at `socket`.
-    pub(crate) fn new(mut spec: Spec, bus: u8, socket: &Path) -> Result<Self> {
+    /// Makes a card with one port or two, for the guest's PCI bus number `bus`. Each waits for QEMU
+    /// at its [`Self::socket`] in `folder`.
+    pub(crate) fn of_card(
+        mut spec: Spec,
+        has_two: bool,
+        bus: u8,
+        folder: &Path,
+    ) -> Result<Vec<Self>> {
         // The guest's kernel enforces its own limits, and maps page by page.
         spec.mapping_limit = usize::MAX;
-        spec.mac[5] += bus;
-        let (kind, mac) = (spec.kind, spec.mac);
+        spec.mac[4] += bus;
+        let cards = match has_two {
+            true => Card::pair(spec.clone())?.into(),
+            false => vec![Card::new(spec.clone())?],
+        };
+        let plug_in = |(function, card)| Self::new(card, &spec, bus, function, folder);
+        (0..).zip(cards).map(plug_in).collect()
+    }
+
+    fn new(card: Card, spec: &Spec, bus: u8, function: u8, folder: &Path) -> Result<Self> {
+        let address = format!("0000:{bus:02x}:00.{function}");
+        let socket = folder.join(&address);
+        let (kind, mut mac) = (spec.kind, spec.mac);
+        mac[5] += function;
         let name = match spec.external_phy {
             true => Self::BASE_T.to_owned(),
             false => format!("{kind:?}"),
         };
-        let card = Card::new(spec)?;
 
-        let server = Server::new(socket, true, interrupts(), regions())?;
+        let server = Server::new(&socket, true, interrupts(), regions())?;
         let mut function = Function(card.clone());
         thread::spawn(move || server.run(&mut function));
 
@@ -69,13 +87,13 @@ impl Port {
         let cabled = card.clone();
         thread::spawn(move || tend_cable(&cabled, &tap, &socket_end));
 
-        let address = format!("0000:{bus:02x}:00.0");
         Ok(Self {
             card,
             kind,
             name,
             mac,
             address,
+            socket,
             client,
             _plug: plug,
         })

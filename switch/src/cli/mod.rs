@@ -46,7 +46,8 @@ enum Command {
         /// The card's address, such as 0000:03:00.0
         #[arg(value_name = "PCI")]
         address: PciAddress,
-        /// Go ahead although the card carries the default route, or is in a bridge or bond
+        /// Go ahead although the card carries the default route or a VLAN, or is in a bridge or bond, or
+        /// although the other port of its IOMMU group has addresses
         #[arg(long)]
         force: bool,
         #[command(flatten)]

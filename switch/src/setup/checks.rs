@@ -5,7 +5,7 @@ use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 use usnet_vfio::{PciDevice, VFIO_DRIVER};
 
-use super::{Error, Machine};
+use super::{Error, Machine, describe, is_bound, siblings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
@@ -210,23 +210,47 @@ fn model(card: &PciDevice) -> Result<Outcome, Error> {
 }
 
 fn group(card: &PciDevice) -> Result<Outcome, Error> {
-    let (iommu_group, blockers) = (card.iommu_group()?, card.blockers()?);
-    let group = iommu_group.number();
+    let (iommu_group, siblings) = (card.iommu_group()?, siblings(card)?);
+    let (group, mut blockers) = (iommu_group.number(), card.blockers()?);
+    let is_blocked = !blockers.is_empty();
+    blockers.retain(|blocker| {
+        siblings
+            .iter()
+            .all(|sibling| sibling.address() != blocker.address)
+    });
     if !blockers.is_empty() {
         return Ok(fails(usnet_vfio::Error::NotViable { group, blockers }));
     }
-    Ok(
-        match iommu_group
-            .reserved_regions()?
-            .iter()
-            .find(|region| region.forbids_vfio())
-        {
-            Some(region) => fails(format_args!(
-                "the firmware reserves memory {:#x}-{:#x} for this card (RMRR), so VFIO refuses it; \
+    let regions = iommu_group.reserved_regions()?;
+    if let Some(region) = regions.iter().find(|region| region.forbids_vfio()) {
+        return Ok(fails(format_args!(
+            "the firmware reserves memory {:#x}-{:#x} for this card (RMRR), so VFIO refuses it; \
              update the firmware, switch off its monitoring of this slot, or try another slot",
-                region.start, region.end
-            )),
-            None => ok(format_args!("{group}, with no other driver in it")),
-        },
-    )
+            region.start, region.end
+        )));
+    }
+    if siblings.is_empty() {
+        return Ok(ok(format_args!("{group}, with no other driver in it")));
+    }
+
+    let names = siblings
+        .iter()
+        .map(describe)
+        .collect::<Result<Vec<_>, _>>()?;
+    let shared = format!("{group}, shared with {}", names.join(", "));
+    let address = card.address();
+    Ok(match (is_blocked, is_bound(card)?) {
+        (true, true) => (
+            Level::FailsRun,
+            format!("{shared}, which the kernel still has; run `usnetd bind {address}`"),
+        ),
+        (true, false) => (
+            Level::Note,
+            format!("{shared}, which `usnetd bind` takes from the kernel too"),
+        ),
+        (false, _) => (
+            Level::Note,
+            format!("{shared}; only one process at a time can use the group's ports"),
+        ),
+    })
 }

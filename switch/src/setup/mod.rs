@@ -8,7 +8,7 @@ mod tests;
 
 use std::path::PathBuf;
 
-use usnet_vfio::{PciAddress, Sysfs};
+use usnet_vfio::{PciAddress, PciDevice, Sysfs, VFIO_DRIVER};
 
 pub(crate) use self::binding::{bind, unbind};
 pub(crate) use self::doctor::doctor;
@@ -34,10 +34,11 @@ pub(crate) enum Error {
          the kernel's ports, SSH among them, are closed unless listed (--kernel-port tcp:22); \
          give --force to go ahead"
     )]
-    InUse {
-        interface: String,
-        role: &'static str,
-    },
+    InUse { interface: String, role: String },
+    #[error(
+        "nothing was changed: {0} has addresses, which would stop working; give --force to go ahead, or move the card to a slot that isolates its ports"
+    )]
+    SiblingInUse(String),
     #[error("{0}; the card is back as it was")]
     RolledBack(Box<Error>),
     #[error("{cause}; giving the card back failed too ({rollback}); try `usnetd unbind`")]
@@ -73,7 +74,45 @@ impl Machine {
         std::fs::read_to_string(self.path(absolute)).unwrap_or_default()
     }
 
+    /// A VLAN, macvlan or the like that rests on `interface`, and would vanish with it.
+    fn upper_interface(&self, interface: &str) -> Option<String> {
+        let entries = self
+            .path("/sys/class/net")
+            .join(interface)
+            .read_dir()
+            .ok()?;
+        let mut names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        names.find_map(|name| Some(name.strip_prefix("upper_")?.to_owned()))
+    }
+
     fn sysfs(&self) -> Sysfs {
         Sysfs::at(self.path("/sys"))
     }
+}
+
+fn is_bound(card: &PciDevice) -> Result<bool, Error> {
+    Ok(card.driver()?.as_deref() == Some(VFIO_DRIVER))
+}
+
+/// The other supported ports in a card's IOMMU group, if it has one.
+fn siblings(card: &PciDevice) -> Result<Vec<PciDevice>, Error> {
+    let mut members = match card.iommu_group() {
+        Err(usnet_vfio::Error::NoIommu(_)) => Vec::new(),
+        group => group?.members()?,
+    };
+    let is_supported = |member: &PciDevice| {
+        member
+            .id()
+            .is_ok_and(|id| usnet_ixgbe::identify(id).is_ok())
+    };
+    members.retain(|member| member.address() != card.address() && is_supported(member));
+    Ok(members)
+}
+
+/// A port's address, with its interface if it has one.
+fn describe(port: &PciDevice) -> Result<String, Error> {
+    Ok(match port.interface()? {
+        Some(name) => format!("{} ({})", port.address(), name.escape_debug()),
+        None => port.address().to_string(),
+    })
 }

@@ -10,6 +10,7 @@ use super::binding::{bind_on, unbind_on};
 use super::*;
 
 const CARD: &str = "0000:03:00.0";
+const SIBLING: &str = "0000:03:00.1";
 const GROUP: &str = "/sys/kernel/iommu_groups/7";
 
 struct Fake {
@@ -67,7 +68,11 @@ impl Fake {
     }
 
     fn driver(&self) -> String {
-        let card = self.machine.sysfs().device(CARD.parse().unwrap());
+        self.driver_of(CARD)
+    }
+
+    fn driver_of(&self, address: &str) -> String {
+        let card = self.machine.sysfs().device(address.parse().unwrap());
         card.unwrap().driver().unwrap().unwrap()
     }
 
@@ -78,11 +83,11 @@ impl Fake {
             .map_or(0, Iterator::count)
     }
 
-    /// Binds, on a kernel where the driver `refuses` takes the card and then fails.
+    /// Binds, on a kernel where the driver `refuses` takes the named card and then fails.
     fn bind(&self, refuses: &str) -> Result<String, String> {
         let mut rebind = |card: &PciDevice, driver: &str| {
             self.set_driver(&card.address().to_string(), driver);
-            (driver != refuses)
+            (driver != refuses || card.address().to_string() != CARD)
                 .then_some(())
                 .ok_or(usnet_vfio::Error::NoType1)
         };
@@ -97,6 +102,33 @@ impl Fake {
         )
         .map(|()| String::from_utf8(out).unwrap())
         .map_err(|error| error.to_string())
+    }
+
+    fn unbind(&self, address: &str) -> String {
+        let mut rebind = |card: &PciDevice, driver: &str| {
+            self.set_driver(&card.address().to_string(), driver);
+            Ok(())
+        };
+        let (nic, state_dir) = (address.parse().unwrap(), self.machine.path("/run"));
+        let mut out = Vec::new();
+        unbind_on(&self.machine, &nic, &state_dir, &mut rebind, &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    /// A machine whose card has a second port in its group.
+    fn with_sibling() -> Self {
+        let fake = Self::new();
+        fake.add_card(SIBLING, "0x10fb");
+        fake
+    }
+
+    #[track_caller]
+    fn assert_both(&self, driver: &str, records: usize) {
+        assert_eq!(
+            [CARD, SIBLING].map(|port| self.driver_of(port)),
+            [driver; 2]
+        );
+        assert_eq!(self.records(), records);
     }
 
     fn doctor(&self) -> String {
@@ -116,21 +148,46 @@ fn unbind_restores_the_recorded_driver() {
     assert!(fake.bind("").unwrap().contains("SSH"));
     assert_eq!((&*fake.driver(), fake.records()), (VFIO_DRIVER, 1));
     assert!(fake.bind("").unwrap().contains("already"));
-
-    let mut rebind = |_: &PciDevice, driver: &str| {
-        fake.set_driver(CARD, driver);
-        Ok(())
-    };
-    let (nic, state_dir) = (CARD.parse().unwrap(), fake.machine.path("/run"));
-    unbind_on(
-        &fake.machine,
-        &nic,
-        &state_dir,
-        &mut rebind,
-        &mut Vec::new(),
-    )
-    .unwrap();
+    fake.unbind(CARD);
     assert_eq!((&*fake.driver(), fake.records()), ("ixgbe-oot", 0));
+}
+
+#[test]
+fn two_ports_in_one_group_come_and_go_together_whichever_is_named() {
+    let fake = Fake::with_sibling();
+    assert!(fake.doctor().contains("takes from the kernel too"));
+    for named in [CARD, SIBLING] {
+        assert!(fake.bind("").unwrap().starts_with("0000:03:00.1 shares"));
+        fake.assert_both(VFIO_DRIVER, 2);
+        assert!(fake.doctor().contains("only one process"));
+        let report = fake.unbind(named);
+        assert!(report.lines().next().unwrap().contains("goes back too"));
+        fake.assert_both("ixgbe", 0);
+    }
+    assert!(
+        fake.bind(VFIO_DRIVER)
+            .unwrap_err()
+            .contains("back as it was")
+    );
+    fake.assert_both("ixgbe", 0);
+}
+
+#[test]
+fn bind_completes_a_group_that_was_half_bound_by_hand() {
+    let fake = Fake::with_sibling();
+    fake.set_driver(CARD, VFIO_DRIVER);
+    assert!(fake.doctor().contains("which the kernel still has"));
+    fake.bind("").unwrap();
+    fake.assert_both(VFIO_DRIVER, 1);
+}
+
+#[test]
+fn a_sibling_that_bind_did_not_take_is_not_given_back() {
+    let fake = Fake::with_sibling();
+    fake.set_driver(SIBLING, VFIO_DRIVER);
+    fake.bind("").unwrap();
+    assert!(!fake.unbind(CARD).contains(SIBLING));
+    assert_eq!(fake.driver_of(SIBLING), VFIO_DRIVER);
 }
 
 #[test]
@@ -148,8 +205,9 @@ fn a_failure_half_way_restores_the_old_driver() {
 fn each_obstacle_is_named_and_nothing_is_unbound() {
     type Spoil = fn(&Fake);
     let cases: &[(&str, Spoil)] = &[
-        ("0000:03:00.1 (ixgbe)", |fake| {
-            fake.add_card("0000:03:00.1", "0x10fb")
+        ("0000:03:00.1 (igb)", |fake| {
+            fake.add_card(SIBLING, "0x1521");
+            fake.set_driver(SIBLING, "igb");
         }),
         ("0xbdf6e000-0xbdf6efff", |fake| {
             fake.write(

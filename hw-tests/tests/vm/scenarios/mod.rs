@@ -5,6 +5,7 @@ mod in_place;
 mod library;
 mod linux;
 mod operator;
+mod pair;
 mod registers;
 
 use anyhow::Result;
@@ -66,6 +67,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         programs: &[],
         machine: operator::narrow_machine,
         run: operator::as_user,
+    },
+    Scenario {
+        name: "pair",
+        about: "two ports in one IOMMU group, from Linux's driver to usnetd and back",
+        programs: &[],
+        machine: pair::machine,
+        run: pair::run,
     },
     Scenario {
         name: "no-remapping",

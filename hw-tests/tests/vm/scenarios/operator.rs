@@ -250,12 +250,7 @@ impl<'a> Story<'a> {
     /// `usnetd COMMAND PCI` must fail, with words that include `reason`.
     fn is_refused(&self, command: &str, reason: &str) -> Result<()> {
         let command = format!("{} usnetd {command} {}", self.prefix, self.port.address);
-        let (succeeded, output) = self.guest.attempt(&command)?;
-        ensure!(
-            !succeeded && output.contains(reason),
-            "`{command}` should fail and mention {reason:?}:\n{output}"
-        );
-        Ok(())
+        self.guest.is_refused(&command, reason)
     }
 
     fn start_daemon(&self) -> Result<()> {
