@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::reg::{self, Reg, Table};
-use crate::{Device, Error, Family, Model};
+use crate::{Device, Error, Family, Model, Trace};
 
 pub(crate) const fn micros(count: u64) -> Duration {
     Duration::from_micros(count)
@@ -18,6 +18,7 @@ pub(crate) const fn millis(count: u64) -> Duration {
 pub(crate) struct Bus {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) model: Model,
+    pub(crate) trace: Option<Trace>,
 }
 
 impl Bus {
@@ -31,16 +32,16 @@ impl Bus {
 
     /// A card that is gone reads as all ones, which would pass for "link up" and for "done".
     pub(crate) fn read(&self, register: Reg) -> Result<u32, Error> {
-        let value = self.device.read(register.0);
+        let value = self.read_once(register);
         if value != u32::MAX {
             return Ok(value);
         }
         for attempt in 0..5 {
-            if self.device.read(reg::STATUS.0) != u32::MAX {
+            if self.read_once(reg::STATUS) != u32::MAX {
                 // After a lapse, the first answer was not the register's.
                 let lapsed = attempt > 0;
                 return Ok(if lapsed {
-                    self.device.read(register.0)
+                    self.read_once(register)
                 } else {
                     value
                 });
@@ -50,12 +51,25 @@ impl Bus {
         Err(Error::Gone)
     }
 
+    fn read_once(&self, register: Reg) -> u32 {
+        let value = self.device.read(register.0);
+        self.record("read", register, value);
+        value
+    }
+
+    fn record(&self, verb: &'static str, register: Reg, value: u32) {
+        if let Some(trace) = &self.trace {
+            trace.access(verb, register, value);
+        }
+    }
+
     pub(crate) fn has(&self, register: Reg, bits: u32) -> Result<bool, Error> {
         Ok(self.read(register)? & bits != 0)
     }
 
     pub(crate) fn write(&self, register: Reg, value: u32) {
         self.device.write(register.0, value);
+        self.record("write", register, value);
     }
 
     /// Writes `values` to the first registers of a table, and zero to the rest.

@@ -10,6 +10,7 @@ use crate::bus::Bus;
 use crate::link::Phy;
 use crate::queue::{Interrupt, Port, QueueControl};
 use crate::reset::reset;
+use crate::trace::note;
 use crate::{
     Alarm, Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters,
     firmware, identify, nvm, reg, semaphore, setup,
@@ -47,17 +48,27 @@ impl Card {
         let claim = device.claim()?;
         let device = claim.as_ref().map_or(device, Claim::device);
         let model = identify(device.id())?;
-        log::debug!("starting {} ({model})", device.id());
-        let bus = Bus { device, model };
+        let trace = config.trace.clone();
+        let bus = Bus {
+            device,
+            model,
+            trace,
+        };
+        note!(bus, Debug, "starting {} ({model})", bus.device.id());
         bus.device.set_bus_master(false)?;
         firmware::check(&bus)?;
-        log::debug!("clearing stale semaphores");
+        note!(bus, Debug, "clearing stale semaphores");
         semaphore::clear_stale(&bus)?;
         reset(&bus)?;
-        log::debug!("checking the NVM");
+        note!(bus, Debug, "checking the NVM");
         nvm::check(&bus)?;
 
-        log::debug!("mapping {} KiB for DMA", config.locked_bytes() / 1024);
+        note!(
+            bus,
+            Debug,
+            "mapping {} KiB for DMA",
+            config.locked_bytes() / 1024
+        );
         let port = Arc::new(Port::new(Arc::clone(&bus.device), config.mtu));
         let pairs = (0..)
             .take(config.queues)
@@ -169,24 +180,29 @@ impl Card {
     /// Takes a card from reset to moving packets.
     fn bring_up(&mut self) -> Result<(), Error> {
         let bus = &self.bus;
-        log::debug!("setting filters, and clearing counters");
+        note!(bus, Debug, "setting filters, and clearing counters");
         filters::clear_unused(bus)?;
         self.config.filters.apply(bus, self.mac)?;
         Stats::default().collect(bus)?;
 
-        log::debug!("configuring the MAC, transmit, receive and RSS");
+        note!(bus, Debug, "configuring the MAC, transmit, receive and RSS");
         setup::mac(bus, self.config.mtu)?;
         setup::transmit(bus)?;
         setup::receive(bus, &self.config)?;
 
-        log::debug!("setting up {} MSI-X vectors", self.queues.len() + 1);
+        note!(
+            bus,
+            Debug,
+            "setting up {} MSI-X vectors",
+            self.queues.len() + 1
+        );
         let mut vectors: Vec<_> = self.queues.iter().map(QueueControl::as_fd).collect();
         let queue_count = u32::try_from(vectors.len()).unwrap_or(0);
         vectors.push(self.events.as_fd());
         bus.device.set_interrupts(&vectors)?;
         setup::interrupts(bus, queue_count)?;
 
-        log::debug!("enabling DMA and the queues");
+        note!(bus, Debug, "enabling DMA and the queues");
         bus.device.set_bus_master(true)?;
         bus.set(reg::DMATXCTL, reg::DMATXCTL_ENABLE)?;
         for queue in &mut self.queues {
@@ -201,7 +217,7 @@ impl Card {
         let events = setup::take_events(&self.bus)?;
         self.stats.collect(&self.bus)?;
         if let Some(trouble) = self.diagnose(events)? {
-            log::warn!("resetting the card: {trouble}");
+            note!(self.bus, Warn, "resetting the card: {trouble}");
             self.restart()?;
             setup::take_events(&self.bus)?;
         }
@@ -239,9 +255,9 @@ impl Card {
 
     fn revive(&mut self) -> Result<(), Error> {
         self.bus.flush()?;
-        log::warn!("the card answers; starting it again");
+        note!(self.bus, Warn, "the card answers; starting it again");
         if let Err(error) = self.bus.device.reset() {
-            log::warn!("{error}");
+            note!(self.bus, Warn, "{error}");
         }
         semaphore::clear_stale(&self.bus)?;
         self.restart()?;
@@ -268,7 +284,7 @@ impl Card {
     /// Ends DMA from the bus's side, which works whatever state the card is in.
     fn cut_off(&self) {
         if let Err(error) = self.bus.device.set_bus_master(false) {
-            log::warn!("{error}");
+            note!(self.bus, Warn, "{error}");
         }
         self.queues.iter().for_each(QueueControl::abandon_packets);
     }
@@ -280,7 +296,9 @@ impl Card {
     }
 
     fn shut_down(&mut self) -> Result<(), Error> {
-        log::debug!("shutting down");
+        // What led up to a failure matters more than the shutdown that follows it.
+        self.bus.trace = None;
+        note!(self.bus, Debug, "shutting down");
         self.halt()?;
         self.phy.leave(&self.bus)?;
         self.bus.clear(reg::CTRL_EXT, reg::CTRL_EXT_DRIVER_LOADED)
@@ -297,7 +315,11 @@ impl AsFd for Card {
 impl Drop for Card {
     fn drop(&mut self) {
         if let Err(error) = self.shut_down() {
-            log::warn!("the card did not shut down cleanly: {error}");
+            note!(
+                self.bus,
+                Warn,
+                "the card did not shut down cleanly: {error}"
+            );
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What is fixed when a card starts.
 
-use crate::{Error, Filters, Pool};
+use crate::{Error, Filters, Pool, Trace};
 
 /// RSS reaches no more queues than this on the 82599 and X540.
 const MAX_QUEUES: usize = 16;
@@ -26,6 +26,8 @@ pub struct Config {
     pub rss_key: [u8; 40],
     /// Turn every frame back inside the MAC, for tests that need no cable.
     pub loopback: bool,
+    /// Where to record the steps of start-up and upkeep.
+    pub trace: Option<Trace>,
 }
 
 impl Default for Config {
@@ -40,6 +42,7 @@ impl Default for Config {
             rss_key: *b"\x6d\x5a\x56\xda\x25\x5b\x0e\xc2\x41\x67\x25\x3d\x43\xa3\x8f\xb0\xd0\xca\x2b\xcb\
                         \xae\x7b\x30\xb4\x77\xcb\x2d\xa3\x80\x30\xf2\x0c\x6a\x42\xb7\x3b\xbe\xac\x01\xfa",
             loopback: false,
+            trace: None,
         }
     }
 }

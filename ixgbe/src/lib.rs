@@ -46,6 +46,7 @@ mod reset;
 mod semaphore;
 mod setup;
 mod stats;
+mod trace;
 
 pub use card::Card;
 pub use claim::Claim;
@@ -59,3 +60,4 @@ pub use queue::{
     ForeignMemory, IpVersion, Packet, Pool, Queue, RxQueue, Transport, TxOffload, TxQueue,
 };
 pub use stats::Stats;
+pub use trace::Trace;

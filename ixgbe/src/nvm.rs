@@ -4,25 +4,43 @@ use std::ops::Range;
 
 use crate::bus::{Bus, millis};
 use crate::semaphore::{self, Resource};
+use crate::trace::note;
 use crate::{Error, Family, firmware, reg};
 
 /// An erased word, which also ends a list.
 pub(crate) const END: u16 = 0xFFFF;
 /// EERD has 14 address bits.
 pub(crate) const REACH: u16 = 1 << 14;
+const IMAGE_VERSION: Range<u32> = 0x2D..0x2F;
 /// What the words under the checksum add up to, the checksum among them.
 const SUM: u16 = 0xBABA;
 
 /// Refuses a card whose NVM is damaged, as it would run on rubbish.
 pub(crate) fn check(bus: &Bus) -> Result<(), Error> {
+    let version = image_version(bus)?;
+    note!(bus, Debug, "the firmware image is {version:#010x}");
     match sum(bus)? {
         Some(SUM) => Ok(()),
         Some(_) => Err(Error::Nvm("has a wrong checksum")),
         None => {
-            log::debug!("a section of the NVM is out of reach; not checking its checksum");
+            note!(
+                bus,
+                Debug,
+                "a section of the NVM is out of reach; not checking its checksum"
+            );
             Ok(())
         }
     }
+}
+
+/// The number that `ethtool -i` shows. Its halves come in either order, and a mark tells which.
+fn image_version(bus: &Bus) -> Result<u32, Error> {
+    let halves = read(bus, IMAGE_VERSION)?;
+    let (first, second) = (u32::from(halves[0]), u32::from(halves[1]));
+    Ok(match second & 0x8000 {
+        0 => first << 16 | second,
+        _ => second << 16 | first,
+    })
 }
 
 /// Adds up the header and the sections that it points to. Each family has its own choice of them.

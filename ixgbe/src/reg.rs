@@ -35,6 +35,13 @@ impl Table {
     }
 }
 
+/// Whether a register can hold an Ethernet address, a key, or any word of the NVM.
+pub(crate) fn is_private(register: Reg) -> bool {
+    let spans =
+        |table: Table| (table.first..table.first + table.stride * table.len).contains(&register.0);
+    register.0 == EERD.0 || [RAL_LOW, RAL, MTA, RSSRK, FLEX_MNG].into_iter().any(spans)
+}
+
 // General control
 
 pub(crate) const CTRL: Reg = Reg(0x0_0000);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
+use crate::trace::note;
 use crate::{Error, Family, firmware, link, reg};
 
 /// PCI Express Device Status, in configuration space.
@@ -15,26 +16,31 @@ const DEVICE_CONTROL_2: u16 = 0xC8;
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(crate) fn reset(bus: &Bus) -> Result<(), Error> {
-    log::debug!("stopping receive, transmit and interrupts");
+    note!(bus, Debug, "stopping receive, transmit and interrupts");
     stop(bus)?;
-    log::debug!("waiting for DMA to end");
+    note!(bus, Debug, "waiting for DMA to end");
     if !disable_master(bus)? {
         // The first reset ends the stuck request, and the second undoes what that left behind.
-        log::warn!("the card's DMA does not end; resetting it twice");
+        note!(bus, Warn, "the card's DMA does not end; resetting it twice");
         drain_bus(bus)?;
         pulse(bus)?;
     }
-    log::debug!("resetting");
+    note!(bus, Debug, "resetting");
     pulse(bus)?;
     mask_interrupts(bus);
-    log::debug!("waiting for the card to load its NVM");
+    note!(bus, Debug, "waiting for the card to load its NVM");
     let has_loaded = || bus.has(reg::EEC, reg::EEC_AUTO_READ_DONE);
     bus.wait("the card to load its NVM", SECOND, has_loaded)?;
     let has_started = || bus.has(reg::RDRXCTL, reg::RDRXCTL_DMA_READY);
     bus.wait("the DMA engine to start", SECOND, has_started)?;
     match bus.read(reg::FWSM)? & reg::FWSM_ERROR {
         0 => {}
-        error => log::warn!("the card's firmware reports error {}", error >> 19),
+        error => note!(
+            bus,
+            Warn,
+            "the card's firmware reports error {}",
+            error >> 19
+        ),
     }
     Ok(())
 }
@@ -44,7 +50,11 @@ fn stop(bus: &Bus) -> Result<(), Error> {
         && bus.has(reg::RXCTRL, reg::RXCTRL_ENABLE)?
         && let Err(error) = firmware::disable_receive(bus)
     {
-        log::warn!("turning receive off without the firmware: {error}");
+        note!(
+            bus,
+            Warn,
+            "turning receive off without the firmware: {error}"
+        );
     }
     bus.clear(reg::RXCTRL, reg::RXCTRL_ENABLE)?;
     mask_interrupts(bus);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::bus::{Bus, millis};
+use crate::trace::note;
 use crate::{Error, Family, reg};
 
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +51,11 @@ pub(crate) fn holding<T>(
         _ => Duration::from_secs(1),
     };
     if !bus.poll(patience, || try_claim(bus, bits))? {
-        log::warn!("the card's {resource:?} semaphore has been held for {patience:?}; taking it");
+        note!(
+            bus,
+            Warn,
+            "the card's {resource:?} semaphore has been held for {patience:?}; taking it"
+        );
         seize(bus, bits)?;
     }
     let outcome = work();

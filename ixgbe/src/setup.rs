@@ -2,6 +2,7 @@
 
 use crate::bus::{Bus, millis};
 use crate::queue::{ETHERNET_HEADER_LEN, VLAN_TAG_LEN};
+use crate::trace::note;
 use crate::{Config, Error, Family, Medium, reg};
 
 const KIB: u32 = 1024;
@@ -117,7 +118,7 @@ pub(crate) fn enable_receive(bus: &Bus) -> Result<(), Error> {
     bus.set(reg::SECRXCTRL, reg::SECRXCTRL_HALT)?;
     let is_drained = || bus.has(reg::SECRXSTAT, reg::SECRXSTAT_DRAINED);
     if !bus.poll(millis(40), is_drained)? {
-        log::debug!("the receive path did not drain; going on");
+        note!(bus, Debug, "the receive path did not drain; going on");
     }
     bus.set(reg::RXCTRL, reg::RXCTRL_ENABLE)?;
     bus.clear(reg::SECRXCTRL, reg::SECRXCTRL_HALT)?;

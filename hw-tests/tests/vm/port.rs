@@ -5,6 +5,7 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -34,6 +35,8 @@ pub(crate) struct Port {
     pub(crate) socket: PathBuf,
     /// The host at the far end of the cable.
     pub(crate) client: Host,
+    /// The card that gets what this one sends, in place of the client.
+    peer: Arc<Mutex<Option<Card>>>,
     /// Closing this ends the cable's thread.
     _plug: PipeWriter,
 }
@@ -84,8 +87,9 @@ impl Port {
             &[&format!("{CLIENT_V4}/24"), &format!("{CLIENT_V6}/64")],
         );
         let (socket_end, plug) = io::pipe()?;
-        let cabled = card.clone();
-        thread::spawn(move || tend_cable(&cabled, &tap, &socket_end));
+        let peer = Arc::default();
+        let (cabled, their_peer) = (card.clone(), Arc::clone(&peer));
+        thread::spawn(move || tend_cable(&cabled, &tap, &their_peer, &socket_end));
 
         Ok(Self {
             card,
@@ -95,8 +99,14 @@ impl Port {
             address,
             socket,
             client,
+            peer,
             _plug: plug,
         })
+    }
+
+    /// Leads what the card sends to another port, or back to the client.
+    pub(crate) fn cable_to(&self, port: Option<&Self>) {
+        *self.peer.lock().unwrap() = port.map(|port| port.card.clone());
     }
 
     /// Connects the client to a server in the guest, as soon as that listens.
@@ -121,11 +131,19 @@ impl Port {
     }
 }
 
-fn tend_cable(card: &Card, tap: &Tap, unplugged: &PipeReader) -> io::Result<()> {
+fn tend_cable(
+    card: &Card,
+    tap: &Tap,
+    peer: &Mutex<Option<Card>>,
+    unplugged: &PipeReader,
+) -> io::Result<()> {
     let mut frame = vec![0; 1 << 16];
     loop {
         let timeout = card.poll().and_then(|time| Timespec::try_from(time).ok());
-        card.transmit(|frame| drop(tap.send(frame)));
+        card.transmit(|frame| match &*peer.lock().unwrap() {
+            Some(peer) => peer.receive(frame),
+            None => drop(tap.send(frame)),
+        });
         while card.has_room()
             && let Ok((len, _)) = tap.recv(&mut frame)
         {

@@ -36,6 +36,8 @@ impl Nvm {
         put(0x127, &[6]);
         // Any vendor's module is allowed, FCoE is off, and the board may suffer from crosstalk.
         put(0x2C, &[0x0003]);
+        // The version of the image.
+        put(0x2D, &[0x0389, 0x8000]);
         put(0x2B, &[0x140]);
         for (n, id) in (0..).zip(SETTINGS) {
             let block = 0x160 + 0x10 * n;

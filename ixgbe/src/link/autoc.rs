@@ -3,6 +3,7 @@
 use super::{board, is_vetoed};
 use crate::bus::{Bus, millis};
 use crate::semaphore::{self, Resource};
+use crate::trace::note;
 use crate::{Error, reg};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,11 @@ impl Autoc {
 
     pub(super) fn set(self, bus: &Bus, mode: Mode) -> Result<(), Error> {
         if is_vetoed(bus)? {
-            log::debug!("a management controller keeps the link mode as it is");
+            note!(
+                bus,
+                Debug,
+                "a management controller keeps the link mode as it is"
+            );
             return Ok(());
         }
         let select = |link_mode: u32| self.0 & !reg::AUTOC_MODE | link_mode << 13;
@@ -59,7 +64,7 @@ fn write_and_reset_pipeline(bus: &Bus, autoc: u32) -> Result<(), Error> {
     bus.write(reg::AUTOC, restart ^ reg::AUTOC_MODE_TOP_BIT);
     bus.settle(millis(4))?;
     if !bus.poll(millis(40), || bus.has(reg::ANLP1, reg::ANLP1_STATE))? {
-        log::debug!("negotiation did not restart; going on");
+        note!(bus, Debug, "negotiation did not restart; going on");
     }
     bus.write(reg::AUTOC, restart);
     bus.flush()

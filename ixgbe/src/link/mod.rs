@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use self::autoc::{Autoc, Mode};
 use self::sfp::Cage;
 use crate::bus::Bus;
+use crate::trace::note;
 use crate::{Error, Family, Medium, reg};
 
 /// How long to leave a set-up that failed before trying it again.
@@ -132,7 +133,7 @@ impl Phy {
             self.is_overheated = false;
         }
         if let Some(alarm) = self.alarm().filter(|&alarm| Some(alarm) != before) {
-            log::error!("{alarm}");
+            note!(bus, Error, "{alarm}");
         }
         Ok(link)
     }
@@ -145,7 +146,7 @@ impl Phy {
             Ok(()) => {}
             Err(Error::Gone) => return Err(Error::Gone),
             Err(error) => {
-                log::warn!("cannot set up the link yet: {error}");
+                note!(bus, Warn, "cannot set up the link yet: {error}");
                 self.cage = None;
                 self.set_up_at = Some(bus.now() + RETRY_INTERVAL);
             }
@@ -181,7 +182,7 @@ impl Phy {
 
     fn set_up(&mut self, bus: &Bus) -> Result<(), Error> {
         if self.is_loopback {
-            log::debug!("looping the MAC back");
+            note!(bus, Debug, "looping the MAC back");
             if !bus.is_82599() {
                 // Whether loopback needs a powered PHY is unknown, and it does no harm.
                 copper::power_up(bus)?;
@@ -192,7 +193,7 @@ impl Phy {
                 None => bus.set(reg::MACC, reg::MACC_FORCE_LINK_UP),
             };
         }
-        log::debug!("setting up the link");
+        note!(bus, Debug, "setting up the link");
         if bus.model.medium == Medium::Copper {
             // Only the 82599's PHY still knows of an alarm from before the reset.
             self.is_overheated |= bus.is_82599() && copper::is_overheated(bus)?;

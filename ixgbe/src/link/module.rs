@@ -3,6 +3,7 @@
 use super::i2c;
 use crate::Error;
 use crate::bus::{Bus, millis};
+use crate::trace::note;
 
 const IDENTIFIER: u8 = 0;
 const IDENTIFIER_SFP: u8 = 0x03;
@@ -22,6 +23,7 @@ const CABLE_ACTIVE: u8 = 1 << 3;
 const NOMINAL_RATE: u8 = 12;
 const RATE_1G: u8 = 13;
 const VENDOR_NAME: std::ops::Range<u8> = 20..36;
+const PART_NUMBER: std::ops::Range<u8> = 40..56;
 const CABLE_SPECIFICATION: u8 = 60;
 const LIMITING: u8 = 1 << 2;
 
@@ -51,16 +53,24 @@ impl Module {
             CABLE_SPECIFICATION,
             NOMINAL_RATE,
         ];
-        let bytes =
-            (fields.into_iter().chain(VENDOR_NAME)).map(|offset| i2c::read_byte(bus, offset));
+        let offsets = fields.into_iter().chain(VENDOR_NAME).chain(PART_NUMBER);
+        let bytes = offsets.map(|offset| i2c::read_byte(bus, offset));
         let bytes: Option<Vec<u8>> = bytes.collect::<Result<_, _>>()?;
-        let Some(&[fast, slow, cable, specification, rate, ref vendor @ ..]) = bytes.as_deref()
+        let Some(&[fast, slow, cable, specification, rate, ref names @ ..]) = bytes.as_deref()
         else {
             return Ok(None);
         };
         let module = Self::classify(fast, slow, cable, specification, rate);
-        let vendor = vendor.trim_ascii().escape_ascii();
-        log::info!("found {}, made by \"{vendor}\"", module.description());
+        let (vendor, part) = names.split_at(VENDOR_NAME.len());
+        let [vendor, part] = [vendor, part].map(|name| name.trim_ascii().escape_ascii());
+        note!(
+            bus,
+            Info,
+            "found {}, \"{part}\" made by \"{vendor}\"",
+            module.description()
+        );
+        let codes = [fast, slow, cable, specification, rate];
+        note!(bus, Debug, "its bytes {fields:?} are {codes:02x?}");
         Ok(Some(module))
     }
 

@@ -7,6 +7,7 @@ use super::module::Module;
 use super::{Alarm, Link, board, is_vetoed, read_link};
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
+use crate::trace::note;
 use crate::{Error, reg};
 
 /// How often an empty cage is looked into, for boards that raise no interrupt.
@@ -139,7 +140,11 @@ fn load_analogue_settings(bus: &Bus, module: Module) -> Result<(), Error> {
         None => None,
     };
     let Some(settings) = settings else {
-        log::warn!("the card has no analogue settings for this module; trying its defaults");
+        note!(
+            bus,
+            Warn,
+            "the card has no analogue settings for this module; trying its defaults"
+        );
         return Ok(());
     };
     semaphore::holding(bus, Resource::MacRegisters, || {

@@ -53,6 +53,12 @@ enum Command {
         #[command(flatten)]
         records: Records,
     },
+    /// Test a bound card with the driver, and print a report for a bug report
+    SelfTest {
+        /// One port, which sends nothing; or two with a cable between them, to measure packets a second
+        #[arg(value_name = "PCI", required = true, num_args = 1..=2)]
+        addresses: Vec<PciAddress>,
+    },
     /// Remove what usnetd configured, and give a card back to the kernel as it was
     Unbind {
         /// The card's PCI address, or whatever else --nic was
@@ -108,6 +114,7 @@ fn execute<E: std::error::Error + 'static>(
             force,
             records,
         } => setup::bind(address, force, &records.state_dir, out)?,
+        Command::SelfTest { addresses } => setup::self_test(&addresses, out)?,
         Command::Unbind { nic, records } => setup::unbind(&nic, &records.state_dir, out)?,
         Command::Inspect(command) => inspect::run(command)?,
     }

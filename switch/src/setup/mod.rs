@@ -1,8 +1,9 @@
-//! An operator's first five minutes: `usnetd doctor`, `bind` and `unbind`.
+//! An operator's first five minutes: `usnetd doctor`, `bind`, `self-test` and `unbind`.
 
 mod binding;
 mod checks;
 mod doctor;
+mod self_test;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use usnet_vfio::{PciAddress, PciDevice, Sysfs, VFIO_DRIVER};
 
 pub(crate) use self::binding::{bind, unbind};
 pub(crate) use self::doctor::doctor;
+pub(crate) use self::self_test::self_test;
 use crate::kernel;
 
 /// A card cannot be taken, or given back.
@@ -27,6 +29,10 @@ pub(crate) enum Error {
     Output(#[from] std::io::Error),
     #[error("checks failed: {0}; each is marked FAIL above, with its fix")]
     Unhealthy(usize),
+    #[error("{0}; `usnetd doctor` checks the card and the machine")]
+    Open(usnet_ixgbe::Error),
+    #[error("the card failed its self-test; put the whole output in a bug report")]
+    SelfTest,
     #[error("nothing was changed: {0}")]
     NotReady(String),
     #[error(

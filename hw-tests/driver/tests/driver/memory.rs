@@ -15,7 +15,7 @@ use crate::bench::{Bench, slot, small};
 use crate::frames::{pattern, raw, shared_file};
 
 fn borrow(bench: &Bench, len: usize) -> Result<ForeignMemory, Error> {
-    let file = shared_file(&pattern(0, 4096));
+    let file = shared_file(&pattern(0, 4096)).unwrap();
     file.set_len(len as u64).unwrap();
     ForeignMemory::map(bench.slot.dma_space(), file.as_fd(), len)
 }

@@ -26,7 +26,7 @@ fn aim_the_card_at_a_borrowed_packet(bench: &mut Bench) -> u32 {
     rx.receive(pool, &mut batch, 1);
     let borrowed: &[u8] = &batch[0];
 
-    let ring = shared_file(&[0; 4096]);
+    let ring = shared_file(&[0; 4096]).unwrap();
     let _ = bench
         .model
         .map(ring.as_fd(), 0, RING, 4096, Access::ReadWrite);
@@ -53,6 +53,17 @@ fn a_card_that_anybody_can_steer_never_reaches_a_packet() {
     assert!(bench.queues[0].pool.is_bounced());
     assert_eq!(aim_the_card_at_a_borrowed_packet(&mut bench), 256);
     bench.model.take_violations();
+}
+
+#[test]
+fn frames_of_one_page_and_of_three_pass_a_claimed_card_uncopied() {
+    let mut bench = Bench::on(&Slot::sealed(spec(Kind::Sfp)).unwrap());
+    bench.card.set_mtu(9000).unwrap();
+    let frames = [60, 9014, 1514].map(|len| raw(bench.card.mac(), len, len));
+    frames.iter().for_each(|frame| bench.model.receive(frame));
+    assert_eq!(bench.received(0), frames);
+    assert_eq!(bench.offer(&frames), 3);
+    assert_eq!(bench.sent(), frames);
 }
 
 #[test]

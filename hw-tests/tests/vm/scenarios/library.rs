@@ -1,4 +1,4 @@
-//! The driver without the daemon: the test for physical cards, and the examples.
+//! The driver without the daemon: the self-test, claims, and the examples.
 
 use anyhow::ensure;
 use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, packet};
@@ -7,7 +7,7 @@ use crate::checks::{Checks, Outcome};
 use crate::guest::{Guest, patiently};
 
 pub(super) const PROGRAMS: &[(&str, &str)] = &[
-    ("test", "card"),
+    ("test", "claims"),
     ("example", "generator"),
     ("example", "forwarder"),
 ];
@@ -15,16 +15,21 @@ pub(super) const PROGRAMS: &[(&str, &str)] = &[
 pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
     checks.require("the cards go to vfio-pci", || guest.hand_cards_to_vfio())?;
     for port in &guest.ports {
-        checks.check(
-            &format!("{}: USNET_TEST_NIC={} card", port.name, port.address),
-            || {
-                let report = guest.run(&format!("USNET_TEST_NIC={} card", port.address))?;
-                ensure!(report.ends_with("physical card: PASSED"), report);
-                Ok(())
-            },
-        )?;
+        checks.check(&format!("{}: usnetd self-test", port.name), || {
+            let report = guest.run(&format!("usnetd self-test {}", port.address))?;
+            ensure!(report.ends_with("Every step passed."), report);
+            Ok(())
+        })?;
     }
     let (first, second) = (&guest.ports[0], &guest.ports[1]);
+    checks.check("only its driver can steer a claimed card", || {
+        guest
+            .run(&format!(
+                "USNET_TEST_NIC={} claims | grep PASSED",
+                second.address
+            ))
+            .map(drop)
+    })?;
     checks.check("the generator's frames all arrive", || {
         const COUNT: u64 = 5000;
         let arrived = || first.client.counters(CABLE).rx_packets;

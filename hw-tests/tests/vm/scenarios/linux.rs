@@ -247,6 +247,7 @@ impl<'a> Interface<'a> {
         // The register test points a live ring at nonsense, so nothing may arrive meanwhile.
         let client = &self.port.client;
         client.netlink().set_up(client.link(CABLE).index, false)?;
+        self.run("ethtool -i $dev | grep 'firmware-version: 0x80000389'")?;
         let report = self.run("ethtool -t $dev offline")?;
         ensure!(report.contains("result is PASS"), "{report}");
         // That test writes patterns to the ring registers. The loopback test takes short cuts that

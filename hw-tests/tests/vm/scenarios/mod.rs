@@ -49,7 +49,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "library",
-        about: "the test for physical cards, and the driver's examples",
+        about: "the self-test, claims on VFIO, and the driver's examples",
         programs: library::PROGRAMS,
         machine: one_of_each_family,
         run: library::run,

@@ -69,6 +69,21 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
             Ok(())
         },
     )?;
+    checks.check(
+        "the self-test measures packets a second between them",
+        || {
+            guest.ports[0].cable_to(Some(&guest.ports[1]));
+            guest.ports[1].cable_to(Some(&guest.ports[0]));
+            let report = guest.run(&format!("usnetd self-test {first} {second}"));
+            guest.ports.iter().for_each(|port| port.cable_to(None));
+            let report = report?;
+            ensure!(
+                report.matches("frames of 64 bytes a second").count() == 2,
+                report
+            );
+            Ok(())
+        },
+    )?;
     checks.check("unbind of one gives Linux both, as they were", || {
         let report = guest.run(&format!("usnetd unbind {first}"))?;
         ensure!(report.starts_with(&format!("{second} shares")), report);

@@ -50,10 +50,9 @@ struct Echo {
 }
 
 impl Loopback {
-    pub(crate) fn start(device: Arc<dyn Device>) -> Result<Self> {
-        let mut config = Config::default();
-        (config.queues, config.loopback) = (4, true);
-        (config.rx_ring, config.tx_ring, config.spare_pages) = (256, 128, 128);
+    pub(crate) fn start(device: Arc<dyn Device>, mut config: Config) -> Result<Self> {
+        config.queues = 4;
+        config.loopback = true;
         let (card, queues) = Card::start(Arc::clone(&device), &config)?;
         ensure!(card.link().is_up(), "loopback could not be set up");
         Ok(Self {
@@ -130,6 +129,7 @@ impl Loopback {
     }
 }
 
+/// It names no byte of the Ethernet addresses.
 fn same(got: &[u8], wanted: &[u8]) -> Result<()> {
     ensure!(
         got.len() == wanted.len(),
@@ -142,6 +142,7 @@ fn same(got: &[u8], wanted: &[u8]) -> Result<()> {
         .zip(wanted)
         .position(|(got, wanted)| got != wanted)
     {
+        Some(0..12) => bail!("an address in a frame of {} bytes has changed", got.len()),
         Some(at) => bail!(
             "byte {at} of {} is {:#x}, not {:#x}",
             got.len(),
@@ -245,7 +246,7 @@ fn segmentation(port: &mut Loopback) -> Result<()> {
 
 fn foreign_payload(port: &mut Loopback) -> Result<()> {
     let contents = pattern(4, 1 << 17);
-    let file = frames::shared_file(&contents);
+    let file = frames::shared_file(&contents)?;
     let memory = ForeignMemory::map(port.device.dma_space(), file.as_fd(), contents.len())?;
     let ranges = [70_001..110_000, 5..4000];
     let payload = ranges.clone().map(|range| &contents[range]).concat();

@@ -1,7 +1,10 @@
 //! Frames to test a card with. They have no IP or TCP options.
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use usnet_ixgbe::{IpVersion, MacAddress, Packet, Transport, TxOffload};
 
 const SENDER: MacAddress = [2, 0, 0, 0, 0, 2];
@@ -12,10 +15,10 @@ const UDP: u8 = 17;
 const IPV4_CHECKSUM: usize = ETHERNET_LEN + 10;
 
 /// Where a packet comes from, and where it goes.
-pub(crate) type Flow = (SocketAddr, SocketAddr);
+pub type Flow = (SocketAddr, SocketAddr);
 
 /// The flow of the published RSS test vector, and an IPv6 one.
-pub(crate) fn flows() -> [Flow; 2] {
+pub fn flows() -> [Flow; 2] {
     let v6 = |host| IpAddr::from([0x2001, 0xDB8, 0, 0, 0, 0, 0, host]);
     [
         (
@@ -27,25 +30,28 @@ pub(crate) fn flows() -> [Flow; 2] {
     .map(|(from, to)| ((from, 2794).into(), (to, 1766).into()))
 }
 
-pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
+/// `len` bytes that differ with `seed`.
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
     bytes
 }
 
 /// A frame of exactly `len` bytes, of the EtherType for experiments. It differs with `seed`.
-pub(crate) fn raw(to: MacAddress, seed: usize, len: usize) -> Vec<u8> {
+pub fn raw(to: MacAddress, seed: usize, len: usize) -> Vec<u8> {
     let mut frame = [&to[..], &SENDER, &[0x88, 0xB5], &pattern(seed, len)].concat();
     frame.truncate(len);
     frame
 }
 
-pub(crate) fn udp(mac: MacAddress, flow: Flow, payload: &[u8]) -> Vec<u8> {
+/// A datagram for the card at `mac`.
+pub fn udp(mac: MacAddress, flow: Flow, payload: &[u8]) -> Vec<u8> {
     let rest = [&length(8 + payload.len())[..], &[0, 0], payload].concat();
     build(mac, flow, UDP, &rest)
 }
 
-pub(crate) fn tcp(mac: MacAddress, flow: Flow, payload: &[u8]) -> Vec<u8> {
+/// A segment for the card at `mac`.
+pub fn tcp(mac: MacAddress, flow: Flow, payload: &[u8]) -> Vec<u8> {
     let with_ack = [0, 0, 0, 0, 0, 0, 0, 1, 0x50, 0x10, 0xFF, 0xFF, 0, 0, 0, 0];
     build(mac, flow, TCP, &[&with_ack, payload].concat())
 }
@@ -134,7 +140,7 @@ impl Headers {
 }
 
 /// The payload of a TCP segment of `len` payload bytes, if its checksums are right.
-pub(crate) fn verified_payload(frame: &[u8], flow: Flow, len: usize) -> Option<&[u8]> {
+pub fn verified_payload(frame: &[u8], flow: Flow, len: usize) -> Option<&[u8]> {
     let headers = Headers::of(&tcp([0; 6], flow, &[]));
     let start = headers.transport + usize::from(TCP_LEN);
     let frame = frame.get(..start + len)?;
@@ -144,7 +150,7 @@ pub(crate) fn verified_payload(frame: &[u8], flow: Flow, len: usize) -> Option<&
 }
 
 /// Leaves the checksum of a packet to the card, and its segmentation if a size is given.
-pub(crate) fn offload(packet: &mut Packet, segment_size: Option<u16>) {
+pub fn offload(packet: &mut Packet, segment_size: Option<u16>) {
     let headers = Headers::of(packet);
     let (transport, len) = match segment_size {
         Some(segment_size) => (
@@ -189,14 +195,14 @@ fn length(len: usize) -> [u8; 2] {
         .to_be_bytes()
 }
 
-pub(crate) fn bytes_of(packet: &Packet) -> Vec<u8> {
+/// All the pages of a packet in one piece.
+pub fn bytes_of(packet: &Packet) -> Vec<u8> {
     packet.pages().collect::<Vec<_>>().concat()
 }
 
 /// A memory file that holds `bytes`, as a service's pages would.
-pub(crate) fn shared_file(bytes: &[u8]) -> std::fs::File {
-    let file = rustix::fs::memfd_create("payload", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    let mut file = std::fs::File::from(file);
-    std::io::Write::write_all(&mut file, bytes).unwrap();
-    file
+pub fn shared_file(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("payload", MemfdFlags::CLOEXEC)?);
+    file.write_all(bytes)?;
+    Ok(file)
 }
