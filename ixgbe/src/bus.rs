@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::reg::{self, Reg, Table};
+use crate::reg::{self, QueueTables, Reg, Table};
 use crate::{Device, Error, Family, Model, Trace};
 
 pub(crate) const fn micros(count: u64) -> Duration {
@@ -24,6 +24,13 @@ pub(crate) struct Bus {
 impl Bus {
     pub(crate) fn is_82599(&self) -> bool {
         self.model.family == Family::I82599
+    }
+
+    pub(crate) fn queue_tables(&self) -> &'static QueueTables {
+        match self.model.is_virtual() {
+            true => &reg::vf::QUEUES,
+            false => &reg::QUEUES,
+        }
     }
 
     pub(crate) fn is_second_port(&self) -> Result<bool, Error> {

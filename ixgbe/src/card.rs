@@ -7,13 +7,11 @@ use std::time::{Duration, Instant};
 use usnet_vfio::DmaSpace;
 
 use crate::bus::Bus;
-use crate::link::Phy;
+use crate::function::{self, Function};
 use crate::queue::{Interrupt, Port, QueueControl};
-use crate::reset::reset;
 use crate::trace::note;
 use crate::{
-    Alarm, Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, filters,
-    firmware, identify, nvm, reg, semaphore, setup,
+    Alarm, Claim, Config, Device, Error, Filters, Link, MacAddress, Model, Queue, Stats, identify,
 };
 
 /// How often a card that has failed is tried again.
@@ -26,8 +24,7 @@ const REVIVAL_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Card {
     bus: Bus,
     config: Config,
-    mac: MacAddress,
-    phy: Phy,
+    function: Box<dyn Function>,
     link: Link,
     stats: Stats,
     port: Arc<Port>,
@@ -56,12 +53,7 @@ impl Card {
         };
         note!(bus, Debug, "starting {} ({model})", bus.device.id());
         bus.device.set_bus_master(false)?;
-        firmware::check(&bus)?;
-        note!(bus, Debug, "clearing stale semaphores");
-        semaphore::clear_stale(&bus)?;
-        reset(&bus)?;
-        note!(bus, Debug, "checking the NVM");
-        nvm::check(&bus)?;
+        let function = function::open(&bus, config)?;
 
         note!(
             bus,
@@ -69,7 +61,7 @@ impl Card {
             "mapping {} KiB for DMA",
             config.locked_bytes() / 1024
         );
-        let port = Arc::new(Port::new(Arc::clone(&bus.device), config.mtu));
+        let port = Arc::new(Port::new(&bus, function.mac(), config.mtu));
         let pairs = (0..)
             .take(config.queues)
             .map(|index| Queue::new(&port, index, config));
@@ -78,8 +70,7 @@ impl Card {
         // DMA is enabled only once this exists, so that its `drop` covers every failure.
         let mut card = Self {
             config: config.clone(),
-            mac: filters::permanent_address(&bus)?,
-            phy: Phy::new(&bus, config.loopback)?,
+            function,
             link: Link::Down,
             stats: Stats::default(),
             port,
@@ -100,9 +91,9 @@ impl Card {
         self.bus.model
     }
 
-    /// Its permanent address.
+    /// Its permanent address. A virtual function's is the one that its host assigns, or a random one.
     pub fn mac(&self) -> MacAddress {
-        self.mac
+        self.function.mac()
     }
 
     /// The memory that it can reach, for more pools and for foreign memory.
@@ -117,7 +108,7 @@ impl Card {
 
     /// What keeps the link down, or may, if the card knows. It is logged when it arises.
     pub fn alarm(&self) -> Option<Alarm> {
-        self.phy.alarm()
+        self.function.alarm()
     }
 
     /// For how long the link has been [`Link::Failed`], if it is.
@@ -133,22 +124,35 @@ impl Card {
     /// Changes the longest packet that is sent and received, without stopping traffic.
     pub fn set_mtu(&mut self, mtu: usize) -> Result<(), Error> {
         Config::check_mtu(mtu)?;
+        if self.link != Link::Failed
+            && let Err(error) = self.function.set_mtu(&self.bus, mtu)
+        {
+            // A host that refuses an MTU turns receive off until it is told one that it allows.
+            self.function.set_mtu(&self.bus, self.config.mtu)?;
+            return Err(error);
+        }
         self.config.mtu = mtu;
         self.port.set_mtu(mtu);
-        if self.link != Link::Failed {
-            setup::frame_size(&self.bus, mtu);
-        }
         Ok(())
     }
 
     /// Changes which frames are received, without stopping traffic.
     pub fn set_filters(&mut self, filters: Filters) -> Result<(), Error> {
         filters.check()?;
-        self.config.filters = filters;
-        match self.link {
-            Link::Failed => Ok(()),
-            _ => self.config.filters.apply(&self.bus, self.mac),
+        if self.link != Link::Failed
+            && let Err(error) = self.function.set_filters(&self.bus, &filters)
+        {
+            self.function.set_filters(&self.bus, &self.config.filters)?;
+            return Err(error);
         }
+        self.config.filters = filters;
+        Ok(())
+    }
+
+    /// Whether it is a virtual function whose host denies it [`Multicast::All`](crate::Multicast).
+    /// It then gets only [`Filters::needed_groups`], without which IPv6 does not work.
+    pub fn must_list_groups(&self) -> bool {
+        self.function.must_list_groups()
     }
 
     /// Sleeps until [`Self::upkeep`] is due. To wait for other things too, poll the card's
@@ -180,15 +184,7 @@ impl Card {
     /// Takes a card from reset to moving packets.
     fn bring_up(&mut self) -> Result<(), Error> {
         let bus = &self.bus;
-        note!(bus, Debug, "setting filters, and clearing counters");
-        filters::clear_unused(bus)?;
-        self.config.filters.apply(bus, self.mac)?;
-        Stats::default().collect(bus)?;
-
-        note!(bus, Debug, "configuring the MAC, transmit, receive and RSS");
-        setup::mac(bus, self.config.mtu)?;
-        setup::transmit(bus)?;
-        setup::receive(bus, &self.config)?;
+        self.function.configure(bus, &self.config)?;
 
         note!(
             bus,
@@ -200,37 +196,30 @@ impl Card {
         let queue_count = u32::try_from(vectors.len()).unwrap_or(0);
         vectors.push(self.events.as_fd());
         bus.device.set_interrupts(&vectors)?;
-        setup::interrupts(bus, queue_count)?;
+        self.function.route_interrupts(bus, queue_count)?;
 
         note!(bus, Debug, "enabling DMA and the queues");
         bus.device.set_bus_master(true)?;
-        bus.set(reg::DMATXCTL, reg::DMATXCTL_ENABLE)?;
-        for queue in &mut self.queues {
-            queue.start(bus)?;
-        }
-        setup::enable_receive(bus)?;
-        self.phy.forget();
-        Ok(())
+        self.function.start(bus, &mut self.queues)
     }
 
     fn tend(&mut self) -> Result<(), Error> {
-        let events = setup::take_events(&self.bus)?;
-        self.stats.collect(&self.bus)?;
-        if let Some(trouble) = self.diagnose(events)? {
+        let trouble = match self.function.poll(&self.bus, &mut self.stats)? {
+            None => self.find_stall()?,
+            reported => reported,
+        };
+        if let Some(trouble) = trouble {
             note!(self.bus, Warn, "resetting the card: {trouble}");
             self.restart()?;
-            setup::take_events(&self.bus)?;
+            self.function.poll(&self.bus, &mut self.stats)?;
         }
-        let link = self.phy.tend(&self.bus, events)?;
+        let link = self.function.tend_link(&self.bus)?;
         self.set_link(link);
         Ok(())
     }
 
-    /// A reason to reset the card, if there is one.
-    fn diagnose(&mut self, events: u32) -> Result<Option<&'static str>, Error> {
-        if events & reg::CAUSE_ECC != 0 {
-            return Ok(Some("it reports an uncorrectable memory error"));
-        }
+    /// A reason to reset the card, if a transmit queue gives one.
+    fn find_stall(&mut self) -> Result<Option<&'static str>, Error> {
         for queue in &mut self.queues {
             // Without link nothing is sent, and nothing more is queued: one reset returns it all.
             let (patience, trouble) = match self.link {
@@ -259,7 +248,7 @@ impl Card {
         if let Err(error) = self.bus.device.reset() {
             note!(self.bus, Warn, "{error}");
         }
-        semaphore::clear_stale(&self.bus)?;
+        self.function.clear_stale(&self.bus)?;
         self.restart()?;
         self.tend()
     }
@@ -268,7 +257,7 @@ impl Card {
     fn halt(&mut self) -> Result<(), Error> {
         self.set_link(Link::Down);
         self.queues.iter().for_each(QueueControl::pause);
-        let outcome = reset(&self.bus);
+        let outcome = self.function.reset(&self.bus);
         self.cut_off();
         outcome
     }
@@ -300,8 +289,7 @@ impl Card {
         self.bus.trace = None;
         note!(self.bus, Debug, "shutting down");
         self.halt()?;
-        self.phy.leave(&self.bus)?;
-        self.bus.clear(reg::CTRL_EXT, reg::CTRL_EXT_DRIVER_LOADED)
+        self.function.leave(&self.bus)
     }
 }
 

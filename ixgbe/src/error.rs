@@ -36,6 +36,12 @@ pub enum Error {
     /// A ring's length is not a power of two.
     #[error("a ring's length must be a power of two, not {0}")]
     RingLength(usize),
+    /// A virtual function gets no answer from the driver of its physical function.
+    #[error("the physical function's driver does not answer; bring its interface up on the host")]
+    HostDown,
+    /// The driver of the physical function will not let a virtual function have something.
+    #[error("the physical function's driver refuses {0}")]
+    Refused(&'static str),
 }
 
 impl Error {

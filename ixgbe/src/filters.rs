@@ -19,6 +19,9 @@ pub struct Filters {
     pub multicast: Multicast,
     /// Everything, whatever its address.
     pub promiscuous: bool,
+    /// The groups that stand in for [`Multicast::All`] while a virtual function
+    /// [must list them](crate::Card::must_list_groups).
+    pub needed_groups: Vec<MacAddress>,
 }
 
 /// Which multicast frames to receive.
@@ -32,6 +35,9 @@ pub enum Multicast {
 }
 
 impl Filters {
+    /// The most groups that a virtual function can list.
+    pub const MAX_LISTED_GROUPS: usize = crate::virt::MAX_GROUPS;
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let free_slots = ADDRESS_SLOTS as usize - 1;
         Error::check_range(

@@ -1,4 +1,4 @@
-//! A userspace driver for Intel 82599, X540 and X550 network cards.
+//! A userspace driver for Intel 82599, X540 and X550 network cards, and their virtual functions.
 //!
 //! [`Card::start`] brings a [`Device`] up and splits it in two:
 //!
@@ -37,9 +37,11 @@ mod device;
 mod error;
 mod filters;
 mod firmware;
+mod function;
 mod link;
 mod model;
 mod nvm;
+mod physical;
 mod queue;
 mod reg;
 mod reset;
@@ -47,6 +49,7 @@ mod semaphore;
 mod setup;
 mod stats;
 mod trace;
+mod virt;
 
 pub use card::Card;
 pub use claim::Claim;

@@ -30,6 +30,8 @@ pub enum Medium {
     Cx4,
     /// 10GBASE-T.
     Copper,
+    /// A virtual function, which is not told.
+    Virtual,
 }
 
 /// A supported kind of card.
@@ -39,6 +41,13 @@ pub struct Model {
     pub family: Family,
     /// Its connector.
     pub medium: Medium,
+}
+
+impl Model {
+    /// Whether it is an SR-IOV virtual function.
+    pub fn is_virtual(self) -> bool {
+        self.medium == Medium::Virtual
+    }
 }
 
 impl fmt::Display for Model {
@@ -53,6 +62,7 @@ impl fmt::Display for Model {
             Medium::Backplane => "backplane",
             Medium::Cx4 => "CX4",
             Medium::Copper => "copper",
+            Medium::Virtual => "virtual function",
         };
         f.pad(&format!("{family} {medium}"))
     }
@@ -61,7 +71,7 @@ impl fmt::Display for Model {
 /// A device that this driver refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{id} ({}) is not supported; the driver takes Intel 82599 (SFP+, backplane, CX4, 10GBASE-T), X540 and X550 ports",
+    "{id} ({}) is not supported; the driver takes Intel 82599 (SFP+, backplane, CX4, 10GBASE-T), X540 and X550 ports and their virtual functions",
     self.name().unwrap_or("not an ixgbe card")
 )]
 pub struct Unsupported {
@@ -89,8 +99,8 @@ impl Unsupported {
                 "Intel X553"
             }
             0x57AE..=0x57B2 => "Intel E610",
-            0x10ED | 0x152E | 0x1515 | 0x1530 | 0x1564 | 0x1565 | 0x15A8 | 0x15A9 | 0x15B4
-            | 0x15C5 => "an SR-IOV virtual function",
+            0x152E | 0x1530 | 0x1564 | 0x15A9 => "a virtual function under Hyper-V",
+            0x15A8 | 0x15B4 | 0x15C5 => "a virtual function of an X552 or X553",
             _ => return None,
         };
         (self.id.vendor == INTEL).then_some(name)
@@ -110,6 +120,9 @@ pub fn identify(id: PciId) -> Result<Model, Unsupported> {
         (INTEL, 0x151C) => (Family::I82599, Medium::Copper),
         (INTEL, 0x1528 | 0x1560) => (Family::X540, Medium::Copper),
         (INTEL, 0x1563 | 0x15D1) => (Family::X550, Medium::Copper),
+        (INTEL, 0x10ED) => (Family::I82599, Medium::Virtual),
+        (INTEL, 0x1515) => (Family::X540, Medium::Virtual),
+        (INTEL, 0x1565) => (Family::X550, Medium::Virtual),
         _ => return Err(Unsupported { id }),
     };
     Ok(Model { family, medium })

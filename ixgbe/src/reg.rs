@@ -17,8 +17,8 @@ impl Table {
         Self::spaced(first, 4, len)
     }
 
-    const fn per_queue(first: u32) -> Self {
-        Self::spaced(first, 0x40, 64)
+    const fn per_queue(first: u32, queues: u32) -> Self {
+        Self::spaced(first, 0x40, queues)
     }
 
     const fn spaced(first: u32, stride: u32, len: u32) -> Self {
@@ -39,7 +39,11 @@ impl Table {
 pub(crate) fn is_private(register: Reg) -> bool {
     let spans =
         |table: Table| (table.first..table.first + table.stride * table.len).contains(&register.0);
-    register.0 == EERD.0 || [RAL_LOW, RAL, MTA, RSSRK, FLEX_MNG].into_iter().any(spans)
+    let address_in_message = vf::MESSAGE.at(1).0..=vf::MESSAGE.at(15).0;
+    let tables = [RAL_LOW, RAL, MTA, RSSRK, vf::RSSRK, FLEX_MNG];
+    register.0 == EERD.0
+        || address_in_message.contains(&register.0)
+        || tables.into_iter().any(spans)
 }
 
 // General control
@@ -210,32 +214,45 @@ pub(crate) struct RingTables {
 }
 
 impl RingTables {
-    const fn from(first: u32) -> Self {
+    const fn from(first: u32, queues: u32) -> Self {
         Self {
-            base_low: Table::per_queue(first),
-            base_high: Table::per_queue(first + 0x04),
-            len: Table::per_queue(first + 0x08),
-            head: Table::per_queue(first + 0x10),
-            tail: Table::per_queue(first + 0x18),
-            control: Table::per_queue(first + 0x28),
+            base_low: Table::per_queue(first, queues),
+            base_high: Table::per_queue(first + 0x04, queues),
+            len: Table::per_queue(first + 0x08, queues),
+            head: Table::per_queue(first + 0x10, queues),
+            tail: Table::per_queue(first + 0x18, queues),
+            control: Table::per_queue(first + 0x28, queues),
         }
     }
 }
 
-/// RDBAL, RDBAH, RDLEN, RDH, RDT and RXDCTL.
-pub(crate) const RX_RING: RingTables = RingTables::from(0x0_1000);
-/// TDBAL, TDBAH, TDLEN, TDH, TDT and TXDCTL.
-pub(crate) const TX_RING: RingTables = RingTables::from(0x0_6000);
+/// Where a physical or a virtual function has the registers of its queues.
+pub(crate) struct QueueTables {
+    /// RDBAL, RDBAH, RDLEN, RDH, RDT and RXDCTL.
+    pub(crate) rx: RingTables,
+    /// TDBAL, TDBAH, TDLEN, TDH, TDT and TXDCTL.
+    pub(crate) tx: RingTables,
+    pub(crate) srrctl: Table,
+    pub(crate) dca_rxctrl: Table,
+    pub(crate) dca_txctrl: Table,
+    pub(crate) eims: Reg,
+}
+
+pub(crate) const QUEUES: QueueTables = QueueTables {
+    rx: RingTables::from(0x0_1000, 64),
+    tx: RingTables::from(0x0_6000, 64),
+    srrctl: Table::spaced(0x0_2100, 4, 16),
+    dca_rxctrl: Table::spaced(0x0_2200, 4, 16),
+    dca_txctrl: Table::per_queue(0x0_600C, 64),
+    eims: EIMS,
+};
 pub(crate) const RING_ENABLE: u32 = 1 << 25;
 pub(crate) const RING_FLUSH: u32 = 1 << 26;
 pub(crate) const RXDCTL_STRIP_VLAN: u32 = 1 << 30;
 pub(crate) const TXDCTL_THRESHOLDS: u32 = 0x007F_7F7F;
-pub(crate) const SRRCTL: Table = Table::spaced(0x0_2100, 4, 16);
 pub(crate) const SRRCTL_ONE_BUFFER: u32 = 1 << 25;
 pub(crate) const SRRCTL_DROP_WHEN_EMPTY: u32 = 1 << 28;
-pub(crate) const DCA_RXCTRL: Table = Table::spaced(0x0_2200, 4, 16);
 pub(crate) const DCA_RXCTRL_RELAXED: u32 = 1 << 12 | 1 << 13 | 1 << 15;
-pub(crate) const DCA_TXCTRL: Table = Table::per_queue(0x0_600C);
 pub(crate) const DCA_TXCTRL_RELAXED: u32 = 1 << 11;
 
 // Interrupts
@@ -282,3 +299,50 @@ pub(crate) const ROC: Reg = Reg(0x0_40AC);
 pub(crate) const RJC: Reg = Reg(0x0_40B0);
 pub(crate) const MLFC: Reg = Reg(0x0_4034);
 pub(crate) const MRFC: Reg = Reg(0x0_4038);
+
+/// A virtual function's registers. CTRL, STATUS and EITR are where the physical function has them.
+pub(crate) mod vf {
+    use super::{QueueTables, Reg, RingTables, Table};
+
+    pub(crate) const LINKS: Reg = Reg(0x0010);
+    pub(crate) const EICR: Reg = Reg(0x0100);
+    pub(crate) const EIMS: Reg = Reg(0x0108);
+    pub(crate) const EIMC: Reg = Reg(0x010C);
+    pub(crate) const EIAC: Reg = Reg(0x0110);
+    pub(crate) const EIAM: Reg = Reg(0x0114);
+    /// In each of those five, a bit for each vector.
+    pub(crate) const VECTORS: u32 = 0b111;
+    pub(crate) const IVAR: Table = Table::words(0x0120, 4);
+    pub(crate) const IVAR_MISC: Reg = Reg(0x0140);
+
+    pub(crate) const MESSAGE: Table = Table::words(0x0200, 16);
+    pub(crate) const MAILBOX: Reg = Reg(0x02FC);
+    pub(crate) const MAILBOX_REQUEST: u32 = 1 << 0;
+    pub(crate) const MAILBOX_ACKNOWLEDGE: u32 = 1 << 1;
+    pub(crate) const MAILBOX_OURS: u32 = 1 << 2;
+    pub(crate) const MAILBOX_HOST_WROTE: u32 = 1 << 4;
+    pub(crate) const MAILBOX_RESETTING: u32 = 1 << 6;
+    pub(crate) const MAILBOX_WAS_RESET: u32 = 1 << 7;
+
+    pub(crate) const PSRTYPE: Reg = Reg(0x0300);
+    pub(crate) const PSRTYPE_TWO_QUEUES: u32 = 1 << 29;
+    pub(crate) const MRQC: Reg = Reg(0x3000);
+    pub(crate) const RSSRK: Table = Table::words(0x3100, 10);
+    pub(crate) const RETA: Table = Table::words(0x3200, 16);
+
+    pub(crate) const QUEUES: QueueTables = QueueTables {
+        rx: RingTables::from(0x1000, 8),
+        tx: RingTables::from(0x2000, 8),
+        srrctl: Table::per_queue(0x1014, 8),
+        dca_rxctrl: Table::per_queue(0x100C, 8),
+        dca_txctrl: Table::per_queue(0x200C, 8),
+        eims: EIMS,
+    };
+    pub(crate) const TDWBAL: Table = Table::per_queue(0x2038, 8);
+    pub(crate) const TDWBAH: Table = Table::per_queue(0x203C, 8);
+
+    pub(crate) const GPRC: Table = Table::words(0x101C, 1);
+    pub(crate) const GORC: Table = Table::words(0x1020, 2);
+    pub(crate) const GPTC: Table = Table::words(0x201C, 1);
+    pub(crate) const GOTC: Table = Table::words(0x2020, 2);
+}

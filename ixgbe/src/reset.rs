@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::bus::{Bus, micros, millis};
 use crate::semaphore::{self, Resource};
 use crate::trace::note;
-use crate::{Error, Family, firmware, link, reg};
+use crate::{Error, Family, firmware, link, reg, setup};
 
 /// PCI Express Device Status, in configuration space.
 const DEVICE_STATUS: u16 = 0xAA;
@@ -59,13 +59,7 @@ fn stop(bus: &Bus) -> Result<(), Error> {
     bus.clear(reg::RXCTRL, reg::RXCTRL_ENABLE)?;
     mask_interrupts(bus);
     bus.read(reg::EICR)?;
-    for control in reg::TX_RING.control.iter() {
-        bus.write(control, reg::RING_FLUSH);
-    }
-    for control in reg::RX_RING.control.iter() {
-        bus.modify(control, reg::RING_ENABLE, reg::RING_FLUSH)?;
-    }
-    bus.settle(millis(2))
+    setup::stop_queues(bus)
 }
 
 fn mask_interrupts(bus: &Bus) {

@@ -1,7 +1,8 @@
-//! What a freshly reset card is told before its queues start.
+//! What a freshly reset card is told before its queues start, and how they are stopped.
 
 use crate::bus::{Bus, millis};
 use crate::queue::{ETHERNET_HEADER_LEN, VLAN_TAG_LEN};
+use crate::reg::Table;
 use crate::trace::note;
 use crate::{Config, Error, Family, Medium, reg};
 
@@ -54,20 +55,22 @@ pub(crate) fn receive(bus: &Bus, config: &Config) -> Result<(), Error> {
     bus.set(reg::RFCTL, reg::RFCTL_NO_COALESCING_OR_NFS)?;
 
     bus.write_table(reg::RSSRK, &words(&config.rss_key));
-    let queues: Vec<u8> = (0..=u8::MAX)
-        .take(config.queues)
-        .cycle()
-        .take(512)
-        .collect();
-    let (common, extended) = queues.split_at(128);
-    bus.write_table(reg::RETA, &words(common));
+    let table = redirection_table(config);
+    let (common, extended) = table.split_at(32);
+    bus.write_table(reg::RETA, common);
     if bus.model.family == Family::X550 {
-        bus.write_table(reg::ERETA, &words(extended));
+        bus.write_table(reg::ERETA, extended);
     }
     bus.set(reg::RXCSUM, reg::RXCSUM_REPORT_HASH)?;
     // UDP is hashed by address alone, so that fragments follow the rest of their flow.
     bus.write(reg::MRQC, reg::MRQC_RSS | reg::MRQC_HASH_IP_AND_TCP);
     Ok(())
+}
+
+/// The queue for each of 512 hashes, four to a word. A shorter table takes the start of it.
+pub(crate) fn redirection_table(config: &Config) -> Vec<u32> {
+    let queues = (0..=u8::MAX).take(config.queues).cycle();
+    words(&queues.take(512).collect::<Vec<u8>>())
 }
 
 /// Gives queue pair `n` vector `n`, and everything else the next vector. All stay masked.
@@ -80,16 +83,21 @@ pub(crate) fn interrupts(bus: &Bus, queues: u32) -> Result<(), Error> {
     bus.set(reg::GPIE, reg::GPIE_MSIX_AUTO_MASK | pins)?;
     bus.write_table(reg::EIAM_EX, &[u32::MAX; 2]);
     bus.write(reg::EIAC, reg::CAUSE_QUEUES);
+    bus.write(reg::IVAR_MISC, (reg::IVAR_VALID | queues) << 8);
+    route_queues(bus, reg::IVAR, queues)
+}
+
+/// Fills in `ivar`, and paces the queues' vectors and the next.
+pub(crate) fn route_queues(bus: &Bus, ivar: Table, queues: u32) -> Result<(), Error> {
     for queue in 0..queues {
         let both_directions = (reg::IVAR_VALID | queue) * 0x0101;
         let shift = queue % 2 * 16;
         bus.modify(
-            reg::IVAR.at(queue / 2),
+            ivar.at(queue / 2),
             0xFFFF << shift,
             both_directions << shift,
         )?;
     }
-    bus.write(reg::IVAR_MISC, (reg::IVAR_VALID | queues) << 8);
     for vector in 0..=queues {
         bus.write(reg::EITR.at(vector), reg::EITR_KEEP_COUNTER | INTERRUPT_GAP);
     }
@@ -125,11 +133,23 @@ pub(crate) fn enable_receive(bus: &Bus) -> Result<(), Error> {
     bus.flush()
 }
 
+/// Stops every queue, whoever has started it, for a reset.
+pub(crate) fn stop_queues(bus: &Bus) -> Result<(), Error> {
+    let tables = bus.queue_tables();
+    for control in tables.tx.control.iter() {
+        bus.write(control, reg::RING_FLUSH);
+    }
+    for control in tables.rx.control.iter() {
+        bus.modify(control, reg::RING_ENABLE, reg::RING_FLUSH)?;
+    }
+    bus.settle(millis(2))
+}
+
 fn rx_buffer_len(bus: &Bus) -> u32 {
     KIB * if bus.is_82599() { 512 } else { 384 }
 }
 
-fn words(bytes: &[u8]) -> Vec<u32> {
+pub(crate) fn words(bytes: &[u8]) -> Vec<u32> {
     let chunks = bytes.as_chunks().0.iter();
     chunks.map(|&chunk| u32::from_le_bytes(chunk)).collect()
 }

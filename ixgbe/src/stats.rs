@@ -34,6 +34,8 @@ pub struct Stats {
     pub link_changes: u64,
     /// Times that the card was reset to recover it.
     pub resets: u64,
+    /// A virtual function's own multicast frames, which come back to it and are dropped.
+    pub rx_echoes: u64,
 }
 
 impl Stats {
@@ -46,7 +48,7 @@ impl Stats {
             }};
         }
         named! {
-            rx_packets, rx_bytes, rx_missed, rx_ring_full, rx_errors, rx_too_long,
+            rx_packets, rx_bytes, rx_missed, rx_ring_full, rx_errors, rx_too_long, rx_echoes,
             tx_packets, tx_bytes, tx_invalid, tx_link_down,
             link_faults, link_changes, resets
         }

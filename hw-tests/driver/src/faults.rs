@@ -70,7 +70,7 @@ pub(crate) const FAULTS: [Fault; 25] = [
     },
     Fault {
         name: "no pause after flushing the queues",
-        file: "reset.rs",
+        file: "setup.rs",
         right: "bus.settle(millis(2))",
         wrong: "bus.flush()",
         test: START,

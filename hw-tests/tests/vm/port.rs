@@ -55,6 +55,9 @@ impl Port {
         // The guest's kernel enforces its own limits, and maps page by page.
         spec.mapping_limit = usize::MAX;
         spec.mac[4] += bus;
+        if let Some(host) = &mut spec.host {
+            host.address = host.address.and(Some(spec.mac));
+        }
         let cards = match has_two {
             true => Card::pair(spec.clone())?.into(),
             false => vec![Card::new(spec.clone())?],
@@ -70,10 +73,11 @@ impl Port {
         mac[5] += function;
         let name = match spec.external_phy {
             true => Self::BASE_T.to_owned(),
+            false if spec.host.is_some() => format!("{kind:?} VF"),
             false => format!("{kind:?}"),
         };
 
-        let server = Server::new(&socket, true, interrupts(), regions())?;
+        let server = Server::new(&socket, true, interrupts(spec), regions(spec))?;
         let mut function = Function(card.clone());
         thread::spawn(move || server.run(&mut function));
 
@@ -159,10 +163,10 @@ fn tend_cable(
     }
 }
 
-fn regions() -> Vec<ServerRegion> {
+fn regions(spec: &Spec) -> Vec<ServerRegion> {
     let region = |index| {
         let size = match index {
-            REGISTERS => Card::BAR_LEN as u64,
+            REGISTERS => spec.bar_len() as u64,
             VECTOR_TABLE => 16 << 10,
             CONFIG => 4 << 10,
             _ => 0,
@@ -188,10 +192,10 @@ fn regions() -> Vec<ServerRegion> {
     (0..VFIO_PCI_NUM_REGIONS).map(region).collect()
 }
 
-fn interrupts() -> Vec<IrqInfo> {
+fn interrupts(spec: &Spec) -> Vec<IrqInfo> {
     let count = |index| match index {
         INTX | ERROR => 1,
-        MSIX => u32::try_from(Card::VECTORS).expect("there are few vectors"),
+        MSIX => u32::try_from(spec.vectors).expect("there are few vectors"),
         _ => 0,
     };
     let info = |index| IrqInfo {

@@ -14,7 +14,7 @@ use crate::interrupts::signal;
 use crate::register_file::Address;
 use crate::semaphores::Semaphores;
 use crate::transmit::Frames;
-use crate::{Access, Activity, Fault, MapError, Module, Spec, Speed, Violation};
+use crate::{Access, Activity, Fault, Host, MapError, Module, Spec, Speed, Violation};
 
 /// One port of a software card. Clones are handles to the same port.
 #[derive(Clone)]
@@ -97,6 +97,7 @@ impl Card {
     fn with<T>(&self, action: impl FnOnce(&mut Device) -> T) -> T {
         let mut state = lock(&self.0.state);
         state.device.run_link_timer();
+        state.device.run_host();
         let result = action(&mut state.device);
         state.device.run();
         let news = mem::take(&mut state.device.cable_news);
@@ -112,12 +113,18 @@ impl Card {
 impl Card {
     /// Reads the register at `offset` in BAR 0.
     pub fn read(&self, offset: u32) -> u32 {
-        self.with(|device| device.read(offset))
+        self.with(|device| match device.spec.host {
+            Some(_) => device.read_virtual(offset),
+            None => device.read(offset),
+        })
     }
 
     /// Writes the register at `offset` in BAR 0.
     pub fn write(&self, offset: u32, value: u32) {
-        self.steer(|device| device.write(offset, value));
+        self.steer(|device| match device.spec.host {
+            Some(_) => device.write_virtual(offset, value),
+            None => device.write(offset, value),
+        });
     }
 
     /// Reads configuration space.
@@ -247,6 +254,11 @@ impl Card {
     /// Inserts, swaps or removes the SFP+ module.
     pub fn set_module(&self, module: Option<Module>) {
         self.with(|device| device.set_module(module));
+    }
+
+    /// Changes how a virtual function's host treats it. The host then forgets the function.
+    pub fn set_host(&self, host: Host) {
+        self.with(|device| device.set_host(host));
     }
 
     /// The speed of the link, if it is up.

@@ -19,6 +19,7 @@ use crate::semaphores::Semaphores;
 use crate::sfp::Cage;
 use crate::transmit::Transmitter;
 use crate::violation::Violations;
+use crate::virt::VirtualFunction;
 use crate::{Kind, Rule, Spec};
 
 /// What the card has done since power-on that its own counters do not show.
@@ -33,6 +34,10 @@ pub struct Activity {
     pub read_only_bytes: u64,
     /// MSI-X messages that it sent.
     pub interrupts: u64,
+    /// Packets that named a context for the check of their source.
+    pub context_checked: u64,
+    /// Frames of a virtual function that it dropped for their source address or VLAN tag.
+    pub spoofed: u64,
 }
 
 pub(crate) struct Device {
@@ -49,6 +54,8 @@ pub(crate) struct Device {
     pub(crate) tx: Transmitter,
     pub(crate) operations: Operations,
     pub(crate) semaphores: Semaphores,
+    /// Unused unless the spec has a host.
+    pub(crate) vf: VirtualFunction,
     pub(crate) faults: Faults,
     pub(crate) violations: Violations,
     pub(crate) activity: Activity,
@@ -77,6 +84,7 @@ impl Device {
             tx: Transmitter::default(),
             operations: Operations::default(),
             semaphores,
+            vf: VirtualFunction::default(),
             faults: Faults::default(),
             violations: Violations::default(),
             activity: Activity::default(),
@@ -260,6 +268,7 @@ impl Device {
 
     /// Does all the work that has become possible.
     pub(crate) fn run(&mut self) {
+        self.run_host();
         self.run_receiver();
         self.run_transmitter();
         if self.config.is_bus_master() && !self.is_gone() {

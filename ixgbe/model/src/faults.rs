@@ -60,6 +60,7 @@ impl Device {
                 self.faults.link_disabled = true;
                 self.reset_link();
             }
+            Fault::HostResets(time) => self.reset_host(time),
             Fault::Overheat => self.overheat(),
             Fault::CorruptNvm(word) => self.nvm.corrupt(word),
             Fault::FirmwareRecovery => self.faults.firmware_recovery = true,

@@ -100,7 +100,12 @@ impl Interrupts {
     }
 
     pub(crate) fn raise_queue(&mut self, regs: &RegisterFile, direction: Direction, queue: usize) {
-        if let Some(vector) = routed_to(regs.byte(Reg::IVAR, 2 * queue + direction as usize)) {
+        self.raise_routed(regs.byte(Reg::IVAR, 2 * queue + direction as usize));
+    }
+
+    /// Raises the vector in an entry of IVAR.
+    pub(crate) fn raise_routed(&mut self, entry: u8) {
+        if let Some(vector) = routed_to(entry) {
             self.set(1 << vector);
         }
     }

@@ -1,4 +1,5 @@
-//! A strict software model of one port of an Intel 82599, X540 or X550.
+//! A strict software model of one port of an Intel 82599, X540 or X550, or of one of its
+//! virtual functions with the [`Host`] behind it.
 //!
 //! A [`Card`] has the three faces of the real thing:
 //!
@@ -25,7 +26,8 @@
 //! cannot pass on both sides. `cargo vm-test` checks it against Linux's and DPDK's drivers.
 //!
 //! Not modelled: legacy descriptors, header splitting, receive coalescing, keeping the CRC, interrupt
-//! throttling, INTx and MSI, pause frames, DCB, SR-IOV, Flow Director, IPsec and time stamps. Their
+//! throttling, INTx and MSI, pause frames, DCB, the physical function's side of SR-IOV,
+//! Flow Director, IPsec and time stamps. Their
 //! registers store what is written and have no effect.
 
 mod busy;
@@ -54,6 +56,7 @@ mod sfp;
 mod spec;
 mod transmit;
 mod violation;
+mod virt;
 
 pub use card::Card;
 pub use clock::Clock;
@@ -63,3 +66,4 @@ pub use register_file::register_name;
 pub use sfp::Module;
 pub use spec::{Fault, Kind, Spec, Speed};
 pub use violation::{Rule, Violation};
+pub use virt::Host;

@@ -118,6 +118,10 @@ impl Request {
         is_set(self.command, 30)
     }
 
+    pub(crate) fn checks_context(self) -> bool {
+        is_set(self.options, 7)
+    }
+
     fn sums_ip(self) -> bool {
         is_set(self.options, 8)
     }
@@ -137,6 +141,10 @@ impl Request {
     ) -> Result<(), Violation> {
         let needs_context =
             self.segments() || self.tags() || self.sums_ip() || self.sums_transport();
+        if self.checks_context() && context.is_none_or(|context| context.ip < 14) {
+            let problem = "the context to check a packet by has no Ethernet header";
+            return Err(Violation::new(Rule::Descriptor, problem));
+        }
         let context = context.filter(|_| needs_context);
         let problem = match context {
             None if needs_context => Some("an offload names a context that was never written"),

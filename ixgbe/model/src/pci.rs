@@ -1,6 +1,6 @@
 //! PCI Express configuration space.
 
-use crate::{Card, Spec};
+use crate::{Spec, virt};
 
 const LEN: usize = 4096;
 const COMMAND: usize = 0x04;
@@ -19,7 +19,12 @@ pub(crate) struct ConfigSpace {
 
 impl ConfigSpace {
     pub(crate) fn new(spec: &Spec) -> Self {
-        let bar0 = 0u32.wrapping_sub(u32::try_from(Card::BAR_LEN).expect("BAR 0 is small"));
+        let bar0 = 0u32.wrapping_sub(u32::try_from(spec.bar_len()).expect("BAR 0 is small"));
+        let vectors = if spec.host.is_some() {
+            virt::VECTORS
+        } else {
+            64
+        };
         let words = [
             // Offset, value, writable bits.
             (0x00, u32::from(spec.device_id) << 16 | 0x8086, 0),
@@ -35,7 +40,7 @@ impl ConfigSpace {
             (0x3C, 0x0100, 0xFF), // pin A
             (POWER, 0x0003_7001, 0),
             (POWER + 4, 0, 0x3),
-            (MSIX, 0x003F_A011, 0xC000_0000), // 64 vectors
+            (MSIX, (vectors - 1) << 16 | 0xA011, 0xC000_0000),
             (MSIX + 4, 0x0004, 0),
             (MSIX + 8, 0x2004, 0),
             (EXPRESS, 0x0002_0010, 0),           // version 2 endpoint

@@ -133,7 +133,7 @@ impl Device {
         if frame.len() < MIN_LEN {
             return self.regs.count(Reg::RUC);
         }
-        if !accepts(&self.regs, frame) {
+        if !accepts(&self.regs, frame) || !self.is_admitted() || self.is_in_other_vlan(frame) {
             return;
         }
         if is_too_long(&self.regs, frame) {

@@ -127,6 +127,9 @@ impl Device {
             self.reset_link();
         }
         self.update_link();
+        if self.spec.host.is_some() {
+            self.reset_virtual();
+        }
     }
 
     pub(crate) fn reset_function(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Card, Clock, Module};
+use crate::{Card, Clock, Host, Module};
 
 /// A controller and its medium.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +96,8 @@ pub struct Spec {
     pub external_phy: bool,
     /// How many MSI-X vectors the machine can spare for the card.
     pub vectors: usize,
+    /// For a virtual function, the driver of its physical function. See [`Self::virtual_function`].
+    pub host: Option<Host>,
 }
 
 impl Spec {
@@ -116,6 +118,7 @@ impl Spec {
             locked_limit: u64::MAX,
             external_phy: false,
             vectors: Card::VECTORS,
+            host: None,
         }
     }
 
@@ -125,6 +128,30 @@ impl Spec {
             device_id: 0x151C,
             external_phy: true,
             ..Self::new(Kind::Backplane)
+        }
+    }
+
+    /// A virtual function of a healthy card of this kind.
+    pub fn virtual_function(kind: Kind) -> Self {
+        let port = Self::new(kind);
+        Self {
+            device_id: match kind {
+                Kind::X540 => 0x1515,
+                Kind::X550 => 0x1565,
+                _ => 0x10ED,
+            },
+            vectors: crate::virt::VECTORS as usize,
+            host: Some(Host::assigning(port.mac)),
+            ..port
+        }
+    }
+
+    /// The size of BAR 0 in bytes.
+    pub fn bar_len(&self) -> usize {
+        if self.host.is_some() {
+            16 << 10
+        } else {
+            Card::BAR_LEN
         }
     }
 
@@ -184,4 +211,6 @@ pub enum Fault {
     FirmwareRecovery,
     /// The X550's firmware finishes no command.
     FirmwareSilent,
+    /// A virtual function's host resets the port, and is away for this long.
+    HostResets(Duration),
 }

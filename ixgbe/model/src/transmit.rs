@@ -137,6 +137,7 @@ impl Device {
 
     fn can_transmit(&self) -> bool {
         !self.tx.hung
+            && self.is_admitted()
             && !self.regs.bit(Reg::RTTDCS, ARBITER_OFF)
             && self.link.speed.is_some()
             && self.regs.bit(Reg::DMATXCTL, 0)
@@ -163,6 +164,7 @@ impl Device {
         })?;
         self.activity.segmented += u64::from(request.segments());
         self.activity.checksummed += u64::from(request.sums_transport());
+        self.activity.context_checked += u64::from(request.checks_context());
         self.retire(queue, ring, descriptors)?;
         Ok(true)
     }
@@ -246,6 +248,9 @@ impl Device {
             return self
                 .violations
                 .report(Rule::Configuration, "HLREG0 has the transmit CRC off");
+        }
+        if !self.forward_from_function(frame) {
+            return;
         }
         let set = counter_set(&self.regs, Reg::TQSM, queue);
         count_good(&mut self.regs, Direction::Transmit, frame);

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use usnet_ixgbe::{Card, Device, Queue, identify};
+use usnet_ixgbe::{Card, Device, Model, Queue, identify};
 
 use crate::loopback::{CHECKS, Loopback};
 use crate::report::Report;
@@ -111,6 +111,9 @@ fn describe(device: &dyn Device) -> Result<String> {
 }
 
 fn test_in_loopback(device: &Arc<dyn Device>, report: &mut Report<'_>) {
+    if identify(device.id()).is_ok_and(Model::is_virtual) {
+        return report.line(format_args!("skipped: a virtual function has no loopback"));
+    }
     let config = report.config();
     let Some(mut port) = report.step("start it in loopback", |_| {
         Loopback::start(Arc::clone(device), config)

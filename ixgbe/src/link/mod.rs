@@ -213,19 +213,22 @@ impl Phy {
 pub(crate) fn read_link(bus: &Bus) -> Result<Link, Error> {
     // The first read returns a latched, older state.
     bus.read(reg::LINKS).map(drop)?;
-    let links = bus.read(reg::LINKS)?;
+    Ok(decode(bus, bus.read(reg::LINKS)?))
+}
+
+pub(crate) fn decode(bus: &Bus, links: u32) -> Link {
     if links & reg::LINKS_UP == 0 {
-        return Ok(Link::Down);
+        return Link::Down;
     }
     let is_nbase_t = bus.model.family == Family::X550 && links & reg::LINKS_NON_STANDARD_SPEED != 0;
-    Ok(match (links >> 28 & 0b11, is_nbase_t) {
+    match (links >> 28 & 0b11, is_nbase_t) {
         (3, false) => Link::Up(Speed::G10),
         (3, true) => Link::Up(Speed::G2_5),
         (2, _) => Link::Up(Speed::G1),
         (1, false) => Link::Up(Speed::M100),
         (1, true) => Link::Up(Speed::G5),
         _ => Link::Down,
-    })
+    }
 }
 
 /// Whether a management controller that shares the port forbids changes to the link.

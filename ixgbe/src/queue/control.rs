@@ -63,8 +63,8 @@ impl QueueControl {
 
     /// For how long transmit has had work and made no progress.
     pub(crate) fn stalled_for(&mut self, bus: &Bus) -> Result<Duration, Error> {
-        let head = bus.read(reg::TX_RING.head.at(self.index))?;
-        let tail = bus.read(reg::TX_RING.tail.at(self.index))?;
+        let head = bus.read(self.port.tables.tx.head.at(self.index))?;
+        let tail = bus.read(self.port.tables.tx.tail.at(self.index))?;
         let now = bus.now();
         self.stall = match self.stall {
             _ if head == tail => None,
@@ -76,12 +76,24 @@ impl QueueControl {
 
     fn start_tx(&self, bus: &Bus) -> Result<(), Error> {
         let mut ring = lock(&self.tx);
-        self.place(bus, &reg::TX_RING, &ring.descriptors);
-        bus.clear(reg::DCA_TXCTRL.at(self.index), reg::DCA_TXCTRL_RELAXED)?;
-        // No rate limit.
-        bus.write(reg::RTTDQSEL, self.index);
-        bus.write(reg::RTTBCNRC, 0);
-        self.enable(bus, &reg::TX_RING, reg::TXDCTL_THRESHOLDS, TX_THRESHOLDS)?;
+        self.place(bus, &self.port.tables.tx, &ring.descriptors);
+        bus.clear(
+            self.port.tables.dca_txctrl.at(self.index),
+            reg::DCA_TXCTRL_RELAXED,
+        )?;
+        if bus.model.is_virtual() {
+            ring.load_plain_context();
+        } else {
+            // No rate limit.
+            bus.write(reg::RTTDQSEL, self.index);
+            bus.write(reg::RTTBCNRC, 0);
+        }
+        self.enable(
+            bus,
+            &self.port.tables.tx,
+            reg::TXDCTL_THRESHOLDS,
+            TX_THRESHOLDS,
+        )?;
         ring.is_running = true;
         Ok(())
     }
@@ -89,17 +101,26 @@ impl QueueControl {
     fn start_rx(&self, bus: &Bus) -> Result<(), Error> {
         let mut ring = lock(&self.rx);
         ring.rewind();
-        self.place(bus, &reg::RX_RING, &ring.descriptors);
+        self.place(bus, &self.port.tables.rx, &ring.descriptors);
         // Without dropping, one full ring would hold up all the others.
         let buffers = reg::SRRCTL_ONE_BUFFER | reg::SRRCTL_DROP_WHEN_EMPTY;
         bus.write(
-            reg::SRRCTL.at(self.index),
+            self.port.tables.srrctl.at(self.index),
             buffers | halves(CAPACITY as u64 / 1024).0,
         );
-        bus.clear(reg::DCA_RXCTRL.at(self.index), reg::DCA_RXCTRL_RELAXED)?;
-        self.enable(bus, &reg::RX_RING, reg::RXDCTL_STRIP_VLAN, 0)?;
+        bus.clear(
+            self.port.tables.dca_rxctrl.at(self.index),
+            reg::DCA_RXCTRL_RELAXED,
+        )?;
+        // The only tag that a virtual function gets is that of a VLAN that its host has put it in.
+        let strip = if bus.model.is_virtual() {
+            reg::RXDCTL_STRIP_VLAN
+        } else {
+            0
+        };
+        self.enable(bus, &self.port.tables.rx, reg::RXDCTL_STRIP_VLAN, strip)?;
         // The card ignores a tail written before the ring is enabled.
-        bus.write(reg::RX_RING.tail.at(self.index), ring.tail());
+        bus.write(self.port.tables.rx.tail.at(self.index), ring.tail());
         ring.is_running = true;
         Ok(())
     }

@@ -26,7 +26,9 @@ pub use self::packet::{ForeignMemory, Packet};
 pub use self::pool::Pool;
 pub use self::rx::RxQueue;
 pub use self::tx::TxQueue;
-use crate::{Config, Device, Error, Stats};
+use crate::bus::Bus;
+use crate::reg::QueueTables;
+use crate::{Config, Device, Error, MacAddress, Stats};
 
 pub(crate) const ETHERNET_HEADER_LEN: usize = 14;
 pub(crate) const VLAN_TAG_LEN: usize = 4;
@@ -60,22 +62,29 @@ impl Queue {
 /// What the control half and all queues share.
 pub(crate) struct Port {
     device: Arc<dyn Device>,
+    tables: &'static QueueTables,
+    /// A virtual function's address. What it sends to a group comes back to it.
+    echoed_source: Option<MacAddress>,
     is_link_up: AtomicBool,
     mtu: AtomicUsize,
     rx_errors: Counter,
     rx_too_long: Counter,
+    rx_echoes: Counter,
     tx_invalid: Counter,
     tx_link_down: Counter,
 }
 
 impl Port {
-    pub(crate) fn new(device: Arc<dyn Device>, mtu: usize) -> Self {
+    pub(crate) fn new(bus: &Bus, mac: MacAddress, mtu: usize) -> Self {
         Self {
-            device,
+            device: Arc::clone(&bus.device),
+            tables: bus.queue_tables(),
+            echoed_source: bus.model.is_virtual().then_some(mac),
             is_link_up: false.into(),
             mtu: mtu.into(),
             rx_errors: Counter::default(),
             rx_too_long: Counter::default(),
+            rx_echoes: Counter::default(),
             tx_invalid: Counter::default(),
             tx_link_down: Counter::default(),
         }
@@ -92,6 +101,7 @@ impl Port {
     pub(crate) fn collect_drops(&self, stats: &mut Stats) {
         stats.rx_errors += self.rx_errors.take();
         stats.rx_too_long += self.rx_too_long.take();
+        stats.rx_echoes += self.rx_echoes.take();
         stats.tx_invalid += self.tx_invalid.take();
         stats.tx_link_down += self.tx_link_down.take();
     }

@@ -9,9 +9,17 @@ const LONGEST_SEGMENTED_HEADERS: usize = 240;
 const CONTEXT: u64 = 2 << 20 | 1 << 29;
 const CONTEXT_IPV4: u64 = 1 << 10;
 const CONTEXT_TCP: u64 = 1 << 11;
+const CONTEXT_NO_TRANSPORT: u64 = 3 << 11;
+/// Chooses the other of a queue's two contexts, in a data descriptor too.
+pub(super) const SECOND_CONTEXT: u64 = 1 << 36;
+
+/// A context that tells nothing but the length of an untagged Ethernet header.
+pub(super) const PLAIN_CONTEXT: [u64; 2] =
+    [14 << 9, CONTEXT | CONTEXT_NO_TRANSPORT | SECOND_CONTEXT];
 
 // The second word of a data descriptor.
 const SEGMENT: u64 = 1 << 31;
+pub(super) const CHECK_CONTEXT: u64 = 1 << 39;
 const IP_CHECKSUM: u64 = 1 << 40;
 const TRANSPORT_CHECKSUM: u64 = 1 << 41;
 

@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::buffer::CAPACITY;
 use super::ring::{Descriptor, Ring, Word, read_barrier, write_barrier};
 use super::{ETHERNET_HEADER_LEN, Interrupt, Port, longest_frame_like};
-use crate::{Error, Packet, Pool, reg};
+use crate::reg::Reg;
+use crate::{Error, MacAddress, Packet, Pool};
 
 // The second word of a descriptor, as the card writes it back.
 const DONE: u64 = 1 << 0;
@@ -55,6 +56,7 @@ impl Received {
 pub struct RxQueue {
     port: Arc<Port>,
     index: u32,
+    tail: Reg,
     pub(super) ring: Arc<Mutex<RxRing>>,
     pub(super) interrupt: Arc<Interrupt>,
 }
@@ -77,6 +79,7 @@ impl RxQueue {
         Ok(Self {
             port: Arc::clone(port),
             index,
+            tail: port.tables.rx.tail.at(index),
             ring: Arc::new(Mutex::new(ring)),
             interrupt: Arc::new(Interrupt::new()?),
         })
@@ -115,8 +118,12 @@ impl RxQueue {
         }
         if ring.next != first_slot {
             write_barrier();
-            let tail = reg::RX_RING.tail.at(self.index);
-            self.port.device.write(tail.0, ring.tail());
+            self.port.device.write(self.tail.0, ring.tail());
+            if let Some(own) = &self.port.echoed_source {
+                self.port
+                    .rx_echoes
+                    .add(drop_echoes(own, pool, batch, before));
+            }
         }
         batch.len() - before
     }
@@ -127,7 +134,9 @@ impl RxQueue {
         // If the card is being reset, the descriptor is signalled when that is over.
         match self.ring.try_lock() {
             Ok(ring) if ring.is_running => {
-                self.port.device.write(reg::EIMS.0, 1 << self.index);
+                self.port
+                    .device
+                    .write(self.port.tables.eims.0, 1 << self.index);
                 !ring.has_filled()
             }
             _ => true,
@@ -239,6 +248,16 @@ impl RxRing {
             descriptor.fill([page.0.buffer.iova(), 0]);
         }
     }
+}
+
+/// Takes the multicast frames from `own` out of `batch[first..]`, and returns how many.
+#[inline(never)]
+fn drop_echoes(own: &MacAddress, pool: &mut Pool, batch: &mut Vec<Packet>, first: usize) -> usize {
+    let is_echo = |frame: &mut Packet| frame[0] & 1 != 0 && frame[6..12] == *own;
+    batch
+        .extract_if(first.., is_echo)
+        .map(|echo| pool.put(echo))
+        .count()
 }
 
 #[inline(never)]

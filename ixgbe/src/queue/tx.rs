@@ -7,10 +7,11 @@ use std::vec::Drain;
 use std::{iter, mem};
 
 use super::buffer::CAPACITY;
-use super::offload::Plan;
+use super::offload::{CHECK_CONTEXT, PLAIN_CONTEXT, Plan, SECOND_CONTEXT};
 use super::ring::{Ring, Word, read_barrier, write_barrier};
 use super::{ETHERNET_HEADER_LEN, Port, longest_frame_like};
-use crate::{Error, Packet, Pool, reg};
+use crate::reg::Reg;
+use crate::{Error, Packet, Pool};
 
 // The second word of a data descriptor.
 const DATA: u64 = 3 << 20 | 1 << 25 | 1 << 29;
@@ -28,7 +29,7 @@ const REPORT_INTERVAL: usize = 32;
 /// One of a card's transmit queues.
 pub struct TxQueue {
     port: Arc<Port>,
-    index: u32,
+    tail: Reg,
     pub(super) ring: Arc<Mutex<TxRing>>,
     room: usize,
     /// Holds what did not fit while the batch is being emptied.
@@ -56,12 +57,13 @@ impl TxQueue {
             next: 0,
             last_command: 0,
             context: None,
+            plain_command: DATA,
             is_bounced: pool.is_bounced(),
             is_running: false,
         };
         Ok(Self {
             port: Arc::clone(port),
-            index,
+            tail: port.tables.tx.tail.at(index),
             ring: Arc::new(Mutex::new(ring)),
             room: len - 1,
             unsent: Vec::new(),
@@ -125,8 +127,7 @@ impl TxQueue {
             // Reporting on each batch's last packet lets an idle queue return every page.
             ring.request_report();
             write_barrier();
-            let tail = reg::TX_RING.tail.at(self.index);
-            (self.port.device).write(tail.0, ring.descriptors.register_value(ring.next));
+            (self.port.device).write(self.tail.0, ring.descriptors.register_value(ring.next));
         }
         self.room = ring.room();
         sent
@@ -174,6 +175,8 @@ pub(super) struct TxRing {
     last_command: u64,
     /// The offload context that the card will have when it gets to `next`.
     context: Option<[u64; 2]>,
+    /// What every descriptor of a frame without an offload request has in its second word.
+    plain_command: u64,
     is_bounced: bool,
     pub(super) is_running: bool,
 }
@@ -190,6 +193,15 @@ impl TxRing {
         (self.oldest, self.unreported, self.next) = (0, 0, 0);
         self.context = None;
         unsent
+    }
+
+    /// For an empty ring of a virtual function, whose every frame must name a context, so that the
+    /// card can check its source. Frames without an offload request share this one.
+    pub(super) fn load_plain_context(&mut self) {
+        self.push_descriptor(PLAIN_CONTEXT);
+        // No report may be requested of a context.
+        self.unreported = self.next;
+        self.plain_command = DATA | CHECK_CONTEXT | SECOND_CONTEXT;
     }
 
     /// One slot stays empty, because a full ring would look like an empty one.
@@ -224,6 +236,7 @@ impl TxRing {
         let (packets, space) = (batch.as_slice(), self.descriptors.space());
         let packets = &packets[..packets.len().min(self.room()).min(REPORT_INTERVAL)];
         let (mut count, mut command) = (0, 0);
+        let whole_frame = self.plain_command | END_OF_FRAME;
         for (packet, descriptor) in packets.iter().zip(self.descriptors.run_from(self.next)) {
             let page = &*packet.0;
             if packet.is_chained()
@@ -234,7 +247,7 @@ impl TxRing {
                 break;
             }
             let len = page.len as u64;
-            command = DATA | END_OF_FRAME | len | len << PAYLOAD_LEN_SHIFT;
+            command = whole_frame | len | len << PAYLOAD_LEN_SHIFT;
             descriptor.fill([page.buffer.iova(), command]);
             count += 1;
         }
@@ -271,7 +284,11 @@ impl TxRing {
             self.push_descriptor(context);
             self.context = new_context;
         }
-        let command = DATA | plan.flags | (plan.payload_len as u64) << PAYLOAD_LEN_SHIFT;
+        let kind = match plan.context {
+            Some(_) => self.plain_command & !SECOND_CONTEXT,
+            None => self.plain_command,
+        };
+        let command = kind | plan.flags | (plan.payload_len as u64) << PAYLOAD_LEN_SHIFT;
         for (number, (address, len)) in (1..).zip(packet.spans()) {
             let end = if number == spans { END_OF_FRAME } else { 0 };
             self.push_descriptor([address, command | end | len as u64]);

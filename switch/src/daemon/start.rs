@@ -173,9 +173,14 @@ fn open_nic(
         return Ok((None, Plan::new(settings)?, nic));
     }
     match &settings.nic {
-        config::Nic::Pci(address) => {
-            with_plan(&|mtu| Ok(card::open_pci(*address, settings.workers, mtu)?))
-        }
+        config::Nic::Pci(address) => with_plan(&|mtu| {
+            Ok(card::open_pci(
+                *address,
+                &settings.interface,
+                settings.workers,
+                mtu,
+            )?)
+        }),
         config::Nic::Model(name) => {
             with_plan(&|mtu| Ok(card::open_model(name, settings.workers, mtu)?))
         }

@@ -11,13 +11,11 @@ use usnet_tapdev::{Link, Netlink};
 use usnet_vfio::{PciAddress, PciDevice, VFIO_DRIVER};
 
 use super::checks::Level;
-use super::{Error, Machine, describe, is_bound, siblings};
+use super::{Error, Machine, describe, is_bound, is_virtual, siblings};
 use crate::config::Nic;
 use crate::kernel::record::{Record, Snapshot};
 use crate::kernel::{self, Takeover};
 
-/// The driver of every supported card, for one that was bound without a record.
-const KERNEL_DRIVER: &str = "ixgbe";
 /// How long udev may take to give a returning interface its name.
 const RENAME_TIME: Duration = Duration::from_secs(5);
 
@@ -45,7 +43,12 @@ impl Port {
     }
 
     fn kernel_driver(&self) -> &str {
-        self.record.driver.as_deref().unwrap_or(KERNEL_DRIVER)
+        let usual = if is_virtual(&self.device) {
+            "ixgbevf"
+        } else {
+            "ixgbe"
+        };
+        self.record.driver.as_deref().unwrap_or(usual)
     }
 
     fn give_back(&self, rebind: Rebind<'_>) -> Result<(), Error> {

@@ -200,9 +200,15 @@ fn model(card: &PciDevice) -> Result<Outcome, Error> {
             (Err(unsupported), _) => fails(format_args!(
                 "{unsupported}; use --nic macvtap:IFACE for it"
             )),
+            (Ok(model), 0) if model.is_virtual() => (
+                Level::Note,
+                format!(
+                    "{model}, for up to 2 workers; the host's kernel driver still runs the physical function"
+                ),
+            ),
             (Ok(model), 0) => ok(model),
             (Ok(_), functions) => fails(format_args!(
-                "it has {functions} SR-IOV functions; write 0 to /sys/bus/pci/devices/{}/sriov_numvfs",
+                "it has {functions} SR-IOV functions; bind one of those instead, or write 0 to /sys/bus/pci/devices/{}/sriov_numvfs",
                 card.address()
             )),
         },

@@ -100,7 +100,13 @@ fn is_bound(card: &PciDevice) -> Result<bool, Error> {
     Ok(card.driver()?.as_deref() == Some(VFIO_DRIVER))
 }
 
-/// The other supported ports in a card's IOMMU group, if it has one.
+fn is_virtual(card: &PciDevice) -> bool {
+    card.id()
+        .is_ok_and(|id| usnet_ixgbe::identify(id).is_ok_and(usnet_ixgbe::Model::is_virtual))
+}
+
+/// The other supported ports in a card's IOMMU group, if it has one. A virtual function needs its
+/// physical one to stay with the kernel, so they are never siblings.
 fn siblings(card: &PciDevice) -> Result<Vec<PciDevice>, Error> {
     let mut members = match card.iommu_group() {
         Err(usnet_vfio::Error::NoIommu(_)) => Vec::new(),
@@ -111,7 +117,11 @@ fn siblings(card: &PciDevice) -> Result<Vec<PciDevice>, Error> {
             .id()
             .is_ok_and(|id| usnet_ixgbe::identify(id).is_ok())
     };
-    members.retain(|member| member.address() != card.address() && is_supported(member));
+    members.retain(|member| {
+        member.address() != card.address()
+            && is_supported(member)
+            && is_virtual(member) == is_virtual(card)
+    });
     Ok(members)
 }
 

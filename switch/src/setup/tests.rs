@@ -191,6 +191,17 @@ fn a_sibling_that_bind_did_not_take_is_not_given_back() {
 }
 
 #[test]
+fn a_virtual_function_goes_back_to_its_own_driver_and_never_takes_its_host() {
+    let fake = Fake::new();
+    fake.write(&format!("/sys/bus/pci/devices/{CARD}/device"), "0x10ed");
+    assert!(fake.doctor().contains("still runs the physical function"));
+    fake.set_driver(CARD, VFIO_DRIVER);
+    assert!(fake.unbind(CARD).contains("back with ixgbevf"));
+    fake.add_card(SIBLING, "0x10fb");
+    assert!(fake.bind("").unwrap_err().contains("not viable"));
+}
+
+#[test]
 fn a_failure_half_way_restores_the_old_driver() {
     let fake = Fake::new();
     assert!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use usnet_ixgbe::{Card, Config, Device, Medium, Queue, identify};
+use usnet_ixgbe::{Card, Config, Device, MacAddress, Medium, Queue, identify};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{self, Clock, Kind, Spec};
 
@@ -145,6 +145,13 @@ impl Bench {
         pool.available()
     }
 
+    /// A frame from the card's own address, as a virtual function must send.
+    pub(crate) fn own_frame(&self, to: MacAddress, len: usize) -> Vec<u8> {
+        let mut frame = raw(to, 1, len);
+        frame[6..12].copy_from_slice(&self.card.mac());
+        frame
+    }
+
     #[track_caller]
     pub(crate) fn assert_passes_traffic(&mut self) {
         assert!(
@@ -152,7 +159,7 @@ impl Bench {
             "{}: link is down",
             self.card.model()
         );
-        let frame = [raw(self.card.mac(), 1, 100)];
+        let frame = [self.own_frame(self.card.mac(), 100)];
         self.model.receive(&frame[0]);
         assert_eq!(self.received(0), frame);
         assert_eq!(self.offer(&frame), 1);

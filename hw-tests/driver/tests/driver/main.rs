@@ -10,5 +10,6 @@ mod sharing;
 mod soundness;
 mod start;
 mod traffic;
+mod virtual_function;
 
 use usnet_ixgbe_self_test::frames;

@@ -35,7 +35,7 @@ fn other_devices_are_refused_by_name_and_untouched() {
         (0x1558, "8086:1558 (Intel 82599 QSFP+)"),
         (0x10C6, "Intel 82598"),
         (0x15AD, "Intel X552"),
-        (0x10ED, "virtual function"),
+        (0x152E, "virtual function under Hyper-V"),
         (0x1572, "8086:1572 (not an ixgbe card)"),
     ] {
         let slot = slot(Kind::Sfp, |spec| spec.device_id = id);

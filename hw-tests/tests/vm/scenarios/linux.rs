@@ -10,6 +10,9 @@ use crate::checks::{Checks, Outcome};
 use crate::guest::{Guest, Machine, patiently};
 use crate::port::Port;
 
+/// What each echo carries.
+const BYTES: u64 = 256 << 10;
+
 pub(super) fn machine() -> Machine {
     let mut cards = Spec::all();
     cards[0].lesm = true;
@@ -134,8 +137,7 @@ impl<'a> Interface<'a> {
     }
 
     /// The client's kernel verifies the checksums that the card computes.
-    fn tcp(&self) -> Result<()> {
-        const BYTES: u64 = 256 << 10;
+    pub(super) fn echoes(&self) -> Result<()> {
         for server in [IpAddr::from(SERVER_V4), SERVER_V6.into()] {
             let before = self.port.card.activity();
             check_echo(&self.port.connect(server, 7)?, 1, BYTES);
@@ -149,6 +151,11 @@ impl<'a> Interface<'a> {
                 "there was no interrupt"
             );
         }
+        Ok(())
+    }
+
+    fn tcp(&self) -> Result<()> {
+        self.echoes()?;
         for direction in ["rx", "tx"] {
             let counted = self.counter(&format!("{direction}_bytes_nic"))?;
             ensure!(

@@ -7,6 +7,7 @@ mod linux;
 mod operator;
 mod pair;
 mod registers;
+mod virtual_function;
 
 use anyhow::Result;
 use usnet_ixgbe_model::{Kind, Spec};
@@ -46,6 +47,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         programs: &[],
         machine: each_family_and_base_t,
         run: dpdk::run,
+    },
+    Scenario {
+        name: "virtual",
+        about: "Linux's ixgbevf and DPDK qualify the virtual functions, and usnetd runs on them",
+        programs: &[],
+        machine: virtual_function::machine,
+        run: virtual_function::run,
     },
     Scenario {
         name: "library",

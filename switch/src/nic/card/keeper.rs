@@ -11,6 +11,7 @@ use usnet_vfio::DmaSpace;
 
 use super::background::{Alarm, Background};
 use super::cable::Cable;
+use super::groups::GroupList;
 use crate::nic::{Control, Status};
 
 /// How long a failed card is given to come back. After that, a new process has the better chance.
@@ -40,6 +41,7 @@ impl Keeper {
         description: String,
         sent_in_place: Arc<AtomicU64>,
         cable: Option<Cable>,
+        groups: Option<GroupList>,
     ) -> io::Result<Self> {
         let notes = Arc::new(Mutex::new(Notes {
             link: card.link(),
@@ -54,7 +56,7 @@ impl Keeper {
             sent_in_place,
             was_refused: false,
             notes,
-            thread: Background::spawn("keeper", move |alarm| keep(card, &theirs, alarm))?,
+            thread: Background::spawn("keeper", move |alarm| keep(card, groups, &theirs, alarm))?,
             cable,
         })
     }
@@ -106,11 +108,14 @@ impl Control for Keeper {
     }
 }
 
-fn keep(mut card: Card, notes: &Mutex<Notes>, alarm: &Alarm) {
+fn keep(mut card: Card, mut groups: Option<GroupList>, notes: &Mutex<Notes>, alarm: &Alarm) {
     while alarm.sleep(&[card.as_fd()], Some(Card::UPKEEP_INTERVAL)) {
         let new_mtu = lock(notes).new_mtu.take();
         if let Some(Err(error)) = new_mtu.map(|mtu| card.set_mtu(mtu)) {
             log::warn!("{error}");
+        }
+        if let Some(Err(error)) = groups.as_mut().map(|groups| groups.tend(&mut card)) {
+            log::warn!("cannot list the multicast groups: {error}");
         }
 
         let failed_for = card.failed_for();

@@ -2,6 +2,7 @@
 
 mod background;
 mod cable;
+mod groups;
 mod keeper;
 mod receiver;
 #[cfg(test)]
@@ -13,12 +14,13 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use usnet_ixgbe::{Card, Config, Device};
+use usnet_ixgbe::{Card, Config, Device, Model};
 use usnet_ixgbe_slot::{Slot, model};
 use usnet_tapdev::{Tap, TapOptions};
 use usnet_vfio::PciAddress;
 
 use self::cable::Cable;
+use self::groups::GroupList;
 use self::keeper::Keeper;
 use self::receiver::CardReceiver;
 use self::transmitter::CardTransmitter;
@@ -41,10 +43,17 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
-/// Starts the card that is bound to vfio-pci at `address`.
-pub(crate) fn open_pci(address: PciAddress, workers: usize, mtu: u16) -> Result<Nic, Error> {
+/// Starts the card that is bound to vfio-pci at `address`, for the kernel's `interface`.
+pub(crate) fn open_pci(
+    address: PciAddress,
+    interface: &str,
+    workers: usize,
+    mtu: u16,
+) -> Result<Nic, Error> {
     let device = usnet_ixgbe::open(address).map_err(Error::Open)?;
-    start(device, &format!("at {address}"), workers, mtu, None)
+    let is_virtual = usnet_ixgbe::identify(device.id()).is_ok_and(Model::is_virtual);
+    let groups = is_virtual.then(|| GroupList::of(interface)).transpose()?;
+    start(device, &format!("at {address}"), workers, mtu, None, groups)
 }
 
 /// Starts a software card whose cable is the new TAP interface `name`.
@@ -60,7 +69,7 @@ pub fn open_slot(slot: Arc<Slot>, name: &str, workers: usize, mtu: u16) -> Resul
     let tap = Tap::open(name, TapOptions::default())?;
     let cable = Cable::spawn(slot.card().clone(), tap)?;
     let place = format!("in software, cabled to {name}");
-    start(slot, &place, workers, mtu, Some(cable))
+    start(slot, &place, workers, mtu, Some(cable), None)
 }
 
 fn start(
@@ -69,6 +78,7 @@ fn start(
     workers: usize,
     mtu: u16,
     cable: Option<Cable>,
+    groups: Option<GroupList>,
 ) -> Result<Nic, Error> {
     let mut config = Config::default();
     config.queues = workers;
@@ -92,6 +102,6 @@ fn start(
     Ok(Nic {
         mac: card.mac(),
         queues: queues.collect(),
-        control: Box::new(Keeper::spawn(card, description, in_place, cable)?),
+        control: Box::new(Keeper::spawn(card, description, in_place, cable, groups)?),
     })
 }
