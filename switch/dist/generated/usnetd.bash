@@ -34,6 +34,9 @@ _usnetd() {
             usnetd,run)
                 cmd="usnetd__subcmd__run"
                 ;;
+            usnetd,self-test)
+                cmd="usnetd__subcmd__self__subcmd__test"
+                ;;
             usnetd,status)
                 cmd="usnetd__subcmd__status"
                 ;;
@@ -50,7 +53,7 @@ _usnetd() {
 
     case "${cmd}" in
         usnetd)
-            opts="-h -V --help --version run doctor bind unbind status flows top capture metrics"
+            opts="-h -V --help --version run doctor bind self-test unbind status flows top capture metrics"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -248,6 +251,20 @@ _usnetd() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__self__subcmd__test)
+            opts="-h --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
                 *)
                     COMPREPLY=()
                     ;;

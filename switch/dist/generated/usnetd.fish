@@ -29,6 +29,7 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -s V -l version -d 'Print ve
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "run" -d 'Drive a card, and switch its frames between services and the kernel'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "doctor" -d 'List the cards and check that this machine can run them; changes nothing'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bind" -d 'Record a card\'s driver, addresses, routes and MTU, and hand it to vfio-pci'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "self-test" -d 'Test a bound card with the driver, and print a report for a bug report'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove what usnetd configured, and give a card back to the kernel as it was'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules and flows with their owners'
@@ -58,8 +59,9 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check th
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand doctor" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l force -d 'Go ahead although the card carries the default route, or is in a bridge or bond'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l force -d 'Go ahead although the card carries the default route or a VLAN, or is in a bridge or bond, or although the other port of its IOMMU group has addresses'
 complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand self-test" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand status" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
