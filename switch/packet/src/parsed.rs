@@ -130,6 +130,20 @@ impl<'a> ParsedFrame<'a> {
         Some([BE::read_u16(header), BE::read_u16(&header[2..])])
     }
 
+    /// [`Self::ports`], if this is the fragment of such a packet that has them.
+    pub fn first_fragment_ports(&self) -> Option<[u16; 2]> {
+        let at = self.layout.transport_offset();
+        if !self.layout.is_fragment() || !matches!(self.layout.protocol(), TCP | UDP) {
+            return None;
+        }
+        let offset = match self.layout.version() {
+            IpVersion::V4 => BE::read_u16(&self.bytes[v4::FRAGMENT..]) & v4::OFFSET_MASK,
+            IpVersion::V6 => BE::read_u16(&self.bytes[at - v6::FRAGMENT_HEADER_LEN + 2..]) >> 3,
+        };
+        let header = self.transport().get(..4).filter(|_| offset == 0)?;
+        Some([BE::read_u16(header), BE::read_u16(&header[2..])])
+    }
+
     /// The flags of TCP. Other protocols have none set.
     #[inline(always)]
     pub fn tcp_flags(&self) -> tcp::Flags {

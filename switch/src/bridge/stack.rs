@@ -334,7 +334,10 @@ impl Stack {
         match (sent, backlog.lost) {
             (Ok(_), 0) | (Err(_), 1..) => {}
             (Ok(_), lost) => log::info!("reached {:?}; {lost} frames were lost", self.name),
-            (Err(cause), 0) => log::info!("cannot reach {:?}: {cause}; start it", self.name),
+            (Err(cause), 0) => log::info!(
+                "cannot reach the stack behind {:?}: {cause}; start it, or check its own path",
+                self.name
+            ),
         }
         if sent.is_ok() {
             backlog.lost = 0;

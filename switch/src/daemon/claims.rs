@@ -206,5 +206,17 @@ pub(super) fn refusal(error: ClaimError) -> Refusal {
         ClaimError::Quota { .. } => Code::Quota,
         _ => Code::Invalid,
     };
-    Refusal::new(code, error)
+    match error {
+        ClaimError::InUse {
+            owner: StackId::KERNEL,
+        } => Refusal::new(
+            code,
+            "usnetd exposes this port or protocol for the kernel; take it out of its `kernel-port`",
+        ),
+        ClaimError::InUse { .. } => Refusal::new(
+            code,
+            "another service has this port or protocol; `usnetd status` shows which",
+        ),
+        _ => Refusal::new(code, error),
+    }
 }

@@ -15,7 +15,9 @@ pub(crate) enum Error {
     Socket { path: PathBuf, cause: io::Error },
     #[error("cannot pin a worker to CPU {cpu}: {cause}; list only CPUs that usnetd may use")]
     Pin { cpu: usize, cause: io::Error },
-    #[error("cannot expose the kernel's ports: {0}")]
+    #[error(
+        "cannot expose the kernel's ports: {0}; take it out of `kernel-port`, or stop the service that `usnetd status` shows on it"
+    )]
     KernelPorts(#[from] ClaimError),
     #[error(transparent)]
     Bridge(#[from] crate::bridge::Error),

@@ -104,6 +104,7 @@ impl Fabric {
     /// Adds a service, and returns its home: the worker that takes frames from the fewest.
     pub(super) fn add(&mut self, id: StackId, user: u32) -> Result<usize, ClaimError> {
         self.edit(|registry| registry.add_stack(id, user))?;
+        self.call_all(move |worker| worker.add_outlet(id, Some(user), Sink::Unstarted));
         let load = |worker: &usize| self.homes.values().filter(|home| *home == worker).count();
         let home = (0..self.workers.len()).min_by_key(load).unwrap_or_default();
         self.homes.insert(id, home);

@@ -94,7 +94,7 @@ impl Registrar {
             // Any user can make a namespace in which every port is free.
             "is from another network namespace"
         } else if Some(bound.port()) != rule.port || !covers(bound.ip(), dual_stack, rule.address) {
-            "is bound to something else"
+            "is bound to another port, or to fewer addresses than the rule (without `address`, both families)"
         } else if socket.device_index_v4()?.is_some() && !is_scoped(bound) {
             "is tied to one interface"
         } else if rule.protocol == TCP

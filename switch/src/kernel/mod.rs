@@ -69,6 +69,8 @@ enum Exit {
 /// its [`deadline`](Self::deadline).
 pub(crate) struct Kernel {
     plan: Plan,
+    /// By which the interface is known if it is renamed.
+    index: u32,
     mac: Mac,
     queues: Queues,
     netlink: Netlink,
@@ -101,6 +103,7 @@ impl Kernel {
         let mut kernel = Self {
             queues: Queues::open(&plan.interface, workers)?,
             plan,
+            index: 0,
             mac,
             netlink,
             watcher,
@@ -129,6 +132,7 @@ impl Kernel {
     fn prepare(&mut self) -> Result<Link, Error> {
         self.queues.first().set_carrier(self.carrier)?;
         let index = self.netlink.link(&self.plan.interface)?.index;
+        self.index = index;
         self.netlink.set_alias(index, &alias(&self.plan.nic))?;
         self.netlink.set_mtu(index, self.plan.mtu)?;
         Ok(self.netlink.link(&self.plan.interface)?)
@@ -226,13 +230,27 @@ impl Kernel {
     fn read_view(&mut self) -> Result<View, Error> {
         let link = match self.netlink.find_link(&self.plan.interface)? {
             Some(link) => link,
-            None => {
-                log::warn!("{} is gone; creating it again", self.plan.interface);
-                self.queues.recreate()?;
-                self.prepare()?
-            }
+            None => self.bring_back()?,
         };
         View::read(&mut self.netlink, link)
+    }
+
+    /// Gives the interface its name again, or makes a new one if it is gone.
+    fn bring_back(&mut self) -> Result<Link, Error> {
+        let name = &self.plan.interface;
+        let mut links = self.netlink.links()?.into_iter();
+        if let Some(renamed) = links.find(|link| link.index == self.index) {
+            log::warn!(
+                "{name} was renamed to {:?}; restoring its name, which `interface` sets",
+                renamed.name
+            );
+            self.netlink.set_up(self.index, false)?;
+            self.netlink.set_name(self.index, name)?;
+            return Ok(self.netlink.link(name)?);
+        }
+        log::warn!("{name} is gone; creating it again");
+        self.queues.recreate()?;
+        self.prepare()
     }
 
     fn repair(&mut self, view: &View, now: Instant) {

@@ -33,9 +33,12 @@ impl Filter {
         let parsed = ParsedFrame::new(head, layout);
         self.host
             .is_none_or(|host| [parsed.source(), parsed.destination()].contains(&host))
-            && self
-                .port
-                .is_none_or(|port| parsed.ports().is_some_and(|ports| ports.contains(&port)))
+            && self.port.is_none_or(|port| {
+                parsed
+                    .ports()
+                    .or(parsed.first_fragment_ports())
+                    .is_some_and(|ports| ports.contains(&port))
+            })
     }
 }
 

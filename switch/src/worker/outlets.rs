@@ -29,6 +29,8 @@ pub(crate) enum Sink {
     /// A channel with fewer ring sets than there are workers.
     SharedChannel(Arc<Mutex<usnet_channel::Outlet>>),
     Kernel(TapWriter),
+    /// A service that has yet to offer its first page.
+    Unstarted,
     Broken,
 }
 
@@ -57,6 +59,7 @@ impl Sink {
                 SendError::Invalid => (Loss::Unsendable, None),
                 SendError::LinkDown | SendError::Full => (Loss::KernelDown, None),
             }),
+            Self::Unstarted => Err((Loss::ServiceFull, None)),
             Self::Channel(_) | Self::Broken => Err((Loss::ServiceGone, None)),
         }
     }
@@ -68,7 +71,7 @@ impl Sink {
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .flush(),
-            Self::Kernel(_) | Self::Broken => {}
+            Self::Kernel(_) | Self::Unstarted | Self::Broken => {}
         }
     }
 }

@@ -157,6 +157,12 @@ impl Netlink {
         result.doing(format_args!("{verb} the flag {flag} on interface {index}"))
     }
 
+    /// Renames an interface. Before Linux 6.2 it must be down.
+    pub fn set_name(&mut self, index: u32, name: &str) -> Result<()> {
+        let attribute = LinkAttribute::IfName(name.into());
+        self.set(index, attribute, format_args!("the name {name}"))
+    }
+
     /// Sets the description that `ip link` shows.
     pub fn set_alias(&mut self, index: u32, alias: &str) -> Result<()> {
         let attribute = LinkAttribute::IfAlias(alias.into());

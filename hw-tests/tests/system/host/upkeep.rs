@@ -49,7 +49,7 @@ fn an_older_daemons_interface_with_one_queue_is_adopted_with_its_addresses() {
 #[test]
 fn whatever_is_taken_from_the_interface_comes_back() {
     type Damage = fn(&mut Netlink, u32);
-    let damages: [Damage; 5] = [
+    let damages: [Damage; 6] = [
         |netlink, link| netlink.set_mac(link, [2, 0, 0, 0, 0, 9]).unwrap(),
         |netlink, link| netlink.set_up(link, false).unwrap(),
         |netlink, link| {
@@ -60,6 +60,10 @@ fn whatever_is_taken_from_the_interface_comes_back() {
             }
         },
         flush_addresses,
+        |netlink, link| {
+            netlink.set_up(link, false).unwrap();
+            netlink.set_name(link, "other").unwrap();
+        },
         |netlink, link| netlink.delete_link(link).unwrap(),
     ];
     isolated(|| {

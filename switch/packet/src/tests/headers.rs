@@ -149,3 +149,16 @@ fn a_reset_is_one_that_the_sender_accepts() {
         );
     }
 }
+
+#[test]
+fn only_the_first_fragment_has_ports() {
+    for v6 in [false, true] {
+        let whole = udp_frame(v6, &pattern(4000));
+        let ports = |frame: &Vec<u8>| ParsedFrame::parse(frame).unwrap().first_fragment_ports();
+        let found: Vec<_> = fragments(&whole, 1500, 1).iter().map(ports).collect();
+        assert_eq!(
+            (found, ports(&whole)),
+            (vec![Some([1, 2]), None, None], None)
+        );
+    }
+}
