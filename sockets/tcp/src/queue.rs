@@ -233,9 +233,9 @@ impl Queue {
 
     #[inline(never)]
     fn release(&mut self, pool: &mut Pool, chunks: usize) {
-        self.chunks
-            .drain(..chunks)
-            .for_each(|chunk| pool.give(chunk));
+        for chunk in (0..chunks).map_while(|_| self.chunks.pop_front()) {
+            pool.give(chunk);
+        }
     }
 
     /// Frees the memory that only a busy queue needs.
