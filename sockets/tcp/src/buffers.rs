@@ -94,7 +94,7 @@ struct Region {
 }
 
 /// Lends chunks. Their pages together never exceed the limit.
-pub(crate) struct Pool {
+pub(crate) struct ChunkPool {
     limit: usize,
     /// Three quarters of the limit.
     pressure_from: usize,
@@ -108,7 +108,7 @@ pub(crate) struct Pool {
     now: Micros,
 }
 
-impl Pool {
+impl ChunkPool {
     pub(crate) fn new(limit: usize) -> Self {
         Self {
             limit,

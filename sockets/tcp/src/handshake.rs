@@ -7,7 +7,7 @@ use siphasher::sip::SipHasher13;
 use crate::segment::{Control, Header, MAX_WINDOW_SHIFT, Offer, TIMESTAMPS_LEN};
 use crate::seq::{Seq, count};
 use crate::time::{Micros, SECOND};
-use crate::time_wait::Record;
+use crate::time_wait::TimeWaitRecord;
 use crate::timestamps::Timestamps;
 use crate::{Config, Ecn, Flow, Options};
 
@@ -143,7 +143,7 @@ impl Secret {
 
     /// Unpredictable to others, and for one flow rising at Linux's rate of 16 per microsecond.
     /// It is also beyond the flow's `last` connection, so that a peer's TIME-WAIT gives way.
-    pub(crate) fn origin(&self, now: Micros, flow: &Flow, last: Option<Record>) -> Origin {
+    pub(crate) fn origin(&self, now: Micros, flow: &Flow, last: Option<TimeWaitRecord>) -> Origin {
         let digest = self.hash_one(flow);
         let fresh = Seq(digest as u32) + (now << 4) as u32;
         Origin {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::buffers::{CHUNK_LEN, Chunk, Pool};
+use crate::buffers::{CHUNK_LEN, Chunk, ChunkPool};
 use crate::seq::count;
 
 /// Up to this much lies on the heap. In a chunk, a short message would cost a page and a TLB entry.
@@ -19,20 +19,24 @@ pub(crate) struct Queue {
     chunks: VecDeque<Chunk>,
     /// Where the data starts in `short`, or in the first chunk.
     start: usize,
-    len: usize,
+    len: u32,
     /// How far from the start [`Self::write_ahead`] has reached, or 0.
-    reach: usize,
+    reach: u32,
 }
 
 impl Queue {
     pub(crate) fn len(&self) -> u32 {
-        count(self.len)
+        self.len
+    }
+
+    fn stored(&self) -> usize {
+        self.len as usize
     }
 
     /// Appends as much of `data` as there is memory for, and returns how much that is.
     #[inline(always)]
-    pub(crate) fn push(&mut self, pool: &mut Pool, data: &[u8]) -> usize {
-        let end = self.start + self.len;
+    pub(crate) fn push(&mut self, pool: &mut ChunkPool, data: &[u8]) -> usize {
+        let end = self.start + self.stored();
         if self.chunks.is_empty() && end + data.len() <= SHORT_LEN {
             self.short.truncate(end);
             self.short.extend_from_slice(data);
@@ -41,15 +45,15 @@ impl Queue {
         } else {
             return self.grow_and_push(pool, data);
         }
-        self.len += data.len();
+        self.len += count(data.len());
         data.len()
     }
 
     #[inline(never)]
-    fn grow_and_push(&mut self, pool: &mut Pool, data: &[u8]) -> usize {
+    fn grow_and_push(&mut self, pool: &mut ChunkPool, data: &[u8]) -> usize {
         let len = self.make_room(pool, data.len());
-        self.write(self.len, &data[..len]);
-        self.len += len;
+        self.write(self.stored(), &data[..len]);
+        self.len += count(len);
         len
     }
 
@@ -64,50 +68,50 @@ impl Queue {
     /// Lends `f` between 1 and `room` bytes, if there is memory, and appends as many as it says.
     pub(crate) fn push_with<R>(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ChunkPool,
         room: u32,
         f: impl FnOnce(&mut [u8]) -> (usize, R),
     ) -> Option<R> {
-        let rest_of_chunk = CHUNK_LEN - (self.start + self.len) % CHUNK_LEN;
+        let rest_of_chunk = CHUNK_LEN - (self.start + self.stored()) % CHUNK_LEN;
         let offered = self.make_room(pool, rest_of_chunk.min(room as usize));
         if offered == 0 {
             return None;
         }
-        let (len, result) = f(&mut self.space(self.len)[..offered]);
+        let (len, result) = f(&mut self.space(self.stored())[..offered]);
         assert!(len <= offered, "wrote more data than there was room for");
-        self.len += len;
+        self.len += count(len);
         self.pop(pool, 0);
         Some(result)
     }
 
     /// Puts `data` in place `gap` bytes past the end, if there is memory for it and for the gap.
     /// Filling the gap then cannot fail.
-    pub(crate) fn write_ahead(&mut self, pool: &mut Pool, gap: u32, data: &[u8]) -> bool {
-        let offset = self.len + gap as usize;
+    pub(crate) fn write_ahead(&mut self, pool: &mut ChunkPool, gap: u32, data: &[u8]) -> bool {
+        let offset = self.stored() + gap as usize;
         let reach = offset + data.len();
         if !self.reserve(pool, reach) {
             self.release_spare(pool);
             return false;
         }
-        self.reach = self.reach.max(reach);
+        self.reach = self.reach.max(count(reach));
         self.write(offset, data);
         true
     }
 
     /// Appends `len` bytes that [`Self::write_ahead`] has put in place.
     pub(crate) fn extend(&mut self, len: u32) {
-        self.len += len as usize;
+        self.len += len;
     }
 
     /// Forgets what was written ahead and not appended.
-    pub(crate) fn drop_ahead(&mut self, pool: &mut Pool) {
+    pub(crate) fn drop_ahead(&mut self, pool: &mut ChunkPool) {
         self.reach = 0;
         self.release_spare(pool);
     }
 
     /// Makes room for up to `more` bytes at the end, and returns for how many.
-    fn make_room(&mut self, pool: &mut Pool, more: usize) -> usize {
-        match self.reserve(pool, self.len + more) {
+    fn make_room(&mut self, pool: &mut ChunkPool, more: usize) -> usize {
+        match self.reserve(pool, self.stored() + more) {
             true => more,
             false => self.make_some_room(more),
         }
@@ -117,21 +121,21 @@ impl Queue {
     fn make_some_room(&mut self, more: usize) -> usize {
         if let Some(last) = self.chunks.back() {
             let end = (self.chunks.len() - 1) * CHUNK_LEN + last.bytes().len();
-            return more.min(end - self.start - self.len);
+            return more.min(end - self.start - self.stored());
         }
-        self.short.truncate(self.start + self.len);
+        self.short.truncate(self.start + self.stored());
         self.short.drain(..self.start);
         self.start = 0;
-        let more = more.min(GUARANTEED_LEN - self.len);
+        let more = more.min(GUARANTEED_LEN - self.stored());
         if self.short.try_reserve_exact(more).is_err() {
             return 0;
         }
-        self.short.resize(self.len + more, 0);
+        self.short.resize(self.stored() + more, 0);
         more
     }
 
     /// Makes the chunks hold the data, with room for `len` bytes in all, if the pool allows.
-    fn reserve(&mut self, pool: &mut Pool, len: usize) -> bool {
+    fn reserve(&mut self, pool: &mut ChunkPool, len: usize) -> bool {
         let end = self.start + len;
         loop {
             let spanned = self.chunks.len() * CHUNK_LEN;
@@ -152,9 +156,9 @@ impl Queue {
     }
 
     /// Returns the chunks at the end that hold nothing.
-    fn release_spare(&mut self, pool: &mut Pool) {
+    fn release_spare(&mut self, pool: &mut ChunkPool) {
         self.pop(pool, 0);
-        let needed = (self.start + self.len.max(self.reach)).div_ceil(CHUNK_LEN);
+        let needed = (self.start + self.len.max(self.reach) as usize).div_ceil(CHUNK_LEN);
         let spare = self.chunks.drain(needed.min(self.chunks.len())..);
         spare.for_each(|chunk| pool.give(chunk));
     }
@@ -186,7 +190,7 @@ impl Queue {
             Some(chunk) => &chunk.bytes()[at % CHUNK_LEN..],
             None => self.short.get(at..).unwrap_or_default(),
         };
-        &rest[..rest.len().min(self.len - offset)]
+        &rest[..rest.len().min(self.stored() - offset)]
     }
 
     /// `len` bytes, at most [`CHUNK_LEN`], from `offset` on.
@@ -206,7 +210,7 @@ impl Queue {
     /// Copies from the front as much as fits, and returns how much that is.
     pub(crate) fn peek(&self, buffer: &mut [u8]) -> usize {
         let mut filled = 0;
-        while filled < self.len.min(buffer.len()) {
+        while filled < self.stored().min(buffer.len()) {
             filled += copy(self.contiguous(filled), &mut buffer[filled..]);
         }
         filled
@@ -214,13 +218,13 @@ impl Queue {
 
     /// Removes up to `len` bytes from the front.
     #[inline]
-    pub(crate) fn pop(&mut self, pool: &mut Pool, len: u32) {
-        let len = self.len.min(len as usize);
-        self.len -= len;
+    pub(crate) fn pop(&mut self, pool: &mut ChunkPool, len: u32) {
+        let len = self.stored().min(len as usize);
+        self.len -= count(len);
         self.start += len;
         let mut spent = self.start / CHUNK_LEN;
         self.start %= CHUNK_LEN;
-        self.reach = self.reach.saturating_sub(len);
+        self.reach = self.reach.saturating_sub(count(len));
         if self.len == 0 && self.reach == 0 {
             spent = self.chunks.len();
             self.start = 0;
@@ -232,7 +236,7 @@ impl Queue {
     }
 
     #[inline(never)]
-    fn release(&mut self, pool: &mut Pool, chunks: usize) {
+    fn release(&mut self, pool: &mut ChunkPool, chunks: usize) {
         for chunk in (0..chunks).map_while(|_| self.chunks.pop_front()) {
             pool.give(chunk);
         }
@@ -266,7 +270,7 @@ mod tests {
     fn compare_with_model(limit: usize) {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut queue, mut model) = (Queue::default(), Vec::new());
-        let mut pool = Pool::new(limit);
+        let mut pool = ChunkPool::new(limit);
         for _ in 0..2000 {
             let mut data = vec![0; random.usize(..100_000) >> random.u32(..16)];
             random.fill(&mut data);

@@ -109,6 +109,60 @@ impl Options {
     }
 }
 
+/// [`Options`] as a connection keeps them: those that few connections set take no room in the rest.
+pub(crate) struct CompactOptions {
+    pub(crate) nodelay: bool,
+    ttl: u8,
+    tos: u8,
+    all: Option<Box<Options>>,
+}
+
+impl CompactOptions {
+    pub(crate) fn new(options: Options) -> Self {
+        let Options {
+            nodelay, ttl, tos, ..
+        } = options;
+        let mut compact = Self {
+            nodelay,
+            ttl,
+            tos,
+            all: None,
+        };
+        if compact.get() != options {
+            compact.all = Some(Box::new(options));
+        }
+        compact
+    }
+
+    pub(crate) fn get(&self) -> Options {
+        let Self {
+            nodelay, ttl, tos, ..
+        } = *self;
+        let common = Options {
+            nodelay,
+            ttl,
+            tos,
+            ..Options::default()
+        };
+        self.all.as_deref().copied().unwrap_or(common)
+    }
+
+    pub(crate) fn ip_fields(&self) -> IpFields {
+        IpFields {
+            ttl: self.ttl,
+            tos: self.tos & !ECN_MASK,
+        }
+    }
+
+    pub(crate) fn keepalive(&self) -> Option<Keepalive> {
+        self.all.as_ref()?.keepalive
+    }
+
+    pub(crate) fn user_timeout(&self) -> Option<Duration> {
+        self.all.as_ref()?.user_timeout
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {

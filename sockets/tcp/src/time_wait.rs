@@ -15,7 +15,7 @@ const GENERATION_LEN: usize = 28_000;
 
 /// What it takes to acknowledge the peer's FIN again, and to tell a new SYN from an old one.
 #[derive(Clone, Copy)]
-pub(crate) struct Record {
+pub(crate) struct TimeWaitRecord {
     pub(crate) snd_nxt: Seq,
     pub(crate) rcv_nxt: Seq,
     pub(crate) timestamps: Option<Timestamps>,
@@ -24,18 +24,18 @@ pub(crate) struct Record {
 
 #[derive(Default)]
 pub(crate) struct TimeWait {
-    young: HashMap<Flow, Record>,
-    old: HashMap<Flow, Record>,
+    young: HashMap<Flow, TimeWaitRecord>,
+    old: HashMap<Flow, TimeWaitRecord>,
     young_since: Micros,
 }
 
 impl TimeWait {
-    pub(crate) fn insert(&mut self, now: Micros, flow: Flow, record: Record) {
+    pub(crate) fn insert(&mut self, now: Micros, flow: Flow, record: TimeWaitRecord) {
         if self.young.len() >= GENERATION_LEN {
             std::mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
         }
-        if self.young.is_empty() {
+        if self.len() == 0 {
             self.young_since = now;
         }
         // Closing must not fail for want of memory. Linux too then goes without TIME-WAIT.
@@ -44,7 +44,14 @@ impl TimeWait {
         }
     }
 
-    pub(crate) fn take(&mut self, flow: &Flow) -> Option<Record> {
+    pub(crate) fn get_mut(&mut self, flow: &Flow) -> Option<&mut TimeWaitRecord> {
+        [&mut self.young, &mut self.old]
+            .into_iter()
+            .filter(|records| !records.is_empty())
+            .find_map(|records| records.get_mut(flow))
+    }
+
+    pub(crate) fn take(&mut self, flow: &Flow) -> Option<TimeWaitRecord> {
         [&mut self.young, &mut self.old]
             .into_iter()
             .filter(|records| !records.is_empty())

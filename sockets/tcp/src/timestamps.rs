@@ -64,6 +64,12 @@ impl Timestamps {
         (header.timestamps).is_some_and(|option| Seq(option.value) > self.recent)
     }
 
+    /// How long ago we sent what the segment echoes, to a tick (RFC 7323, 4.1).
+    pub(crate) fn echo_age(&self, now: Micros, header: &Header) -> Option<Micros> {
+        let echo = Seq(header.timestamps?.echo);
+        Some(Micros::from(self.clock(now).since(echo)) * MILLISECOND)
+    }
+
     /// Whether the segment answers something that we sent before `time`.
     pub(crate) fn echoes_before(&self, header: &Header, time: Micros) -> bool {
         (header.timestamps).is_some_and(|option| Seq(option.echo) < self.clock(time))

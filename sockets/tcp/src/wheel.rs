@@ -1,5 +1,6 @@
 //! A hierarchical timer wheel with one timer per connection.
 
+use crate::seq::count;
 use crate::time::{Micros, NEVER};
 
 /// Timers fire up to this much late, and never early.
@@ -12,8 +13,8 @@ const LEVELS: usize = 10;
 #[derive(Clone, Copy)]
 struct Timer {
     at: Micros,
-    slot: usize,
-    position: usize,
+    slot: u32,
+    position: u32,
 }
 
 const UNSET: Timer = Timer {
@@ -75,7 +76,11 @@ impl Wheel {
         let slot = level as usize * SLOTS + digit;
         let position = self.slots[slot].len();
         self.slots[slot].push(key);
-        self.timers[key] = Timer { at, slot, position };
+        self.timers[key] = Timer {
+            at,
+            slot: count(slot),
+            position: count(position),
+        };
     }
 
     pub(crate) fn cancel(&mut self, key: usize) {
@@ -83,9 +88,10 @@ impl Wheel {
             return;
         };
         let Timer { slot, position, .. } = std::mem::replace(timer, UNSET);
+        let slot = slot as usize;
         let keys = &mut self.slots[slot];
-        keys.swap_remove(position);
-        if let Some(&moved) = keys.get(position) {
+        keys.swap_remove(position as usize);
+        if let Some(&moved) = keys.get(position as usize) {
             self.timers[moved].position = position;
         } else if keys.is_empty() {
             keys.shrink_to(SLOTS);

@@ -6,6 +6,7 @@ use super::{Connection, News, Shared};
 use crate::queue::copy;
 use crate::receiver::DUE;
 use crate::seq::count;
+use crate::settings::CompactOptions;
 use crate::time::NEVER;
 use crate::{Error, Options};
 
@@ -124,7 +125,7 @@ impl Connection {
     }
 
     pub(crate) fn set_options(&mut self, shared: &Shared, options: Options) {
-        let old = std::mem::replace(&mut self.options, options);
+        let old = std::mem::replace(&mut self.options, CompactOptions::new(options)).get();
         if options.receive_buffer != old.receive_buffer {
             let max = count(shared.config.receive_buffer);
             (self.receiver).set_buffer_size(options.fixed_receive_buffer(), max);
@@ -172,11 +173,15 @@ impl Connection {
 
     pub(crate) fn close(&mut self, shared: &mut Shared) {
         // Data that nobody read is lost, and a FIN would hide that from the peer (RFC 2525, 2.17).
-        let is_abortive = self.options.linger.is_some_and(|linger| linger.is_zero());
+        let is_abortive = self
+            .options
+            .get()
+            .linger
+            .is_some_and(|linger| linger.is_zero());
         self.owes_reset = is_abortive || self.receiver.unread() > 0;
         // Once both ends have said all, there is nothing left to abort (RFC 9293, 3.10.5).
-        let has_said_all = self.receiver.has_fin && self.sender.has_sent_fin();
-        if is_abortive && has_said_all && self.receiver.unread() == 0 {
+        let has_both_fins = self.receiver.has_fin && self.sender.has_sent_fin();
+        if is_abortive && has_both_fins && self.receiver.unread() == 0 {
             self.end(shared, None);
         }
         self.receiver.drop_held_data(&mut shared.pool);

@@ -62,10 +62,10 @@ impl Connection {
             timestamp_offset: 0,
         };
         let mut connection = Self::open(shared, flow, options, origin, None);
-        connection.opening = Some(Box::new(Opening::new(
-            agreement.syn_ack(origin.iss),
-            origin,
-        )));
+        let mut opening = Opening::new(agreement.syn_ack(origin.iss), origin);
+        // The other stack has sent it too, so the answer measures nothing.
+        opening.sends = 1;
+        connection.opening = Some(Box::new(opening));
         connection.state = TcpState::SynReceived;
         connection.apply(&agreement);
         connection.timestamps =

@@ -39,8 +39,7 @@ impl Connection {
     /// blind attacker could send. Returns SEG.ACK if the segment passes.
     fn screen(&mut self, shared: &mut Shared, segment: &Segment<'_>) -> Option<Seq> {
         let header = &segment.header;
-        // RFC 5961, 5.2.
-        let oldest_ack = self.sender.snd_una - self.sender.max_snd_wnd;
+        let oldest_ack = self.sender.oldest_ack;
         match (header.control, header.ack) {
             (Control::Rst, _) => self.on_reset(shared, segment),
             // RFC 5961, 4.2. A peer that has restarted answers the challenge with a reset.
@@ -166,7 +165,7 @@ impl Connection {
     fn on_outdated(&mut self, shared: &mut Shared, ack: Seq, segment: &Segment<'_>) {
         let (span, snd_una) = (segment.span(), self.sender.snd_una);
         let is_bare = span.len() == 0 && self.receiver.is_recent(span.start);
-        if is_bare && ack.is_within(snd_una - self.sender.max_snd_wnd, snd_una) {
+        if is_bare && ack.is_within(self.sender.oldest_ack, snd_una) {
             (self.sender).on_dsack(shared.now, ack, &segment.header.sacks, &mut shared.counters);
         }
         match span.len() == 0 && span.start < self.receiver.rcv_nxt {
@@ -214,7 +213,7 @@ impl Connection {
     }
 
     /// Repeats our SYN, or else our acknowledgement.
-    pub(super) fn repeat_last_word(&mut self) {
+    pub(super) fn resend_syn_or_ack(&mut self) {
         match &mut self.opening {
             Some(opening) => opening.is_due = true,
             None => self.receiver.ack_at = DUE,
@@ -224,7 +223,7 @@ impl Connection {
     /// Stops waiting for timers that backed off during an outage.
     pub(crate) fn prompt(&mut self, shared: &mut Shared) {
         self.sender.prompt(&mut shared.counters);
-        self.repeat_last_word();
+        self.resend_syn_or_ack();
         // The peer may have backed off too, or opened its window unheard.
         self.owes_probe = !self.is_opening() && self.sender.snd_wnd == 0;
     }

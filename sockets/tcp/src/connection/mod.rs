@@ -12,15 +12,16 @@ use std::time::Duration;
 
 use self::opening::Opening;
 pub(crate) use self::output::Turn;
-use crate::buffers::Pool;
+use crate::buffers::ChunkPool;
 use crate::handshake::{self, Origin};
 use crate::queue::GUARANTEED_LEN;
 use crate::receiver::Receiver;
 use crate::segment::{Control, Header, IpFields};
 use crate::sender::Sender;
 use crate::seq::count;
+use crate::settings::CompactOptions;
 use crate::time::{Micros, NEVER};
-use crate::time_wait::Record;
+use crate::time_wait::TimeWaitRecord;
 use crate::timestamps::Timestamps;
 use crate::{Config, Counters, Error, Flow, Options, Status, TcpState};
 
@@ -42,7 +43,7 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     /// The latest time that the stack was told.
     pub(crate) now: Micros,
-    pub(crate) pool: Pool,
+    pub(crate) pool: ChunkPool,
     pub(crate) counters: Counters,
     pub(crate) replies: VecDeque<Reply>,
     pub(crate) connections: usize,
@@ -52,7 +53,7 @@ impl Shared {
     pub(crate) fn new(config: Config) -> Self {
         Self {
             now: 0,
-            pool: Pool::new(config.memory_limit),
+            pool: ChunkPool::new(config.memory_limit),
             counters: Counters::default(),
             replies: VecDeque::new(),
             connections: 0,
@@ -98,7 +99,7 @@ impl News {
 
 pub(crate) struct Connection {
     pub(crate) flow: Flow,
-    pub(crate) options: Options,
+    pub(crate) options: CompactOptions,
     pub(crate) news: News,
     pub(crate) state: TcpState,
     receiver: Receiver,
@@ -150,7 +151,7 @@ impl Connection {
             (count(config.receive_buffer), count(config.send_buffer));
         let mut connection = Self {
             flow,
-            options,
+            options: CompactOptions::new(options),
             news: News::default(),
             state: TcpState::SynSent,
             receiver: Receiver::new(options.fixed_receive_buffer(), receive_buffer),
@@ -210,8 +211,8 @@ impl Connection {
     }
 
     /// What remains of a connection in TIME-WAIT.
-    pub(crate) fn time_wait_record(&self) -> Option<Record> {
-        (self.state == TcpState::TimeWait).then(|| Record {
+    pub(crate) fn time_wait_record(&self) -> Option<TimeWaitRecord> {
+        (self.state == TcpState::TimeWait).then(|| TimeWaitRecord {
             snd_nxt: self.sender.snd_nxt,
             rcv_nxt: self.receiver.rcv_nxt,
             timestamps: self.timestamps,

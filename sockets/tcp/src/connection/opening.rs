@@ -17,7 +17,7 @@ pub(super) struct Opening {
     /// Whether a listener began it, so that no caller waits for the outcome.
     pub(super) is_passive: bool,
     pub(super) is_due: bool,
-    sends: u8,
+    pub(super) sends: u8,
     sent_at: Micros,
     pub(super) resend_at: Micros,
 }
@@ -122,7 +122,7 @@ impl Connection {
             }
             // Both ends have opened at once.
             (Control::Syn, None) => {
-                let (flow, options) = (&self.flow, &self.options);
+                let (flow, options) = (&self.flow, &self.options.get());
                 let (now, config) = (shared.now, &shared.config);
                 let ours = handshake::syn(now, config, options, flow, opening.origin, Some(header));
                 opening.syn = ours;
@@ -168,7 +168,7 @@ impl Connection {
                 if self.is_peers_syn(header) && !self.fails_paws(shared.now, header) =>
             {
                 if self.may_challenge(shared) {
-                    self.repeat_last_word();
+                    self.resend_syn_or_ack();
                 }
             }
             (_, Some(ack)) if ack != self.sender.snd_nxt => {

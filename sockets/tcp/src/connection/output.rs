@@ -3,7 +3,7 @@
 use super::{Connection, Shared};
 use crate::receiver::DUE;
 use crate::segment::{Control, ECN_CAPABLE, Header, Outgoing};
-use crate::sender::Plan;
+use crate::sender::Burst;
 use crate::seq::Seq;
 use crate::time::Micros;
 use crate::{Blocked, Error, Link, Packet};
@@ -119,7 +119,7 @@ impl Connection {
     fn send_burst(
         &self,
         shared: &mut Shared,
-        plan: &mut Plan,
+        plan: &mut Burst,
         packet_len: u32,
         send: &mut impl FnMut(&Packet<'_>) -> Result<(), Blocked>,
     ) -> Result<(), Blocked> {

@@ -66,7 +66,7 @@ impl Connection {
 
     fn give_up_at(&self) -> Micros {
         let since = self.waiting_since;
-        let limit = match (self.state, self.options.user_timeout) {
+        let limit = match (self.state, self.options.user_timeout()) {
             _ if since == NEVER => return NEVER,
             (TcpState::FinWait2, _) => FIN_WAIT_2_LIMIT,
             (TcpState::SynReceived, _) => HALF_OPEN_LIMIT,
@@ -84,7 +84,7 @@ impl Connection {
         !self.is_orphan()
             && self
                 .options
-                .user_timeout
+                .user_timeout()
                 .is_none_or(|limit| limit.is_zero())
     }
 
@@ -97,7 +97,7 @@ impl Connection {
     }
 
     fn keepalive_at(&self) -> Micros {
-        match self.options.keepalive {
+        match self.options.keepalive() {
             Some(keepalive) if self.sender.is_flushed() => match self.keepalives {
                 0 => self.heard_at + micros(keepalive.idle).max(MILLISECOND),
                 _ => self.keepalive_sent_at + micros(keepalive.interval).max(MILLISECOND),
@@ -107,7 +107,7 @@ impl Connection {
     }
 
     fn keep_alive(&mut self, shared: &mut Shared) {
-        let is_dead = match (self.options.user_timeout, self.options.keepalive) {
+        let is_dead = match (self.options.user_timeout(), self.options.keepalive()) {
             _ if self.keepalives == 0 => false,
             (Some(limit), _) if !limit.is_zero() => shared.now >= self.heard_at + micros(limit),
             (_, keepalive) => keepalive.is_some_and(|k| self.keepalives >= k.probes),

@@ -5,7 +5,7 @@ mod window;
 
 use self::reassembly::Reassembly;
 use self::window::BufferSize;
-use crate::buffers::Pool;
+use crate::buffers::ChunkPool;
 use crate::handshake::Agreement;
 use crate::queue::{GUARANTEED_LEN, Queue};
 use crate::segment::{Control, Header, Segment};
@@ -97,7 +97,7 @@ impl Receiver {
 
     /// Takes what another stack had received. The window then starts after it. Returns whether
     /// there was memory for it all.
-    pub(crate) fn restore(&mut self, pool: &mut Pool, data: &[u8], has_fin: bool) -> bool {
+    pub(crate) fn restore(&mut self, pool: &mut ChunkPool, data: &[u8], has_fin: bool) -> bool {
         let len = count(data.len()) + u32::from(has_fin);
         self.rcv_nxt += len;
         self.last_ack_sent = self.rcv_nxt;
@@ -183,7 +183,7 @@ impl Receiver {
     pub(crate) fn receive(
         &mut self,
         now: Micros,
-        pool: &mut Pool,
+        pool: &mut ChunkPool,
         segment: &Segment<'_>,
     ) -> Arrival {
         let seq = segment.header.seq;
@@ -232,7 +232,7 @@ impl Receiver {
     fn hold(
         &mut self,
         now: Micros,
-        pool: &mut Pool,
+        pool: &mut ChunkPool,
         start: Seq,
         text: &[u8],
         has_fin: bool,
@@ -269,7 +269,7 @@ impl Receiver {
 
     /// Moves RCV.NXT past the data that was waiting for what has just come.
     #[inline(never)]
-    fn join_held_data(&mut self, now: Micros, pool: &mut Pool) {
+    fn join_held_data(&mut self, now: Micros, pool: &mut ChunkPool) {
         let Some(reassembly) = &mut self.reassembly else {
             return;
         };
@@ -283,7 +283,7 @@ impl Receiver {
         }
     }
 
-    fn pass_fin(&mut self, pool: &mut Pool) {
+    fn pass_fin(&mut self, pool: &mut ChunkPool) {
         self.has_fin = true;
         self.rcv_nxt += 1;
         self.set_window_end(self.window_end.max(self.rcv_nxt));
@@ -293,7 +293,7 @@ impl Receiver {
     /// Takes back a window for which there is no memory, as Linux does. The peer then probes, where
     /// it would otherwise count its retransmissions towards giving up.
     #[cold]
-    fn close_window(&mut self, now: Micros, pool: &mut Pool) -> Arrival {
+    fn close_window(&mut self, now: Micros, pool: &mut ChunkPool) -> Arrival {
         self.drop_held_data(pool);
         self.buffer_size.restrict(now, count(GUARANTEED_LEN));
         self.window_end = self.rcv_nxt;
@@ -307,7 +307,7 @@ impl Receiver {
     }
 
     /// Forgets what came out of order. The peer keeps it until it is acknowledged (RFC 2018, 8).
-    pub(crate) fn drop_held_data(&mut self, pool: &mut Pool) {
+    pub(crate) fn drop_held_data(&mut self, pool: &mut ChunkPool) {
         if self.reassembly.take().is_some() {
             self.queue.drop_ahead(pool);
         }
@@ -333,7 +333,7 @@ impl Receiver {
         let room = size.saturating_sub(self.unread());
         let end = self.rcv_nxt + room.min(u32::from(u16::MAX) << self.window_shift);
         // Without SACK, an acknowledgement counts as a duplicate only if its window is the same.
-        let is_frozen = !self.sack && self.reassembly.is_some();
+        let is_frozen = !self.sack && self.reassembly.is_some() && self.rcv_wnd() > 0;
         match !is_frozen && end.since(self.window_end) >= self.mss.min(size / 2) {
             true => end,
             false => self.window_end,
@@ -383,7 +383,7 @@ impl Receiver {
     /// There must be something to read.
     pub(crate) fn read_with<R>(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ChunkPool,
         f: impl FnOnce(&[u8]) -> (usize, R),
     ) -> R {
         let data = self.queue.contiguous(0);
@@ -416,7 +416,7 @@ impl Receiver {
     }
 
     /// Drops all data.
-    pub(crate) fn discard(&mut self, pool: &mut Pool) {
+    pub(crate) fn discard(&mut self, pool: &mut ChunkPool) {
         self.drop_held_data(pool);
         self.queue.pop(pool, u32::MAX);
     }

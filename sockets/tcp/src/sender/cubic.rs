@@ -19,8 +19,8 @@ pub(super) struct Cubic {
     threshold: f64,
     /// The window at the last loss, around which the curve is flat.
     plateau: f64,
-    /// When the curve reaches the plateau, in seconds. Unset until growth starts.
-    plateau_at: Option<f64>,
+    /// When the curve reaches the plateau, in seconds. Infinite until growth starts.
+    plateau_at: f64,
     /// The window that Reno would have.
     reno: f64,
     hystart: HyStart,
@@ -32,7 +32,7 @@ impl Cubic {
             window: INITIAL_SEGMENTS * f64::from(mss),
             threshold: f64::INFINITY,
             plateau: 0.0,
-            plateau_at: None,
+            plateau_at: f64::INFINITY,
             reno: 0.0,
             hystart: HyStart::NEW,
         }
@@ -54,7 +54,7 @@ impl Cubic {
             let limit = self.threshold.min(2.0 * used).max(self.window);
             self.window = (self.window + bytes * self.hystart.growth()).min(limit);
         } else if used + mss < 0.75 * self.window {
-            self.plateau_at = None;
+            self.plateau_at = f64::INFINITY;
         } else {
             self.follow_curve(now as f64 / SECOND as f64, bytes / self.window, mss);
         }
@@ -62,12 +62,12 @@ impl Cubic {
 
     /// `share` is the part of a window that was delivered.
     fn follow_curve(&mut self, now: f64, share: f64, mss: f64) {
-        let plateau_at = *self.plateau_at.get_or_insert_with(|| {
+        if self.plateau_at.is_infinite() {
             self.reno = self.window;
             self.plateau = self.plateau.max(self.window);
-            now + ((self.plateau - self.window) / (C * mss)).cbrt()
-        });
-        let curve = self.plateau + C * mss * (now - plateau_at).powi(3);
+            self.plateau_at = now + ((self.plateau - self.window) / (C * mss)).cbrt();
+        }
+        let curve = self.plateau + C * mss * (now - self.plateau_at).powi(3);
         let target = curve.clamp(self.window, 1.5 * self.window);
         self.reno += share * mss * if self.reno < self.plateau { ALPHA } else { 1.0 };
         self.window += (target - self.window) * share.min(1.0);
@@ -93,12 +93,12 @@ impl Cubic {
         };
         self.threshold = (self.window * BETA).max(f64::from(2 * mss));
         self.window = self.threshold;
-        self.plateau_at = None;
+        self.plateau_at = f64::INFINITY;
     }
 
     pub(super) fn on_timeout(&mut self, mss: u32) {
         self.window = mss.into();
-        self.plateau_at = None;
+        self.plateau_at = f64::INFINITY;
     }
 
     /// Takes back a reduction (RFC 9438, 4.9), unless the window has outgrown it since.
@@ -114,6 +114,6 @@ impl Cubic {
         self.hystart = HyStart::NEW;
         self.threshold = self.threshold.max(0.75 * self.window);
         self.window = floor.max(self.window / f64::from(1 << timeouts.min(30)));
-        self.plateau_at = None;
+        self.plateau_at = f64::INFINITY;
     }
 }

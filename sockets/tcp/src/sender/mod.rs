@@ -16,7 +16,7 @@ use self::recovery::Recovery;
 use self::rtt::{MIN_TIMEOUT, Rtt};
 use self::scoreboard::Scoreboard;
 use self::timers::Timers;
-use crate::buffers::Pool;
+use crate::buffers::ChunkPool;
 use crate::handshake::Agreement;
 use crate::queue::Queue;
 use crate::segment::Control;
@@ -33,7 +33,7 @@ const BURST: Micros = MILLISECOND;
 
 /// The next burst of data.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
+pub(crate) struct Burst {
     /// Includes the FIN, if any.
     pub(crate) span: Span,
     pub(crate) control: Control,
@@ -57,6 +57,9 @@ pub(crate) struct Sender {
     pub(crate) snd_una: Seq,
     /// SND.NXT, the first that was never sent.
     pub(crate) snd_nxt: Seq,
+    /// The oldest acknowledgement number that an honest segment can have (RFC 5961, 5.2). It is
+    /// never before our first byte.
+    pub(crate) oldest_ack: Seq,
     fin: Option<Seq>,
     /// The end of the last short segment, for Nagle's algorithm in Minshall's form.
     short_end: Option<Seq>,
@@ -65,7 +68,7 @@ pub(crate) struct Sender {
     pub(crate) snd_wnd: u32,
     snd_wl1: Seq,
     /// MAX.SND.WND of RFC 5961.
-    pub(crate) max_snd_wnd: u32,
+    max_snd_wnd: u32,
     pub(crate) window_shift: u8,
     sack: bool,
 
@@ -94,6 +97,7 @@ impl Sender {
             is_starved: false,
             snd_una: iss + 1,
             snd_nxt: iss + 1,
+            oldest_ack: iss + 1,
             fin: None,
             short_end: None,
             snd_wnd: 0,
@@ -160,7 +164,7 @@ impl Sender {
     }
 
     /// Queues as much of `data`, which is not empty, as there is room and memory for.
-    pub(crate) fn write(&mut self, pool: &mut Pool, data: &[u8]) -> Result<usize, Error> {
+    pub(crate) fn write(&mut self, pool: &mut ChunkPool, data: &[u8]) -> Result<usize, Error> {
         let len = data.len().min(self.room() as usize);
         let taken = self.queue.push(pool, &data[..len]);
         self.is_starved |= taken < len;
@@ -173,7 +177,7 @@ impl Sender {
     /// There must be room.
     pub(crate) fn write_with<R>(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ChunkPool,
         f: impl FnOnce(&mut [u8]) -> (usize, R),
     ) -> Result<R, Error> {
         let result = self.queue.push_with(pool, self.room(), f);
@@ -232,14 +236,14 @@ impl Sender {
 
     /// Chooses a burst of at most `max_len` bytes of data, or one segment if that is more.
     #[inline]
-    pub(crate) fn plan(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
+    pub(crate) fn plan(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Burst> {
         self.timers.resume_at = NEVER;
         let has_work =
             self.snd_nxt != self.end() || self.board.has_lost() || self.recovery.owes_segment;
         has_work.then(|| self.choose(now, nodelay, max_len))?
     }
 
-    fn choose(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Plan> {
+    fn choose(&mut self, now: Micros, nodelay: bool, max_len: u32) -> Option<Burst> {
         if self.snd_una == self.snd_nxt {
             self.restart_after_idle(now);
         }
@@ -270,7 +274,7 @@ impl Sender {
 
     /// Turns a burst of new data into one segment of up to `len` bytes, if that exceeds the usual.
     #[cold]
-    fn make_path_probe(&self, plan: &mut Plan, len: u32) {
+    fn make_path_probe(&self, plan: &mut Burst, len: u32) {
         let end = self.data_end().min(self.snd_una + self.snd_wnd);
         let len = len.min(end.since(self.snd_nxt));
         if len > self.mss() && self.recovery.episode.is_none() {
@@ -319,7 +323,7 @@ impl Sender {
         })
     }
 
-    fn plan_new(&self, allowed: u32, nodelay: bool) -> Option<Plan> {
+    fn plan_new(&self, allowed: u32, nodelay: bool) -> Option<Burst> {
         if self.board.is_full() {
             return None;
         }
@@ -335,7 +339,7 @@ impl Sender {
     }
 
     /// With nothing new to send, a loss probe repeats the last segment (RFC 8985, 7.3).
-    fn plan_loss_probe(&self) -> Option<Plan> {
+    fn plan_loss_probe(&self) -> Option<Burst> {
         if !self.recovery.owes_segment {
             return None;
         }
@@ -346,7 +350,7 @@ impl Sender {
 
     /// The start of `wanted`, as far as `allowed` and the peer's window go.
     #[inline]
-    fn fit(&self, wanted: Span, allowed: u32, is_resend: bool) -> Option<Plan> {
+    fn fit(&self, wanted: Span, allowed: u32, is_resend: bool) -> Option<Burst> {
         let (start, mss) = (wanted.start, self.mss());
         let data_len = wanted.end.min(self.data_end()).since(start);
         let window = (self.snd_una + self.snd_wnd).since(start);
@@ -361,7 +365,7 @@ impl Sender {
             false => Control::None,
         };
         let span = Span::new(start, len + u32::from(control == Control::Fin));
-        (span.len() > 0).then_some(Plan {
+        (span.len() > 0).then_some(Burst {
             span,
             control,
             is_resend,
@@ -394,7 +398,7 @@ impl Sender {
         self.recovery.owes_segment = false;
     }
 
-    pub(crate) fn on_sent(&mut self, now: Micros, plan: &Plan) {
+    pub(crate) fn on_sent(&mut self, now: Micros, plan: &Burst) {
         let len = plan.span.len();
         if plan.is_resend {
             self.path.on_resent(now, plan.span);
@@ -427,7 +431,7 @@ impl Sender {
         self.board.shrink();
     }
 
-    pub(crate) fn discard(&mut self, pool: &mut Pool) {
+    pub(crate) fn discard(&mut self, pool: &mut ChunkPool) {
         self.queue.pop(pool, u32::MAX);
         self.board = Scoreboard::default();
     }

@@ -7,7 +7,7 @@ use crate::Counters;
 use crate::connection::Shared;
 use crate::segment::{Header, Segment};
 use crate::seq::{Seq, Span};
-use crate::time::Micros;
+use crate::time::{MILLISECOND, Micros};
 use crate::timestamps::Timestamps;
 
 /// DupThresh of RFC 5681, 3.2.
@@ -62,6 +62,7 @@ impl Sender {
             self.board.on_ack(now, ack, &self.rtt, &mut delivery);
             self.queue.pop(&mut shared.pool, ack.since(self.snd_una));
             self.snd_una = ack;
+            self.oldest_ack = self.oldest_ack.max(ack - self.max_snd_wnd);
             self.is_starved = false;
             self.short_end.take_if(|end| *end <= ack);
             self.path.on_ack(ack);
@@ -76,6 +77,12 @@ impl Sender {
                 self.undo(&mut shared.counters);
             }
             self.on_delivery(now, &delivery);
+            if advances && delivery.rtt().is_none() {
+                self.sample_echo(
+                    now,
+                    timestamps.and_then(|stamps| stamps.echo_age(now, header)),
+                );
+            }
         }
         if advances {
             self.on_advance(now);
@@ -164,10 +171,23 @@ impl Sender {
         }
     }
 
+    /// A timestamp measures the round trip where Karn's rule forbids our own clock. It is coarse, so
+    /// it counts only if it shows that the path has become slower.
+    #[cold]
+    fn sample_echo(&mut self, now: Micros, age: Option<Micros>) {
+        if let Some(age) = age {
+            if age > self.rtt.smoothed() + 2 * MILLISECOND {
+                self.rtt.sample(now, age);
+            }
+            self.timers.on_rtt_sample();
+        }
+    }
+
     fn on_delivery(&mut self, now: Micros, delivery: &Delivery) {
         let mss = self.mss();
         if let Some(sample) = delivery.rtt() {
             self.rtt.sample(now, sample);
+            self.timers.on_rtt_sample();
             self.congestion.on_rtt(now, sample, mss);
         }
         let may_grow = match self.recovery.episode {

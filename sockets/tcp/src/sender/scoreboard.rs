@@ -18,7 +18,7 @@ enum Fate {
 }
 
 #[derive(Clone, Copy)]
-struct Record {
+struct SentRange {
     span: Span,
     sent_at: Micros,
     /// Orders the packets, of which many share a time.
@@ -48,7 +48,7 @@ impl Delivery {
 #[derive(Default)]
 pub(super) struct Scoreboard {
     /// Covers all that was sent and not cumulatively acknowledged, in order.
-    records: VecDeque<Record>,
+    records: VecDeque<SentRange>,
     /// The bytes of each [`Fate`].
     totals: [u32; 3],
     serial: u64,
@@ -116,7 +116,7 @@ impl Scoreboard {
 
     pub(super) fn on_sent(&mut self, now: Micros, span: Span, resent: bool) {
         self.serial += 1;
-        let record = Record {
+        let record = SentRange {
             span,
             sent_at: now,
             serial: self.serial,
@@ -166,21 +166,35 @@ impl Scoreboard {
 
     /// `span` must lie within what is in flight.
     pub(super) fn on_sack(&mut self, now: Micros, span: Span, rtt: &Rtt, delivery: &mut Delivery) {
-        if self.records.len() >= MAX_RECORDS {
+        // Past what honest blocks could need, only whole records count, so that the peer cannot
+        // make a small reply cost much memory.
+        let outstanding = self.totals.iter().sum::<u32>() as usize;
+        let (mut first, end) = match self.records.len() < MAX_RECORDS.min(16 + outstanding / 256) {
+            true => (self.split(span.start), self.split(span.end)),
+            false => (
+                self.records
+                    .partition_point(|record| record.span.start < span.start),
+                self.records
+                    .partition_point(|record| record.span.end <= span.end),
+            ),
+        };
+        if first >= end {
             return;
         }
-        let (first, end) = (self.split(span.start), self.split(span.end));
         for index in first..end {
             let record = self.records[index];
             self.deliver(now, &record, rtt, delivery);
             self.set_fate(index, Fate::Sacked);
         }
         // One record for the lot, since the peer will repeat this block many times.
-        self.records[first].span.end = span.end;
+        if first > 0 && self.records[first - 1].fate == Fate::Sacked {
+            first -= 1;
+        }
+        self.records[first].span.end = self.records[end - 1].span.end;
         self.records.drain(first + 1..end);
     }
 
-    fn deliver(&mut self, now: Micros, record: &Record, rtt: &Rtt, delivery: &mut Delivery) {
+    fn deliver(&mut self, now: Micros, record: &SentRange, rtt: &Rtt, delivery: &mut Delivery) {
         if record.fate == Fate::Sacked {
             return;
         }
@@ -205,7 +219,7 @@ impl Scoreboard {
         }
     }
 
-    fn was_overtaken(&self, record: &Record) -> bool {
+    fn was_overtaken(&self, record: &SentRange) -> bool {
         (record.serial, record.span.end) < self.newest
     }
 

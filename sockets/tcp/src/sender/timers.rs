@@ -3,7 +3,7 @@
 //! While anything is unsent or unacknowledged, the retransmission timer or the persist timer runs.
 
 use super::recovery::{DUPLICATE_THRESHOLD, Episode};
-use super::{Plan, Sender};
+use super::{Burst, Sender};
 use crate::Counters;
 use crate::time::{MILLISECOND, Micros, NEVER};
 
@@ -31,6 +31,11 @@ pub(super) struct Timers {
     pub(super) loss_probes: u8,
     timeouts: u8,
     window_probes: u8,
+    /// The timeouts, and whether there was a loss probe, since the round trip was last measured.
+    /// Until it is again, the timer stays backed off (RFC 6298, 5) and no new flight is probed
+    /// (RFC 8985, 7.3), or a path that has become slower could never be measured.
+    backoff: u8,
+    has_probed: bool,
 }
 
 impl Timers {
@@ -43,7 +48,14 @@ impl Timers {
         loss_probes: 0,
         timeouts: 0,
         window_probes: 0,
+        backoff: 0,
+        has_probed: false,
     };
+
+    pub(super) fn on_rtt_sample(&mut self) {
+        self.backoff = 0;
+        self.has_probed = false;
+    }
 }
 
 /// Stops `timer` if it is due, and returns whether it was.
@@ -57,7 +69,7 @@ fn expire(timer: &mut Micros, now: Micros) -> bool {
 
 impl Sender {
     /// Starts the timers for a burst that has just been sent.
-    pub(super) fn arm_timers(&mut self, now: Micros, plan: &Plan) {
+    pub(super) fn arm_timers(&mut self, now: Micros, plan: &Burst) {
         let recovery = &mut self.recovery;
         if plan.is_resend && recovery.episode.is_some() {
             recovery.reductions.on_resent(now, plan.span);
@@ -66,8 +78,9 @@ impl Sender {
         }
         recovery.owes_segment = false;
         let timers = &mut self.timers;
-        if timers.retransmit_at == NEVER {
-            timers.retransmit_at = now + self.rtt.timeout(timers.timeouts);
+        // A repair of the oldest data needs its round trip too.
+        if timers.retransmit_at == NEVER || plan.span.start == self.snd_una {
+            timers.retransmit_at = now + self.rtt.timeout(timers.backoff);
         }
         timers.persist_at = NEVER;
         timers.window_probes = 0;
@@ -79,14 +92,19 @@ impl Sender {
         self.timers.timeouts = 0;
         self.timers.retransmit_at = match self.snd_una == self.snd_nxt {
             true => NEVER,
-            false => now + self.rtt.timeout(0),
+            false => now + self.rtt.timeout(self.timers.backoff),
         };
     }
 
     pub(super) fn arm_loss_probe(&mut self, now: Micros) {
         let in_flight = self.board.in_flight();
         let is_useful = in_flight > 0 && self.sack && self.timers.timeouts == 0;
-        if !is_useful || self.timers.loss_probes >= MAX_LOSS_PROBES {
+        let is_unmeasured = self.timers.has_probed || self.timers.backoff > 0;
+        let is_new_flight = self.timers.loss_probes == 0 && self.recovery.episode.is_none();
+        if !is_useful
+            || is_unmeasured && is_new_flight
+            || self.timers.loss_probes >= MAX_LOSS_PROBES
+        {
             self.timers.loss_probe_at = NEVER;
             return;
         }
@@ -100,7 +118,11 @@ impl Sender {
             LOSSY_PROBE_MARGIN
         };
         let timeout = 2 * self.rtt.smoothed() + margin;
-        self.timers.loss_probe_at = now + (timeout << self.timers.loss_probes);
+        self.timers.loss_probe_at = match self.timers.loss_probes {
+            // RFC 8985, 7.2: the first probe goes before a timeout, however long the path.
+            0 => (now + timeout).min(self.timers.retransmit_at),
+            probes => now + (timeout << probes),
+        };
     }
 
     /// Ends every turn, however it went. If something waits and no acknowledgement is on its way
@@ -129,6 +151,11 @@ impl Sender {
         if expire(&mut self.timers.loss_probe_at, now) {
             counters.loss_probes += 1;
             self.timers.loss_probes += 1;
+            self.timers.has_probed = true;
+            // RFC 8985, 7.3.
+            if self.snd_una != self.snd_nxt {
+                self.timers.retransmit_at = now + self.rtt.timeout(self.timers.backoff);
+            }
             self.recovery.owes_segment = true;
         }
         if expire(&mut self.timers.retransmit_at, now) {
@@ -158,6 +185,7 @@ impl Sender {
         });
         self.recovery.duplicate_acks = 0;
         self.timers.timeouts = self.timers.timeouts.saturating_add(1);
+        self.timers.backoff = self.timers.backoff.saturating_add(1);
         self.timers.loss_probe_at = NEVER;
         self.board.lose_all();
         let len = self.board.first_lost().map_or(0, |lost| lost.len());

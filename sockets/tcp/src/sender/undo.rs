@@ -18,7 +18,11 @@ struct Reduction {
 
 /// The latest reductions that stand, oldest first.
 #[derive(Default)]
-pub(super) struct Reductions(Vec<Reduction>);
+pub(super) struct Reductions(Option<Box<List>>);
+
+/// Behind a pointer, since most connections never need it.
+#[derive(Default)]
+struct List(Vec<Reduction>);
 
 /// What a D-SACK has shown.
 pub(super) enum Finding {
@@ -31,14 +35,15 @@ pub(super) enum Finding {
 
 impl Reductions {
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.as_ref().is_none_or(|list| list.0.is_empty())
     }
 
     pub(super) fn push(&mut self, before: Cubic) {
-        if self.0.len() == MAX_REDUCTIONS {
-            self.0.remove(0);
+        let List(list) = &mut **self.0.get_or_insert_default();
+        if list.len() == MAX_REDUCTIONS {
+            list.remove(0);
         }
-        self.0.push(Reduction {
+        list.push(Reduction {
             before,
             resent: None,
             unrefuted: 0,
@@ -47,11 +52,11 @@ impl Reductions {
 
     /// Takes back the latest, and returns the window from before it.
     pub(super) fn pop(&mut self) -> Option<Cubic> {
-        self.0.pop().map(|reduction| reduction.before)
+        self.0.as_mut()?.0.pop().map(|reduction| reduction.before)
     }
 
     pub(super) fn on_resent(&mut self, now: Micros, span: Span) {
-        if let Some(latest) = self.0.last_mut() {
+        if let Some(latest) = self.0.as_mut().and_then(|list| list.0.last_mut()) {
             let (all, _) = latest.resent.get_or_insert((span, now));
             *all = all.hull(span);
             latest.unrefuted = latest.unrefuted.saturating_add(span.len());
@@ -60,27 +65,30 @@ impl Reductions {
 
     /// What was sent again for the latest, and since when.
     pub(super) fn latest_resent(&self) -> Option<(Span, Micros)> {
-        self.0.last()?.resent
+        self.0.as_ref()?.0.last()?.resent
     }
 
     pub(super) fn on_dsack(&mut self, span: Span) -> Finding {
         let covers = |reduction: &Reduction| {
             reduction.unrefuted > 0 && reduction.resent.is_some_and(|(all, _)| all.contains(span))
         };
-        let Some(index) = self.0.iter().position(covers) else {
+        let Some(List(list)) = self.0.as_deref_mut() else {
             return Finding::Nothing;
         };
-        let reduction = &mut self.0[index];
+        let Some(index) = list.iter().position(covers) else {
+            return Finding::Nothing;
+        };
+        let reduction = &mut list[index];
         reduction.unrefuted = reduction.unrefuted.saturating_sub(span.len());
         if reduction.unrefuted > 0 {
             return Finding::NeedlessResend;
         }
-        if index + 1 == self.0.len() {
+        if index + 1 == list.len() {
             return Finding::NeedlessReduction;
         }
         // Should the next prove needless too, both are taken back.
-        let before = self.0.remove(index).before;
-        self.0[index].before.restore(before);
+        let before = list.remove(index).before;
+        list[index].before.restore(before);
         Finding::NeedlessResend
     }
 }

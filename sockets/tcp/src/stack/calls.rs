@@ -138,7 +138,7 @@ impl<T: Default> Tcp<T> {
 
     /// The connection's options, unless it is gone.
     pub fn options(&self, id: ConnectionId) -> Option<Options> {
-        self.get(id).map(|connection| connection.options)
+        self.get(id).map(|connection| connection.options.get())
     }
 
     /// Changes the connection's options, with immediate effect.

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::{Holder, ListenerId, Tcp};
 use crate::connection::Connection;
-use crate::{Error, Unaccepted};
+use crate::segment::{Control, Header};
+use crate::seq::count;
+use crate::{Error, Options, Unaccepted};
 
 impl<T: Default> Tcp<T> {
     /// Says whether another stack has connections on this local port too. If so, a segment for a
@@ -29,19 +31,34 @@ impl<T: Default> Tcp<T> {
         exported
     }
 
+    /// Resets an exported connection that nobody takes. Its peer may have had all its data
+    /// acknowledged, and would wait for ever.
+    pub fn refuse(&mut self, unaccepted: &Unaccepted) {
+        let received = count(unaccepted.data.len()) + u32::from(unaccepted.has_fin);
+        let ack = unaccepted.agreement.irs + 1 + received;
+        let reset = Header::new(Control::Rst, unaccepted.iss + 1, Some(ack), 0);
+        self.shared
+            .reply(&unaccepted.flow, Options::default().ip_fields(), reset);
+    }
+
     /// Gives a connection from another stack to the listener for its address, whatever the backlog.
     ///
     /// # Errors
     ///
     /// [`Error::ConnectionRefused`] if there is no such listener, [`Error::AddrNotAvailable`] if
     /// the connection exists here, and [`Error::OutOfMemory`] at either limit of the stack.
+    /// In the first and last case the peer is reset.
     pub fn import(&mut self, now: Duration, unaccepted: Unaccepted) -> Result<(), Error> {
         self.set_time(now);
         let flow = unaccepted.flow;
-        let listener = (self.listeners.find(flow.local)).ok_or(Error::ConnectionRefused)?;
+        let Some(listener) = self.listeners.find(flow.local) else {
+            self.refuse(&unaccepted);
+            return Err(Error::ConnectionRefused);
+        };
         if self.flows.contains_key(&flow) {
             return Err(Error::AddrNotAvailable);
         } else if self.is_full() {
+            self.refuse(&unaccepted);
             return Err(Error::OutOfMemory);
         }
         let options = self.listeners.all[listener].options;

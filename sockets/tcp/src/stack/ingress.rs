@@ -10,7 +10,7 @@ use crate::connection::Connection;
 use crate::handshake::{self, COOKIE_LIFETIME, Origin};
 use crate::segment::{Control, Header, Segment};
 use crate::seq::{Seq, Span};
-use crate::time_wait::Record;
+use crate::time_wait::TimeWaitRecord;
 use crate::{Flow, IcmpError, Options};
 
 /// As much of a TCP header as an ICMP error is sure to quote.
@@ -39,9 +39,9 @@ impl<T: Default> Tcp<T> {
         };
         match self.find(&flow) {
             Some(index) => self.deliver(index, &segment),
-            None => match self.time_wait.take(&flow) {
+            None => match self.time_wait.get_mut(&flow).copied() {
                 Some(record) => self.on_time_wait(&flow, record, &segment),
-                None => self.on_stranger(&flow, &segment, None),
+                None => self.on_unknown_flow(&flow, &segment, None),
             },
         }
     }
@@ -92,28 +92,35 @@ impl<T: Default> Tcp<T> {
     }
 
     /// RFC 9293, 3.10.7.4, for TIME-WAIT.
-    fn on_time_wait(&mut self, flow: &Flow, mut record: Record, segment: &Segment<'_>) {
+    fn on_time_wait(&mut self, flow: &Flow, mut record: TimeWaitRecord, segment: &Segment<'_>) {
         let (header, now) = (&segment.header, self.shared.now);
         let is_outdated = (record.timestamps).is_some_and(|stamps| stamps.rejects(now, header));
         let is_newer = (record.timestamps).is_some_and(|stamps| stamps.is_newer(header));
+        let repeats_fin = header.control == Control::Fin && segment.span().end == record.rcv_nxt;
         // Such a SYN cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
         let is_new = is_newer || header.seq >= record.rcv_nxt && !is_outdated;
         match (header.control, header.ack) {
             (Control::Syn, None) if is_new && self.listeners.find(flow.local).is_some() => {
-                return self.on_stranger(flow, segment, Some(record));
+                return self.on_unknown_flow(flow, segment, Some(record));
             }
-            // The listener is in another stack, whose answer ours would spoil.
-            (Control::Syn, None) if self.shared_ports.contains(&flow.local.port()) => {}
-            (Control::Rst, _) if header.seq == record.rcv_nxt => return,
+            (Control::Rst, _) if header.seq == record.rcv_nxt => {
+                self.time_wait.take(flow);
+                return;
+            }
             (Control::None | Control::Psh, _)
                 if is_newer && segment.span() == Span::new(record.rcv_nxt, 0) =>
             {
                 if let (Some(stamps), Some(option)) = (&mut record.timestamps, header.timestamps) {
                     stamps.set_recent(now, option.value);
                 }
+                if let Some(stored) = self.time_wait.get_mut(flow) {
+                    *stored = record;
+                }
             }
             // Answering a segment that takes up no sequence number could start a loop.
             _ if segment.span().len() == 0 || header.control == Control::Rst => {}
+            // It may be for a new connection in another stack, which an answer would disturb.
+            _ if !repeats_fin && self.shared_ports.contains(&flow.local.port()) => {}
             _ => {
                 let mut ack = Header::new(Control::None, record.snd_nxt, Some(record.rcv_nxt), 0);
                 ack.timestamps = record.timestamps.map(|stamps| stamps.option(now));
@@ -121,11 +128,19 @@ impl<T: Default> Tcp<T> {
             }
         }
         self.shared.counters.unacceptable += 1;
-        self.time_wait.insert(now, *flow, record);
+        if repeats_fin {
+            self.time_wait.take(flow);
+            self.time_wait.insert(now, *flow, record);
+        }
     }
 
     /// RFC 9293, 3.10.7.1 and 3.10.7.2: the states CLOSED and LISTEN.
-    fn on_stranger(&mut self, flow: &Flow, segment: &Segment<'_>, last: Option<Record>) {
+    fn on_unknown_flow(
+        &mut self,
+        flow: &Flow,
+        segment: &Segment<'_>,
+        last: Option<TimeWaitRecord>,
+    ) {
         let (header, now) = (&segment.header, self.shared.now);
         let listener = self.listeners.find(flow.local);
         match (listener, header.control, header.ack) {
@@ -146,7 +161,7 @@ impl<T: Default> Tcp<T> {
         }
     }
 
-    fn on_syn(&mut self, index: usize, flow: &Flow, syn: &Header, last: Option<Record>) {
+    fn on_syn(&mut self, index: usize, flow: &Flow, syn: &Header, last: Option<TimeWaitRecord>) {
         let (now, is_full) = (self.shared.now, self.is_full());
         let listener = &mut self.listeners.all[index];
         if listener.is_draining {
@@ -167,9 +182,13 @@ impl<T: Default> Tcp<T> {
             answer.ece = false;
             self.shared.reply(flow, options.ip_fields(), answer);
             self.shared.counters.cookies_sent += 1;
+            self.time_wait.take(flow);
         } else {
             let origin = self.secret.origin(now, flow, last);
             self.open_half(index, flow, origin, syn);
+            if last.is_some() {
+                self.time_wait.take(flow);
+            }
         }
     }
 

@@ -261,3 +261,14 @@ fn the_owner_may_abort_chosen_connections() {
     assert_eq!(bench.read(doomed), Err(Error::ConnectionAborted));
     assert_eq!(bench.read(other), Err(Error::WouldBlock));
 }
+
+#[test]
+fn neither_other_connections_nor_stray_segments_prolong_time_wait() {
+    let mut bench = Bench::new();
+    let first = time_wait(&mut bench, 1);
+    bench.wait(secs(59));
+    time_wait(&mut bench, 2);
+    bench.exchange(first.reset(7));
+    bench.wait(secs(2));
+    assert_eq!(bench.tcp.time_wait_len(), 1);
+}

@@ -153,3 +153,44 @@ fn each_change_is_reported_once_and_idle_connections_never() {
     bench.inject(peer.fin(5, 8));
     assert_eq!(only(&mut bench), None);
 }
+
+#[test]
+fn a_connection_that_cannot_be_imported_is_reset() {
+    let (mut old, mut new, mut peer) = (Bench::new(), successor(), Peer::new(1));
+    old.handshake(&mut peer);
+    let unaccepted = old.tcp.export_unaccepted(old.now, old.listener).remove(0);
+    new.tcp.close_listener(new.listener);
+    assert_eq!(
+        new.tcp.import(new.now, unaccepted),
+        Err(Error::ConnectionRefused)
+    );
+    let reset = new.output()[0].header;
+    assert_eq!((reset.control, reset.seq), (Control::Rst, peer.stack_start));
+}
+
+#[test]
+fn an_imported_handshake_measures_no_round_trip() {
+    let (mut old, mut new, mut peer) = (Bench::new(), successor(), Peer::new(1));
+    peer.stack_start = old.exchange(peer.syn())[0].header.seq + 1;
+    let unaccepted = old.tcp.export_unaccepted(old.now, old.listener).remove(0);
+    new.tcp.import(new.now, unaccepted).unwrap();
+    new.output();
+    new.inject(peer.ack(0));
+    let (id, _) = new.tcp.accept(new.listener).unwrap();
+    assert_eq!(new.tcp.status(id).unwrap().rtt, None);
+}
+
+#[test]
+fn time_wait_on_a_shared_port_answers_only_its_own_fin() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.tcp.set_port_shared(80, true);
+    bench.tcp.close(id);
+    bench.output();
+    bench.exchange(peer.fin(0, 1));
+    assert!(
+        bench
+            .exchange(peer.data(5000, b"for the next process"))
+            .is_empty()
+    );
+    assert_eq!(peer.acked(&bench.exchange(peer.fin(0, 1))), Some(1));
+}

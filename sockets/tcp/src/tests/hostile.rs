@@ -155,7 +155,7 @@ fn data_needs_a_plausible_acknowledgement_number_but_not_the_latest() {
     let (mut bench, peer, id) = Bench::connected();
     bench.send(id, 100);
     bench.inject(peer.ack(100));
-    for acked in [101, 1 << 30, 3 << 30] {
+    for acked in [101, 1 << 30, 3 << 30, u32::MAX - 10] {
         bench.inject(peer.segment(Control::Psh, 0, acked, b"forged"));
     }
     bench.inject(peer.segment(Control::Psh, 0, 50, b"late"));

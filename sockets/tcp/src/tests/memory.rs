@@ -124,6 +124,40 @@ fn data_behind_a_hole_that_nobody_fills_makes_way() {
     assert_eq!(bench.read(id).unwrap().len(), 60_000);
 }
 
+/// An idle connection holds nothing else, so each byte here is paid 100,000 times by a big server.
+#[test]
+fn a_connection_is_small() {
+    let size = size_of::<crate::connection::Connection>();
+    assert!(size <= 784, "{size}");
+}
+
+#[test]
+fn scattered_sacks_cannot_inflate_the_scoreboard() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.send(id, 4000);
+    bench.now += ms(1);
+    for start in (1..4000).step_by(2) {
+        bench.inject(peer.sack(0, &[(start, start + 1)]));
+    }
+    // Each hole that it remembers is sent again by itself.
+    let holes = peer.ranges(&bench.wait(ms(1))).len();
+    assert!((1..=32).contains(&holes), "{holes}");
+}
+
+#[test]
+fn a_fin_beyond_a_window_that_was_taken_back_does_not_keep_it_closed() {
+    let (mut bench, mut peer) = (with_limit(64 << 10), Peer::new(1));
+    peer.offer.sack = false;
+    let id = bench.accept(&mut peer);
+    let other = bench.accept(&mut Peer::new(2));
+    bench.send(other, 64 << 10);
+    bench.inject(peer.data(0, &[0; 5000]));
+    (bench.tcp).abort_where(Error::ConnectionAborted, |flow| flow.remote.port() == 2);
+    bench.inject(peer.fin(5000, 0));
+    bench.read(id).unwrap();
+    assert!(bench.output().last().unwrap().header.window > 0);
+}
+
 #[test]
 fn closing_needs_no_memory() {
     let (mut bench, mut peer) = (with_limit(0), Peer::new(1));

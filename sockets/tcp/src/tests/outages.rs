@@ -167,3 +167,51 @@ fn the_segment_size_recovers_with_the_path_and_no_further() {
         assert_eq!(converse(&mut bench, peer, id, 1460, 13_000), 1460);
     }
 }
+
+#[test]
+fn a_path_that_has_become_slower_is_measured_again() {
+    for clock in [None, Some(1)] {
+        let (mut bench, mut peer) = (Bench::new(), Peer::new(1));
+        peer.clock = clock;
+        let id = bench.accept(&mut peer);
+        let copies: Vec<_> = (1..=30)
+            .map(|round| {
+                let reply = bench.send(id, 100).remove(0);
+                let copies = bench.wait(ms(300)).len();
+                peer.echo = reply.header.timestamps.map_or(0, |option| option.value);
+                bench.inject(peer.ack(100 * round));
+                copies
+            })
+            .collect();
+        assert!(copies[0] > 0 && copies[20..] == [0; 10], "{copies:?}");
+    }
+}
+
+#[test]
+fn on_a_long_path_neither_a_lost_head_nor_a_lost_tail_needs_a_timeout() {
+    for round_trip in [ms(150), ms(300)] {
+        for loses_head in [false, true] {
+            let (mut bench, mut peer) = (Bench::new(), Peer::new(1));
+            let id = bench.connect(&mut peer);
+            bench.now += round_trip;
+            bench.exchange(peer.syn_ack());
+            // Until the timeout has no margin for variance left.
+            for acked in 1..=20 {
+                bench.send(id, 1);
+                bench.now += round_trip;
+                bench.exchange(peer.ack(acked));
+            }
+            bench.send(id, 5000);
+            bench.wait(round_trip);
+            let mut repairs = match loses_head {
+                true => bench.exchange(peer.sack(20, &[(1020, 5020)])),
+                false => bench.exchange(peer.ack(3020)),
+            };
+            while repairs.is_empty() {
+                repairs = bench.wait(ms(1));
+            }
+            bench.wait(round_trip);
+            assert_eq!(bench.tcp.counters().timeouts, 0);
+        }
+    }
+}
