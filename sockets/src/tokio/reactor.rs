@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::panic::RefUnwindSafe;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Poll;
 
@@ -30,6 +31,9 @@ pub(super) struct Reactor {
     /// Held while source ports are fetched, so that a burst of connects fetches them once.
     fetching: Arc<::tokio::sync::Mutex<()>>,
 }
+
+// The mutex guards no data, so a panic cannot leave it half changed.
+impl RefUnwindSafe for Reactor {}
 
 impl Reactor {
     pub(super) fn current(stack: &Stack) -> io::Result<Arc<Self>> {
