@@ -98,6 +98,13 @@ impl StackBuilder {
         self
     }
 
+    /// Bounds the memory for the data of all TCP connections, which is 1 GiB by default. Each shard
+    /// has a limit of its own.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.0.memory_limit = Some(bytes);
+        self
+    }
+
     /// Whether checksums and segmentation are left to the switch or device, as they are by default.
     pub fn offloads(mut self, on: bool) -> Self {
         self.0.offloads = on;

@@ -58,6 +58,8 @@ pub(crate) struct Reserved {
     pub(crate) on_link: bool,
     /// Whether the kernel has refused it, so that only the daemon can bind it.
     pub(crate) needs_grant: bool,
+    /// Whether the switch is to keep strangers from it.
+    pub(crate) replies_only: bool,
 }
 
 impl Reserved {
@@ -96,6 +98,7 @@ impl Stack {
             local: address,
             on_link,
             needs_grant: false,
+            replies_only: false,
         };
         if !self.is_own(&reserved) {
             match self.bind_kernel(protocol, &reserved.kernel, address, on_link) {
@@ -133,8 +136,7 @@ impl Stack {
         if reserved.on_link {
             let (local, only_v6) = (on_wire(bound.local), bound.only_v6);
             let entry = (self.runtime()).update(|engine| enter(engine, local, only_v6))?;
-            let claimed =
-                self.claim_port(protocol, &mut bound, reserved.asked, reserved.needs_grant);
+            let claimed = self.claim_port(protocol, &mut bound, reserved);
             match (&claimed, &bound.lease) {
                 (Ok(()), Some(_)) => bound.on_link = Some(entry),
                 _ => self.runtime().update(|engine| leave(engine, entry)),
@@ -187,7 +189,7 @@ impl Stack {
     }
 
     /// A UDP socket on a port of the kernel's choice is a client, whose replies are not shared out.
-    fn rule<T>(&self, protocol: u8, bound: &Bound<T>, asked: SocketAddr) -> io::Result<Rule> {
+    fn rule<T>(&self, protocol: u8, bound: &Bound<T>, reserved: &Reserved) -> io::Result<Rule> {
         let settings = &self.runtime().settings;
         let address = bound.local.ip().to_canonical();
         let dual_stack = address == Ipv6Addr::UNSPECIFIED && !bound.only_v6;
@@ -196,9 +198,10 @@ impl Stack {
             (!dual_stack).then_some(address),
             bound.local.port(),
         );
-        if protocol == protocol::TCP || asked.port() != 0 {
+        if protocol == protocol::TCP || reserved.asked.port() != 0 {
             rule.shard = settings.shard;
         }
+        rule.replies_only = reserved.replies_only;
         rule.reuse_port = protocol == protocol::TCP && self.reuses_port(&bound.kernel)?;
         Ok(rule)
     }
@@ -217,7 +220,7 @@ impl Stack {
         if self.is_own(reserved) {
             return Ok(None);
         }
-        let mut rule = self.rule(protocol::TCP, &reserved.to_bound::<()>()?, reserved.asked)?;
+        let mut rule = self.rule(protocol::TCP, &reserved.to_bound::<()>()?, reserved)?;
         rule.shard = None;
         rule.reuse_port = false;
         match self.runtime().open_lease(rule) {
@@ -233,11 +236,10 @@ impl Stack {
         &self,
         protocol: u8,
         bound: &mut Bound<T>,
-        asked: SocketAddr,
-        needs_grant: bool,
+        reserved: &Reserved,
     ) -> io::Result<()> {
-        let (rule, runtime) = (self.rule(protocol, bound, asked)?, self.runtime());
-        if needs_grant {
+        let (rule, runtime) = (self.rule(protocol, bound, reserved)?, self.runtime());
+        if reserved.needs_grant {
             let (kernel, lease) = runtime.claim_granted(rule)?;
             self.confine(&kernel)?;
             listen_if_tcp(protocol, &kernel)?;
@@ -341,6 +343,13 @@ fn listen_if_tcp(protocol: u8, socket: &Socket) -> io::Result<()> {
     }
 }
 
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE)
+    )
+}
+
 fn is_denied(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::PermissionDenied
 }
@@ -432,6 +441,10 @@ impl Watch {
     ) -> io::Result<T> {
         if engine.slots[self.slot].kernel_ready {
             let result = attempt(engine, Source::Kernel);
+            // The link's connections need no descriptor.
+            if result.as_ref().is_err_and(is_out_of_descriptors) {
+                return attempt(engine, Source::Link).or(result);
+            }
             if !would_block(&result) {
                 return result;
             }

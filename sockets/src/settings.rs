@@ -34,6 +34,7 @@ pub(crate) struct Settings {
     pub(crate) other_interfaces: bool,
     pub(crate) shard: Option<Shard>,
     pub(crate) reuse_port: bool,
+    pub(crate) memory_limit: Option<usize>,
 }
 
 impl Default for Settings {
@@ -51,6 +52,7 @@ impl Default for Settings {
             other_interfaces: false,
             shard: None,
             reuse_port: false,
+            memory_limit: None,
         }
     }
 }
@@ -72,6 +74,7 @@ impl Settings {
             cpus: variables.list("USNET_CPUS", "CPU numbers, such as 2,3")?,
             shard: variables.shard("USNET_SHARD")?,
             reuse_port: variables.switch("USNET_REUSE_PORT", default.reuse_port)?,
+            memory_limit: variables.size("USNET_MEMORY_LIMIT")?,
             ..default
         })
     }
@@ -163,6 +166,23 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         })
     }
 
+    fn size(&self, name: &'static str) -> Result<Option<usize>, Error> {
+        self.parse(name, "a size, such as 256M or 2G", |value| {
+            if value.is_empty() {
+                return Some(None);
+            }
+            let number = value.trim_end_matches(char::is_alphabetic);
+            let unit: usize = match &value[number.len()..] {
+                "" | "b" => 1,
+                "k" | "kb" | "kib" => 1 << 10,
+                "m" | "mb" | "mib" => 1 << 20,
+                "g" | "gb" | "gib" => 1 << 30,
+                _ => return None,
+            };
+            unit.checked_mul(number.trim().parse().ok()?).map(Some)
+        })
+    }
+
     fn list<T: FromStr>(
         &self,
         name: &'static str,
@@ -191,6 +211,10 @@ mod tests {
         let own = with("USNET_ADDRESS", "192.0.2.7/24, 2001:DB8::7/64,").unwrap();
         assert_eq!(own.addresses.len(), 2);
         assert_eq!(with("USNET_CPUS", "2, 3").unwrap().cpus, [2, 3]);
+        for size in ["256M", "256 MiB", "262144k", "268435456"] {
+            let limit = with("USNET_MEMORY_LIMIT", size).unwrap().memory_limit;
+            assert_eq!(limit, Some(256 << 20));
+        }
         let shard = with("USNET_SHARD", "1 / 4").unwrap().shard;
         assert_eq!(shard, Some(Shard { index: 1, count: 4 }));
     }
@@ -202,6 +226,7 @@ mod tests {
             ("USNET_ADDRESS", "192.0.2.7"),
             ("USNET_SHARD", "4/4"),
             ("USNET_CPUS", "-1"),
+            ("USNET_MEMORY_LIMIT", "half"),
         ] {
             let message = with(name, value).unwrap_err().to_string();
             assert!(

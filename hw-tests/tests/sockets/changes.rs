@@ -11,7 +11,7 @@ use usnet_tapdev::Address;
 
 use crate::{address, connection, kernel_udp, next_datagram, our_udp};
 
-fn exchange(ours: &TcpStream, theirs: &std::net::TcpStream) {
+pub(crate) fn exchange(ours: &TcpStream, theirs: &std::net::TcpStream) {
     send_pattern(ours, 1, 5000);
     expect_pattern(theirs, 1, 5000);
     send_pattern(theirs, 2, 5000);
@@ -125,26 +125,5 @@ fn a_blocked_reader_hears_a_peer_that_speaks_first_after_a_restart() {
         net.start_daemon();
         send_pattern(&theirs, 1, 100_000);
         reader.join().unwrap();
-    });
-}
-
-#[test]
-fn a_port_passes_to_another_process_once_its_connections_have_ended() {
-    isolated(|| {
-        let net = Network::tap().start();
-        let (ours, theirs) = connection(&net);
-        let local = ours.local_addr().unwrap();
-        let other = Stack::builder()
-            .control_socket(CONTROL_SOCKET)
-            .build()
-            .unwrap();
-        assert_eq!(
-            crate::failure(other.tcp_listen(local)),
-            io::ErrorKind::AddrInUse
-        );
-        drop((ours, theirs));
-        let listener = eventually_some("the port", || other.tcp_listen(local).ok());
-        let theirs = net.client.connect(local);
-        exchange(&listener.accept().unwrap().0, &theirs);
     });
 }

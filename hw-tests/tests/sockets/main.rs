@@ -1,6 +1,7 @@
 //! The socket library against the real Linux stack.
 
 mod changes;
+mod deploys;
 mod drive;
 mod examples;
 mod extras;

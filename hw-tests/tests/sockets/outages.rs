@@ -177,3 +177,22 @@ fn a_port_can_be_bound_again_at_once() {
         }
     });
 }
+
+#[test]
+fn a_new_daemon_that_does_not_answer_holds_up_no_local_traffic() {
+    use socket2::{Domain, SockAddr, Socket, Type};
+    isolated(|| {
+        let mut net = Network::tap().start();
+        let (_attached, local) = (our_udp("0.0.0.0:0"), our_udp("127.0.0.1:0"));
+        net.kill_daemon();
+        std::fs::remove_file(CONTROL_SOCKET).unwrap();
+        let mute = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        mute.bind(&SockAddr::unix(CONTROL_SOCKET).unwrap()).unwrap();
+        mute.listen(8).unwrap();
+        let (unanswered, _) = mute.accept().unwrap();
+        local.send_to(b"x", local.local_addr().unwrap()).unwrap();
+        assert_eq!(next_datagram!(local).0, b"x");
+        // A thread that had waited for the answer would have hung up before it saw the datagram.
+        unanswered.send(b"late").unwrap();
+    });
+}

@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "std has no fork, exit handlers or signal masks")]
 
 use std::io::{ErrorKind, Read, Write};
-use std::sync::OnceLock;
+use std::sync::{Arc, Barrier, OnceLock};
 use std::{fs, io, panic, process, thread};
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
@@ -71,6 +71,71 @@ fn a_forked_child_gets_a_stack_of_its_own_and_cannot_harm_its_parents() {
             sender.send_to(b"alive", (SERVER_V4, 7000)).unwrap();
             assert_eq!(next_datagram!(socket).0, b"alive");
         }
+    });
+}
+
+#[test]
+fn a_child_that_is_forked_in_the_middle_of_other_threads_calls_does_not_hang() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let echo = net.client.kernel_echo((CLIENT_V4, 0));
+        let stack = Stack::global().unwrap();
+        let (stream, listener) = (
+            TcpStream::connect(echo).unwrap(),
+            TcpListener::bind("[::]:0").unwrap(),
+        );
+        let socket = our_udp("0.0.0.0:0");
+        let (busy, connecting) = (stream.try_clone().unwrap(), socket.try_clone().unwrap());
+        let barrier = Arc::new(Barrier::new(2));
+        let holder = barrier.clone();
+        // One thread holds the stack's lock, and another soon waits for it under a socket's own.
+        let writer =
+            thread::spawn(move || busy.write_with(|_| (0, [holder.wait(), holder.wait()])));
+        barrier.wait();
+        let start = Arc::new(Barrier::new(2));
+        let started = start.clone();
+        let connector = thread::spawn(move || {
+            started.wait();
+            connecting.connect(echo)
+        });
+        start.wait();
+
+        // SAFETY: the C library keeps its allocator usable in the child, which never returns.
+        let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+            let passed = panic::catch_unwind(panic::AssertUnwindSafe(move || {
+                let failures = [
+                    failure((&stream).read(&mut [0])),
+                    failure(stream.peer_addr()),
+                    failure(stream.nodelay()),
+                    failure(stream.set_ttl(1)),
+                    failure(stream.take_error()),
+                    failure(stream.send_buffer_size()),
+                    failure(listener.set_backlog(1)),
+                    failure(listener.set_ttl(1)),
+                    failure(socket.local_addr()),
+                    failure(socket.set_broadcast(true)),
+                    failure(socket.set_multicast_ttl_v4(2)),
+                    failure(socket.take_error()),
+                    failure(socket.send_to(b"x", echo)),
+                    failure(socket.recv_batch(|_| ())),
+                    failure(stack.tcp_connect(echo)),
+                ];
+                assert_eq!(failures, failures.map(|_| ErrorKind::Unsupported));
+                eprintln!(
+                    "{stream:?} {listener:?} {socket:?} {stack:?} {:?}",
+                    stack.counters()
+                );
+                drop((stream, listener, socket, stack));
+                check_echo(&TcpStream::connect(echo).unwrap(), 1, 1000);
+            }));
+            process::exit(passed.is_err().into());
+        };
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+        barrier.wait();
+        writer.join().unwrap().unwrap();
+        connector.join().unwrap().unwrap();
+        check_echo(&stream, 2, 1000);
     });
 }
 

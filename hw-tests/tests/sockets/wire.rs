@@ -119,3 +119,38 @@ fn a_closed_window_opens_again_after_everything_has_gone_to_sleep() {
         (&theirs).read_exact(&mut vec![0; outwards]).unwrap();
     });
 }
+
+#[test]
+fn where_closed_ports_are_silent_so_are_those_of_clients() {
+    isolated(|| {
+        let net = Network::tap().args("--closed drop").start();
+        let echo = net.client.kernel_echo((CLIENT_V4, 0));
+        let stream = usnet_sockets::userspace::TcpStream::connect(echo).unwrap();
+        let socket = crate::our_udp("0.0.0.0:0");
+        socket.connect((CLIENT_V4, 7000)).unwrap();
+        let (cable, stranger) = (net.cable(), (CLIENT_V4, 9));
+        let syn = packet::syn(stranger, stream.local_addr().unwrap());
+        let mut ack = syn.clone();
+        let mut segment = smoltcp::wire::TcpPacket::new_unchecked(&mut ack[20..]);
+        segment.set_syn(false);
+        segment.set_ack(true);
+        segment.fill_checksum(&CLIENT_V4.into(), &SERVER_V4.into());
+        for probe in [
+            syn,
+            ack,
+            packet::udp(stranger, socket.local_addr().unwrap(), b"anyone?"),
+        ] {
+            cable.send(&net.frame(&probe));
+        }
+        // The library has dealt with the probes once it has read what came after them.
+        check_echo(&stream, 1, 1);
+        std::io::Write::write_all(&mut &stream, b"marker").unwrap();
+        for frame in cable.until("the marker", |frame| packet::contains(frame, b"marker")) {
+            let is_conversation = packet::contains(&frame, &echo.port().to_be_bytes());
+            assert!(
+                is_conversation || packet::is_link_upkeep(&frame),
+                "{frame:02x?}"
+            );
+        }
+    });
+}

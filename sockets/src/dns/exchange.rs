@@ -59,7 +59,7 @@ fn over_udp(
         ip if ip.is_loopback() => ip,
         ip => unspecified(ip),
     };
-    let socket = UdpSocket::bind((local, 0))?;
+    let socket = UdpSocket::bind_for_replies((local, 0).into())?;
     socket.connect(server)?;
     for question in questions {
         socket.send(&question.to_bytes()?)?;

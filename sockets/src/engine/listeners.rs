@@ -1,11 +1,20 @@
 //! TCP listeners, and the ports on which other processes listen too.
+//!
+//! On such a port a segment of an unknown connection, a *stray*, may be another process's, and a
+//! reset would end that connection. The daemon says which ports are shared before it sends the first
+//! stray, but on another path. So on a port that another process could join, strays are held until
+//! the control socket has been read.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use usnet_packet::ParsedFrame;
 use usnet_tcp::{Error, ListenerId, Options};
 
 use super::{Claim, Engine};
+
+/// Further strays get their reset when they come again.
+const MAX_STRAYS: usize = 64;
 
 /// One of TCP's listeners. The sockets that reuse a port within one stack share it, and its queue.
 struct Listening {
@@ -18,8 +27,25 @@ struct Listening {
 #[derive(Default)]
 pub(super) struct Listeners {
     by_id: HashMap<ListenerId, Listening>,
-    /// For each port that is shared or may be about to be, the number of reasons to think so.
-    shared_ports: HashMap<u16, usize>,
+    ports: HashMap<u16, Sharing>,
+    strays: Vec<Stray>,
+}
+
+/// What is known of other processes on a port.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Sharing {
+    /// The daemon has said that there are some.
+    is_shared: bool,
+    /// Some could come at any moment.
+    is_joinable: bool,
+}
+
+/// A segment that has had no answer yet.
+pub(crate) struct Stray {
+    port: u16,
+    from: IpAddr,
+    to: IpAddr,
+    segment: Vec<u8>,
 }
 
 impl Engine {
@@ -86,20 +112,64 @@ impl Engine {
         self.note_activity();
     }
 
-    /// Stops resetting unknown connections on `port`, since they may be another process's.
-    pub(crate) fn share_port(&mut self, port: u16) {
-        *self.listeners.shared_ports.entry(port).or_default() += 1;
-        self.tcp.set_port_shared(port, true);
+    /// Takes the daemon's word on whether other processes hold `port` too.
+    pub(crate) fn set_port_shared(&mut self, port: u16, is_shared: bool) {
+        self.change_sharing(port, |sharing| sharing.is_shared = is_shared);
     }
 
-    /// Undoes one [`Self::share_port`].
-    pub(crate) fn unshare_port(&mut self, port: u16) {
-        match self.listeners.shared_ports.get_mut(&port) {
-            Some(reasons) if *reasons > 1 => *reasons -= 1,
-            _ => {
-                self.listeners.shared_ports.remove(&port);
-                self.tcp.set_port_shared(port, false);
-            }
+    /// Takes note of whether other processes could come to hold `port` too, or we theirs.
+    pub(crate) fn set_port_joinable(&mut self, port: u16, is_joinable: bool) {
+        self.change_sharing(port, |sharing| sharing.is_joinable = is_joinable);
+    }
+
+    fn change_sharing(&mut self, port: u16, change: impl FnOnce(&mut Sharing)) {
+        let mut sharing = self.listeners.ports.remove(&port).unwrap_or_default();
+        change(&mut sharing);
+        let is_silent = sharing != Sharing::default();
+        self.tcp.set_port_shared(port, is_silent);
+        if is_silent {
+            self.listeners.ports.insert(port, sharing);
+        }
+    }
+
+    pub(crate) fn has_strays(&self) -> bool {
+        !self.listeners.strays.is_empty()
+    }
+
+    /// The strays so far, for [`Self::answer_strays`] once the daemon's news has been applied.
+    pub(crate) fn take_strays(&mut self) -> Vec<Stray> {
+        std::mem::take(&mut self.listeners.strays)
+    }
+
+    pub(crate) fn answer_strays(&mut self, strays: Vec<Stray>) {
+        for Stray {
+            port,
+            from,
+            to,
+            segment,
+        } in strays
+        {
+            let sharing = self.listeners.ports.get(&port).copied().unwrap_or_default();
+            self.tcp.set_port_shared(port, sharing.is_shared);
+            self.tcp.receive(self.ip.now, from, to, &segment);
+            self.change_sharing(port, |_| ());
+        }
+    }
+}
+
+impl Listeners {
+    /// Keeps a segment that TCP did not know, if it may yet deserve a reset.
+    #[cold]
+    pub(super) fn hold_stray(&mut self, frame: &ParsedFrame<'_>) {
+        let [_, port] = frame.ports().unwrap_or_default();
+        let is_in_doubt = self.ports.get(&port).is_some_and(|it| !it.is_shared);
+        if is_in_doubt && self.strays.len() < MAX_STRAYS {
+            self.strays.push(Stray {
+                port,
+                from: frame.source(),
+                to: frame.destination(),
+                segment: frame.transport().to_vec(),
+            });
         }
     }
 }

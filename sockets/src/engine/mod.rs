@@ -20,12 +20,14 @@ use usnet_channel::{Buffer, Pool, ServiceEnd};
 use usnet_packet::{Offload, ParsedFrame, protocol};
 use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
 
-pub(crate) use crate::ip::lease::{Claim, Lease, Lessor};
+pub(crate) use crate::ip::lease::{Claim, Lease, LeaseIssuer};
+pub(crate) use listeners::Stray;
 pub(crate) use waiters::{Direction, Interest};
 
 use crate::device::Device;
 use crate::ip::routes::Routes;
 use crate::ip::{Input, Ip, Path, Report};
+use crate::settings::Settings;
 use datagrams::Datagrams;
 use listeners::Listeners;
 use observers::Ready;
@@ -75,16 +77,17 @@ impl usnet_tcp::Link<Connection> for Ip {
 }
 
 impl Engine {
-    pub(crate) fn new(offloads: bool) -> io::Result<Self> {
+    pub(crate) fn new(settings: &Settings) -> io::Result<Self> {
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
         let mut config = usnet_tcp::Config::new(secret);
         config.ecn = usnet_tcp::Ecn::Accept;
-        if !offloads {
+        config.memory_limit = settings.memory_limit.unwrap_or(config.memory_limit);
+        if !settings.offloads {
             config.max_packet_len = 0;
         }
         Ok(Self {
-            ip: Ip::new(offloads),
+            ip: Ip::new(settings.offloads),
             tcp: Tcp::new(config),
             udp: Datagrams::default(),
             source_ports: SourcePorts::default(),
@@ -124,7 +127,7 @@ impl Engine {
     pub(crate) fn plug(&mut self, channel: ServiceEnd, device: Option<Device>) {
         self.pool = Some(channel.pool().clone());
         self.ip.channel = Some(channel);
-        self.ip.alone = device.is_some();
+        self.ip.has_no_switch = device.is_some();
         self.device = device;
         self.adopt_device_network();
     }
@@ -195,7 +198,11 @@ impl Engine {
                 let frame = ParsedFrame::new(frame, layout);
                 let (from, to, class) =
                     (frame.source(), frame.destination(), frame.traffic_class());
+                let strays = self.tcp.counters().no_connection;
                 (self.tcp).receive_with_tos(self.ip.now, from, to, class, frame.transport());
+                if self.tcp.counters().no_connection != strays {
+                    self.listeners.hold_stray(&frame);
+                }
             }
             Input::Udp(layout) => {
                 let wake = |slot: usize| self.slots[slot].wake_readers(&mut self.woken);
@@ -227,7 +234,7 @@ impl Engine {
             self.waiting_for_room.wake(&mut self.woken);
             self.note_activity();
         }
-        if self.ip.take_news() {
+        if self.ip.take_neighbours_changed() {
             self.tcp.retry_unresolved();
         }
         self.tcp.transmit(self.ip.now, &mut self.ip);

@@ -7,7 +7,6 @@ use std::ops::BitOr;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use usnet_channel::Wait;
 use usnet_tcp::{ConnectionId, ListenerId, State, Tcp};
 
 use super::{Connection, Engine};
@@ -101,7 +100,7 @@ impl Engine {
                 let has_error = binding.is_some_and(|it| it.error.is_some());
                 let has_input = has_error || binding.is_some_and(|it| it.peek().is_some());
                 Ready::READABLE.when(has_input || self.slots[slot].kernel_ready)
-                    | Ready::WRITABLE.when(key.is_none() || self.ip.wait() == Wait::Frames)
+                    | Ready::WRITABLE.when(key.is_none() || self.ip.has_room_for_datagram())
                     | Ready::ERROR.when(has_error)
             }
         }

@@ -25,9 +25,9 @@ struct Pair {
 
 fn host(number: u8) -> (Engine, SwitchEnd) {
     let (switch, handover) = usnet_channel::pair(usnet_channel::MIN_PAGES).unwrap();
-    let mut engine = Engine::new(true).unwrap();
+    let mut engine = Engine::new(&Settings::default()).unwrap();
     engine.plug(ServiceEnd::open(handover).unwrap(), None);
-    engine.ip.alone = true;
+    engine.ip.has_no_switch = true;
     let mut network = Network::default();
     network.mac = [2, 0, 0, 0, 0, number];
     network.mtu = 1500;
@@ -71,6 +71,26 @@ impl Pair {
         Self { hosts, connection }
     }
 
+    /// The first host has given up on the second, with nothing in flight.
+    fn with_silent_neighbour() -> Self {
+        let mut pair = Self::new();
+        assert!(pair.read_within(0, 60.0, Loss::Nothing).is_err());
+        let datagram = Outgoing {
+            from: "192.0.2.1:9".parse().unwrap(),
+            to: "192.0.2.2:9".parse().unwrap(),
+            ttl: 1,
+            traffic_class: 0,
+            dont_fragment: false,
+        };
+        (pair.hosts[0]
+            .0
+            .ip
+            .send_udp(datagram, &mut Path::default(), b"x"))
+        .unwrap();
+        assert!(pair.read_within(0, 10.0, Loss::Everything).is_err());
+        pair
+    }
+
     fn write(&mut self, host: usize) {
         assert_eq!(
             self.hosts[host].0.tcp.write(self.connection[host], b"x"),
@@ -105,8 +125,8 @@ fn a_neighbour_that_carries_a_conversation_need_not_answer_arp() {
 
 #[test]
 fn a_connection_resumes_with_its_neighbour_and_remembers_nothing() {
-    for outage in [45.0, 60.0, 100.0, 200.0] {
-        let mut pair = Pair::new();
+    for outage in [1.0, 4.0, 7.0, 20.0, 45.0, 200.0] {
+        let mut pair = Pair::with_silent_neighbour();
         pair.write(0);
         assert_eq!(
             pair.read_within(1, outage, Loss::Everything),
@@ -123,22 +143,22 @@ fn a_connection_resumes_with_its_neighbour_and_remembers_nothing() {
 
 #[test]
 fn a_connection_whose_neighbour_is_gone_for_good_times_out() {
-    let mut pair = Pair::new();
-    assert_eq!(
-        pair.read_within(0, 60.0, Loss::Nothing),
-        Err(Error::WouldBlock)
-    );
+    let mut pair = Pair::with_silent_neighbour();
     pair.write(0);
     assert_eq!(
         pair.read_within(0, 1200.0, Loss::Everything),
         Err(Error::TimedOut)
     );
+    assert_eq!(pair.hosts[0].0.tcp.counters().undelivered, 1);
 }
 
 #[test]
 fn room_for_a_refused_datagram_is_activity() {
     let (mut switch, handover) = usnet_channel::pair(usnet_channel::MIN_PAGES).unwrap();
-    let (mut engine, mut routes) = (Engine::new(true).unwrap(), Routes::default());
+    let (mut engine, mut routes) = (
+        Engine::new(&Settings::default()).unwrap(),
+        Routes::default(),
+    );
     engine.plug(ServiceEnd::open(handover).unwrap(), None);
     routes.mtu = 1500;
     engine.set_routes(routes);
@@ -160,4 +180,43 @@ fn room_for_a_refused_datagram_is_activity() {
     switch.inlet.flush();
     engine.transmit();
     assert_ne!(engine.activity(), before);
+}
+
+#[test]
+fn a_datagram_gets_its_turn_on_a_channel_that_tcp_keeps_full() {
+    let (mut engine, mut switch) = host(1);
+    // The SYNs are for the host itself, which needs no neighbour.
+    let remote: std::net::SocketAddr = "192.0.2.1:7".parse().unwrap();
+    for port in 1000..2000 {
+        let local = (remote.ip(), port).into();
+        let (options, context) = Default::default();
+        (engine
+            .tcp
+            .connect(Duration::ZERO, Flow { local, remote }, options, context))
+        .unwrap();
+    }
+    engine.transmit();
+    assert!(engine.tcp.wants_transmit() && engine.ip.has_room_for_datagram());
+    let datagram = Outgoing {
+        from: remote,
+        to: remote,
+        ttl: 1,
+        traffic_class: 0,
+        dont_fragment: false,
+    };
+    (engine.ip.send_udp(datagram, &mut Path::default(), b"x")).unwrap();
+    let mut take_all = || {
+        let mut protocols = Vec::new();
+        while let Some(sent) = switch.inlet.peek().unwrap() {
+            let mut frame = vec![0; sent.len()];
+            sent.copy_to(0, &mut frame);
+            switch.inlet.finish().unwrap();
+            protocols.extend(ParsedFrame::parse(&frame).map(|it| it.layout().protocol()));
+        }
+        switch.inlet.flush();
+        protocols
+    };
+    assert!(!take_all().contains(&protocol::UDP));
+    engine.transmit();
+    assert_eq!(take_all()[..2], [protocol::UDP, protocol::TCP]);
 }

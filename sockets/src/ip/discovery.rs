@@ -13,7 +13,7 @@ impl Ip {
         let message = arp::Message::parse(frame).ok_or(Dropped::Malformed)?;
         let is_for_us = message.is_request && self.routes.has_address(message.target.into());
         self.learn(message.sender.into(), message.sender_mac, is_for_us);
-        if is_for_us && self.alone && !message.is_announcement() {
+        if is_for_us && self.has_no_switch && !message.is_announcement() {
             self.enqueue(message.reply(self.routes.mac).frame(message.sender_mac));
         }
         Ok(())
@@ -27,7 +27,7 @@ impl Ip {
             (ndp::Kind::Solicitation(target), IpAddr::V6(sender)) => {
                 let is_for_us = self.routes.has_address(target.into());
                 self.learn(sender.into(), mac, is_for_us);
-                if is_for_us && self.alone && sender != target {
+                if is_for_us && self.has_no_switch && sender != target {
                     let asker = Some((mac, sender));
                     self.enqueue(ndp::advertisement(self.routes.mac, target, asker));
                 }

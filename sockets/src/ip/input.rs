@@ -72,7 +72,7 @@ impl Ip {
                     .map(Input::Error)
                     .ok_or(Dropped::NotForUs);
             }
-            icmp::Kind::EchoRequest(_) if unicast && self.alone => {
+            icmp::Kind::EchoRequest(_) if unicast && self.has_no_switch => {
                 let reply = icmp::echo_reply(frame, self.routes.mac);
                 self.send_finished(frame.source(), reply);
             }

@@ -13,7 +13,7 @@ pub(crate) enum Claim {
 }
 
 /// Gives claims back to the switch.
-pub(crate) trait Lessor: Send + Sync + std::panic::RefUnwindSafe {
+pub(crate) trait LeaseIssuer: Send + Sync + std::panic::RefUnwindSafe {
     /// It is called under any lock.
     fn take_back(&self, claim: Claim);
 }
@@ -21,7 +21,7 @@ pub(crate) trait Lessor: Send + Sync + std::panic::RefUnwindSafe {
 /// A claim, which lasts until its last user drops this.
 pub(crate) struct Lease {
     pub(crate) claim: Claim,
-    pub(crate) lessor: Arc<dyn Lessor>,
+    pub(crate) issuer: Arc<dyn LeaseIssuer>,
 }
 
 impl Lease {
@@ -35,6 +35,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.lessor.take_back(self.claim);
+        self.issuer.take_back(self.claim);
     }
 }

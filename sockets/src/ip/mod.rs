@@ -43,13 +43,13 @@ pub(crate) struct Ip {
     /// Whether checksums are left to the switch.
     offloads: bool,
     /// Whether no switch answers ARP, neighbour discovery and ping for us.
-    pub(crate) alone: bool,
+    pub(crate) has_no_switch: bool,
     routes: Routes,
     neighbours: Neighbours,
     /// Counts changes of routes and neighbours, each of which makes every [`Path`] stale.
     generation: u64,
-    /// Whether a neighbour was found or given up on since the last `take_news`.
-    news: bool,
+    /// Whether a neighbour was found or given up on since the last `take_neighbours_changed`.
+    neighbours_changed: bool,
     /// Finished frames that wait for room on the channel.
     backlog: Frames,
     /// Finished frames that wait for a neighbour's address.
@@ -114,7 +114,7 @@ impl Ip {
     pub(crate) fn set_routes(&mut self, routes: Routes) {
         let old = std::mem::replace(&mut self.routes, routes);
         self.generation += 1;
-        self.news = true;
+        self.neighbours_changed = true;
         if self.routes.link_up && !old.link_up {
             self.neighbours.doubt_all();
             for &neighbour in self.unresolved.keys() {
@@ -122,7 +122,7 @@ impl Ip {
             }
         }
         let addresses = self.routes.addresses.iter().map(|net| net.addr());
-        let unannounced = addresses.filter(|&new| self.alone && !old.has_address(new));
+        let unannounced = addresses.filter(|&new| self.has_no_switch && !old.has_address(new));
         for address in unannounced.collect::<Vec<_>>() {
             self.announce(address);
         }
@@ -136,8 +136,8 @@ impl Ip {
     }
 
     /// Whether connections that wait for a neighbour should try again.
-    pub(crate) fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.news)
+    pub(crate) fn take_neighbours_changed(&mut self) -> bool {
+        std::mem::take(&mut self.neighbours_changed)
     }
 
     /// Sends what waited for room. Returns whether anything did wait, here or in a socket.
@@ -191,7 +191,7 @@ impl Ip {
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         self.channel.as_ref()?;
-        match self.news {
+        match self.neighbours_changed {
             true => Some(Duration::ZERO),
             false => {
                 let lingering = self.lingering.front().map(|(until, _)| *until);
@@ -276,7 +276,7 @@ impl Ip {
     /// Releases what waited for a neighbour that has answered, or never will.
     fn settle(&mut self, neighbour: IpAddr, mac: Option<Mac>) {
         self.generation += 1;
-        self.news = true;
+        self.neighbours_changed = true;
         let waiting = self.unresolved.remove(&neighbour).unwrap_or_default();
         self.unresolved_bytes -= waiting.bytes;
         for frame in waiting.queue {

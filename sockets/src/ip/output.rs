@@ -16,6 +16,9 @@ use crate::counters::Dropped;
 
 /// The most bytes that wait for one neighbour, as in Linux.
 const NEIGHBOUR_QUEUE_LIMIT: usize = 212_992;
+/// How many datagrams may wait for a full channel. They get its next room, all of which a bulk
+/// transfer would take otherwise.
+const DATAGRAM_BACKLOG: usize = 16;
 /// The most neighbours that have frames waiting.
 const MAX_WAITING: usize = 256;
 
@@ -34,9 +37,6 @@ pub(crate) enum Path {
     Confirmed,
     /// The neighbour is being asked, and its failure will be reported.
     Waiting { since: Duration },
-    /// Data was lost to a failure, so the connection's timers run. The neighbour is now asked
-    /// without a break, and the connection resumes with its answer, however far it has backed off.
-    Insisting,
 }
 
 impl Path {
@@ -132,7 +132,7 @@ impl Ip {
         }
         let found = self.look_up(hop);
         let (Lookup::Found(mac, until) | Lookup::Doubted(mac, until)) = found else {
-            if !matches!(path, Path::Waiting { .. } | Path::Insisting) {
+            if !matches!(path, Path::Waiting { .. }) {
                 *path = Path::Waiting { since: self.now };
             }
             return Err(Blocked::Unresolved);
@@ -186,12 +186,13 @@ impl Ip {
             return Err(Blocked::Full);
         }
         let to = match self.resolve(destination, path) {
-            // An open connection hears of no error, which it might report long after the outage.
+            // An open connection hears of no error, which it might report long after the outage. Its
+            // data waits and asks on, so that it leaves with the answer and not at a later timeout.
+            Err(Blocked::Unreachable(Error::HostUnreachable)) if has_data(packet) => {
+                self.resolve(destination, path)?
+            }
             Err(Blocked::Unreachable(Error::HostUnreachable)) if !is_syn(packet) => {
                 self.counters.count(Dropped::NoNeighbour);
-                if packet.ip_len() > packet.headers.len() {
-                    *path = Path::Insisting;
-                }
                 return Ok(());
             }
             result => result?,
@@ -208,7 +209,8 @@ impl Ip {
     /// here if its neighbour is unknown.
     pub(crate) fn send_tcp_reply(&mut self, packet: &Packet<'_>) -> Result<(), Blocked> {
         let result = self.send_tcp(&mut Path::Unknown, packet);
-        if result != Err(Blocked::Unresolved) {
+        // Strangers can provoke these, so they leave room for what sockets send.
+        if result != Err(Blocked::Unresolved) || self.unresolved.len() >= MAX_WAITING / 2 {
             return result;
         }
         let mut frame = vec![0; ETHERNET_LEN + packet.ip_len()];
@@ -232,24 +234,27 @@ impl Ip {
         if datagram.dont_fragment {
             self.check_fit(datagram, payload.len())?;
         }
-        if !self.backlog.queue.is_empty() {
+        if !self.has_room_for_datagram() {
             return Err(Errno::AGAIN.into());
         }
         let offset = datagram.payload_offset();
         let (len, id) = (offset + payload.len(), self.next_id());
-        let Some(macs) = self.direct(datagram, path, len) else {
+        let is_sent = self.backlog.queue.is_empty()
+            && self.direct(datagram, path, len).is_some_and(|macs| {
+                self.send_with(len, Offload::unsegmented(Checksum::Pending), |frame| {
+                    frame[offset..].copy_from_slice(payload);
+                    datagram.write(macs, id, frame);
+                })
+            });
+        if !is_sent {
             self.queue_udp(datagram, payload);
-            return Ok(());
-        };
-        let sent = self.send_with(len, Offload::unsegmented(Checksum::Pending), |frame| {
-            frame[offset..].copy_from_slice(payload);
-            datagram.write(macs, id, frame);
-        });
-        if sent {
-            Ok(())
-        } else {
-            Err(Errno::AGAIN.into())
         }
+        Ok(())
+    }
+
+    /// Whether a UDP socket is writable.
+    pub(crate) fn has_room_for_datagram(&self) -> bool {
+        self.channel.is_none() || self.backlog.queue.len() < DATAGRAM_BACKLOG
     }
 
     /// Sends `payload` as datagrams of `size` bytes. Only the first can fail for lack of room: the
@@ -349,7 +354,9 @@ impl Ip {
     /// Keeps frames until `hop` answers. When too much waits, the longest queue gives way.
     fn hold(&mut self, hop: IpAddr, frames: Vec<Vec<u8>>) {
         let bytes: usize = frames.iter().map(Vec::len).sum();
-        while self.unresolved_bytes + bytes > QUEUE_LIMIT || self.unresolved.len() >= MAX_WAITING {
+        while self.unresolved_bytes + bytes > QUEUE_LIMIT
+            || (self.unresolved.len() >= MAX_WAITING && !self.unresolved.contains_key(&hop))
+        {
             let longest = self.unresolved.iter().max_by_key(|(_, held)| held.bytes);
             let Some((&victim, _)) = longest else { break };
             self.settle(victim, None);
@@ -376,6 +383,10 @@ fn write_tcp(packet: &Packet<'_>, from: Mac, to: Mac, frame: &mut [u8]) {
         frame[at..at + part.len()].copy_from_slice(part);
         at += part.len();
     }
+}
+
+fn has_data(packet: &Packet<'_>) -> bool {
+    packet.ip_len() > packet.headers.len()
 }
 
 fn is_syn(packet: &Packet<'_>) -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::driver::Pause;
 use super::poller::Token;
-use super::{Runtime, TICK, process};
+use super::{Runtime, TICK, process, try_lock};
 
 impl Runtime {
     pub(crate) fn spawn_background(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
@@ -50,7 +50,11 @@ impl Runtime {
             ready.clear();
             self.events.wait(timeout, &mut ready);
             if ready.contains(&Token::Control) || self.upkeep.due() <= self.clock() {
-                self.do_upkeep(self.lock_control());
+                match try_lock(&self.control) {
+                    Some(control) => self.do_upkeep(control),
+                    // A caller is waiting for the daemon, and sockets must not wait with it.
+                    None => self.upkeep.postpone(self.clock() + TICK),
+                }
             }
             // While calls keep coming, the lock is left to them.
             if pause == Pause::Tick && ready.is_empty() && self.clock() < self.next_tick() {

@@ -28,7 +28,7 @@ fn runtimes() -> MutexGuard<'static, Vec<Weak<Runtime>>> {
 }
 
 /// A stack that no other thread drives any more.
-struct Ending<'a> {
+struct LockedStack<'a> {
     runtime: &'a Runtime,
     /// None while another thread is stuck in greeting a daemon.
     control: Option<MutexGuard<'a, Control>>,
@@ -47,7 +47,7 @@ pub(super) extern "C" fn at_exit() {
     let runtimes: Vec<_> = runtimes().iter().filter_map(Weak::upgrade).collect();
     let mut stacks: Vec<_> = (runtimes.iter())
         .filter_map(|runtime| {
-            Some(Ending {
+            Some(LockedStack {
                 runtime,
                 control: lock_if_possible(&runtime.control),
                 state: lock_if_possible(&runtime.state)?,
@@ -72,22 +72,30 @@ fn lock_if_possible<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 }
 
 /// Closes every connection, and drives the stacks until their peers have everything.
-fn drain(stacks: &mut [Ending<'_>]) {
+fn drain(stacks: &mut [LockedStack<'_>]) {
+    let undelivered = |stacks: &[LockedStack<'_>]| -> u64 {
+        (stacks
+            .iter()
+            .map(|it| it.state.engine.tcp.counters().undelivered))
+        .sum()
+    };
+    let before = undelivered(stacks);
     for stack in &mut *stacks {
         stack.hand_over_queues();
         stack.state.engine.tcp.close_all();
     }
-    if drive_until_flushed(stacks, PATIENCE) {
-        return;
+    if !drive_until_flushed(stacks, PATIENCE) {
+        for stack in &mut *stacks {
+            (stack.state.engine.tcp).abort_where(Error::ConnectionAborted, |_| true);
+        }
+        drive_until_flushed(stacks, RESET_PATIENCE);
     }
-    log::warn!("peers have not acknowledged all that was written; resetting their connections");
-    for stack in &mut *stacks {
-        (stack.state.engine.tcp).abort_where(Error::ConnectionAborted, |_| true);
+    if let lost @ 1.. = undelivered(stacks) - before {
+        log::warn!("{lost} connections have ended with written data that no peer acknowledged");
     }
-    drive_until_flushed(stacks, RESET_PATIENCE);
 }
 
-fn drive_until_flushed(stacks: &mut [Ending<'_>], patience: Duration) -> bool {
+fn drive_until_flushed(stacks: &mut [LockedStack<'_>], patience: Duration) -> bool {
     let deadline = Instant::now() + patience;
     loop {
         let mut is_flushed = true;
@@ -111,7 +119,7 @@ fn drive_until_flushed(stacks: &mut [Ending<'_>], patience: Duration) -> bool {
     }
 }
 
-impl Ending<'_> {
+impl LockedStack<'_> {
     fn hand_over_queues(&mut self) {
         if let Some(control) = &mut self.control {
             let engine = &mut self.state.engine;
@@ -134,7 +142,7 @@ impl Ending<'_> {
 impl Runtime {
     /// Delivers what is unsent, and lets go of the daemon or the device.
     pub(crate) fn shut_down(&self) {
-        let mut stacks = [Ending {
+        let mut stacks = [LockedStack {
             runtime: self,
             control: Some(self.lock_control()),
             state: self.lock(),

@@ -107,7 +107,7 @@ impl Runtime {
                 .map(Arc::new),
             _ => None,
         };
-        let mut engine = Engine::new(settings.offloads)?;
+        let mut engine = Engine::new(&settings)?;
         engine.table.clone_from(&table);
         let state = State {
             engine,
@@ -145,9 +145,15 @@ impl Runtime {
 
     /// Fails unless the calling thread may use this stack.
     pub(crate) fn check_caller(&self) -> Result<(), Error> {
+        self.check_process()?;
+        closure::check_outside()
+    }
+
+    /// Fails in a forked child. Whatever takes a lock of the stack's or a socket's checks this first.
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
         match self.is_inherited() {
             true => Err(Error::Forked),
-            false => closure::check_outside(),
+            false => Ok(()),
         }
     }
 
@@ -164,9 +170,7 @@ impl Runtime {
         let mut state = self.lock();
         let is_batched = self.begin(&mut state, Mode::Now);
         let result = change(&mut state.engine);
-        if !self.is_inherited() {
-            self.finish(state, is_batched);
-        }
+        self.finish(state, is_batched);
         result
     }
 
@@ -236,7 +240,15 @@ impl Runtime {
             self.events.wait(Duration::ZERO, &mut ready);
             self.dispatch(state, &ready);
         }
-        state.engine.receive()
+        self.receive_frames(&mut state.engine)
+    }
+
+    fn receive_frames(&self, engine: &mut Engine) -> bool {
+        let has_received = engine.receive();
+        if engine.has_strays() {
+            self.upkeep.schedule(Duration::ZERO);
+        }
+        has_received
     }
 
     fn dispatch(&self, state: &mut State, ready: &[Token]) {
@@ -290,7 +302,6 @@ impl Runtime {
         }
         if !self.settings.background_thread
             && self.upkeep.due() <= now
-            && !self.is_inherited()
             && let Some(control) = try_lock(&self.control)
         {
             self.do_upkeep(control);

@@ -42,7 +42,7 @@ impl Runtime {
 
 impl Io for Wiring<'_> {
     fn receive(&mut self) {
-        self.engine.receive();
+        self.runtime.receive_frames(self.engine);
     }
 
     fn transmit(&mut self) {

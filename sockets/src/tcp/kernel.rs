@@ -53,6 +53,7 @@ impl KernelStream {
         if !needs_watch || !would_block(&result) {
             return result;
         }
+        self.stack.runtime().check_process()?;
         let watch = self.watch.get_or_init(|| {
             let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::NOTSUP);
             let watch = Watch::new(&self.stack).map_err(errno)?;

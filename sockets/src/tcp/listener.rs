@@ -166,6 +166,7 @@ impl TcpListener {
 
     /// Sets the time to live, or hop limit, of connections that arrive from now on.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.0.watch.stack.runtime().check_process()?;
         let mut options = self
             .0
             .inherited
@@ -184,6 +185,7 @@ impl TcpListener {
     /// Sets how many connections may wait to be accepted, 1,024 at first. Further clients are kept
     /// waiting, not refused.
     pub fn set_backlog(&self, backlog: u32) -> io::Result<()> {
+        self.0.watch.stack.runtime().check_process()?;
         if self.0.serves_local {
             (self.0.bound.kernel).listen(backlog.try_into().unwrap_or(i32::MAX))?;
         }

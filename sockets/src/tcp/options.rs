@@ -17,7 +17,7 @@ impl TcpStream {
     /// `TCP_QUICKACK`, the traffic that follows may change this again.
     pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
         match &*self.0 {
-            Own(own) => own.change(|tcp, id| tcp.set_quickack(id, quickack)),
+            Own(own) => own.change(|tcp, id| tcp.set_quickack(id, quickack))?,
             Kernel(kernel) => SockRef::from(&kernel.socket).set_tcp_quickack(quickack)?,
         }
         Ok(())
@@ -26,7 +26,7 @@ impl TcpStream {
     /// Whether the next data will be acknowledged at once.
     pub fn quickack(&self) -> io::Result<bool> {
         match &*self.0 {
-            Own(own) => Ok(own.inspect(|tcp, id| tcp.quickack(id))),
+            Own(own) => own.inspect(|tcp, id| tcp.quickack(id)),
             Kernel(kernel) => SockRef::from(&kernel.socket).tcp_quickack(),
         }
     }
@@ -36,7 +36,7 @@ impl TcpStream {
     pub fn set_traffic_class(&self, class: u8) -> io::Result<()> {
         let class = class & !ECN_BITS;
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.tos = class),
+            Own(own) => own.change_options(|options| options.tos = class)?,
             Kernel(kernel) if self.is_over_ipv4()? => {
                 SockRef::from(&kernel.socket).set_tos_v4(class.into())?;
             }
@@ -48,7 +48,7 @@ impl TcpStream {
     /// The type of service or traffic class, without ECN's bits.
     pub fn traffic_class(&self) -> io::Result<u8> {
         let class = match &*self.0 {
-            Own(own) => own.options().tos.into(),
+            Own(own) => own.options()?.tos.into(),
             Kernel(kernel) if self.is_over_ipv4()? => SockRef::from(&kernel.socket).tos_v4()?,
             Kernel(kernel) => SockRef::from(&kernel.socket).tclass_v6()?,
         };
@@ -59,7 +59,7 @@ impl TcpStream {
     /// doubled, and then kept within limits.
     pub fn set_send_buffer_size(&self, size: usize) -> io::Result<()> {
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.send_buffer = Some(doubled(size))),
+            Own(own) => own.change_options(|options| options.send_buffer = Some(doubled(size)))?,
             Kernel(kernel) => SockRef::from(&kernel.socket).set_send_buffer_size(size)?,
         }
         Ok(())
@@ -77,7 +77,9 @@ impl TcpStream {
     /// doubled, and then kept within limits.
     pub fn set_recv_buffer_size(&self, size: usize) -> io::Result<()> {
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.receive_buffer = Some(doubled(size))),
+            Own(own) => {
+                own.change_options(|options| options.receive_buffer = Some(doubled(size)))?
+            }
             Kernel(kernel) => SockRef::from(&kernel.socket).set_recv_buffer_size(size)?,
         }
         Ok(())
@@ -100,6 +102,8 @@ fn doubled(size: usize) -> u32 {
     size.saturating_mul(2).try_into().unwrap_or(u32::MAX)
 }
 
-fn status(own: &OwnStream) -> Result<Status, Errno> {
-    own.inspect(|tcp, id| tcp.status(id)).ok_or(Errno::NOTCONN)
+fn status(own: &OwnStream) -> io::Result<Status> {
+    Ok(own
+        .inspect(|tcp, id| tcp.status(id))?
+        .ok_or(Errno::NOTCONN)?)
 }

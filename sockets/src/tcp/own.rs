@@ -99,8 +99,10 @@ impl OwnStream {
     pub(super) fn inspect<T>(
         &self,
         look: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T,
-    ) -> T {
-        (self.stack.runtime()).inspect(|engine| look(&mut engine.tcp, self.id))
+    ) -> io::Result<T> {
+        let runtime = self.stack.runtime();
+        runtime.check_process()?;
+        Ok(runtime.inspect(|engine| look(&mut engine.tcp, self.id)))
     }
 
     pub(super) fn finish_connect(&self, mode: Mode<'_>) -> io::Result<()> {
@@ -112,7 +114,7 @@ impl OwnStream {
     }
 
     pub(super) fn peer_addr(&self) -> io::Result<SocketAddr> {
-        match self.inspect(|tcp, id| tcp.state(id)) {
+        match self.inspect(|tcp, id| tcp.state(id))? {
             State::Connected => Ok(self.peer),
             _ => Err(Errno::NOTCONN.into()),
         }
@@ -199,28 +201,29 @@ impl OwnStream {
         Ok(runtime.update(|engine| engine.tcp.shutdown(self.id, how))?)
     }
 
-    pub(super) fn take_error(&self) -> Option<io::Error> {
-        let runtime = self.stack.runtime();
-        (runtime.update(|engine| engine.tcp.take_error(self.id))).map(Into::into)
+    pub(super) fn take_error(&self) -> io::Result<Option<io::Error>> {
+        Ok(self.change(|tcp, id| tcp.take_error(id))?.map(Into::into))
     }
 
     pub(super) fn change<T>(
         &self,
         change: impl FnOnce(&mut Tcp<Connection>, ConnectionId) -> T,
-    ) -> T {
-        (self.stack.runtime()).update(|engine| change(&mut engine.tcp, self.id))
+    ) -> io::Result<T> {
+        let runtime = self.stack.runtime();
+        runtime.check_process()?;
+        Ok(runtime.update(|engine| change(&mut engine.tcp, self.id)))
     }
 
-    pub(super) fn options(&self) -> Options {
-        self.inspect(|tcp, id| tcp.options(id)).unwrap_or_default()
+    pub(super) fn options(&self) -> io::Result<Options> {
+        self.inspect(|tcp, id| tcp.options(id).unwrap_or_default())
     }
 
-    pub(super) fn change_options(&self, change: impl FnOnce(&mut Options)) {
+    pub(super) fn change_options(&self, change: impl FnOnce(&mut Options)) -> io::Result<()> {
         self.change(|tcp, id| {
             let mut options = tcp.options(id).unwrap_or_default();
             change(&mut options);
             tcp.set_options(id, options);
-        });
+        })
     }
 }
 

@@ -221,7 +221,7 @@ impl TcpStream {
     /// Sends small writes at once, instead of gathering them while data is unacknowledged.
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.nodelay = nodelay),
+            Own(own) => own.change_options(|options| options.nodelay = nodelay)?,
             Kernel(kernel) => kernel.socket.set_nodelay(nodelay)?,
         }
         Ok(())
@@ -230,7 +230,7 @@ impl TcpStream {
     /// Whether small writes are sent at once.
     pub fn nodelay(&self) -> io::Result<bool> {
         match &*self.0 {
-            Own(own) => Ok(own.options().nodelay),
+            Own(own) => Ok(own.options()?.nodelay),
             Kernel(kernel) => kernel.socket.nodelay(),
         }
     }
@@ -239,7 +239,7 @@ impl TcpStream {
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
         let parsed = parse_ttl(ttl)?;
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.ttl = parsed),
+            Own(own) => own.change_options(|options| options.ttl = parsed)?,
             Kernel(kernel) => kernel.socket.set_ttl(ttl)?,
         }
         Ok(())
@@ -248,7 +248,7 @@ impl TcpStream {
     /// The time to live.
     pub fn ttl(&self) -> io::Result<u32> {
         match &*self.0 {
-            Own(own) => Ok(own.options().ttl.into()),
+            Own(own) => Ok(own.options()?.ttl.into()),
             Kernel(kernel) => kernel.socket.ttl(),
         }
     }
@@ -260,7 +260,7 @@ impl TcpStream {
             return Err(invalid("keepalive times and probes must be above zero"));
         }
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.keepalive = keepalive),
+            Own(own) => own.change_options(|options| options.keepalive = keepalive)?,
             Kernel(kernel) => kernel.set_keepalive(keepalive)?,
         }
         Ok(())
@@ -269,7 +269,7 @@ impl TcpStream {
     /// How an idle connection is probed, if at all.
     pub fn keepalive(&self) -> io::Result<Option<Keepalive>> {
         match &*self.0 {
-            Own(own) => Ok(own.options().keepalive),
+            Own(own) => Ok(own.options()?.keepalive),
             Kernel(kernel) => keepalive_of(&SockRef::from(&kernel.socket)),
         }
     }
@@ -278,7 +278,7 @@ impl TcpStream {
     /// zero, it resets the connection instead.
     pub fn set_linger(&self, linger: Option<Duration>) -> io::Result<()> {
         match &*self.0 {
-            Own(own) => own.change_options(|options| options.linger = linger),
+            Own(own) => own.change_options(|options| options.linger = linger)?,
             Kernel(kernel) => {
                 // The kernel counts whole seconds, and must not take a short time for zero.
                 let at_least_one = |time: Duration| match time {
@@ -294,7 +294,7 @@ impl TcpStream {
     /// How long a drop waits.
     pub fn linger(&self) -> io::Result<Option<Duration>> {
         match &*self.0 {
-            Own(own) => Ok(own.options().linger),
+            Own(own) => Ok(own.options()?.linger),
             Kernel(kernel) => SockRef::from(&kernel.socket).linger(),
         }
     }
@@ -302,7 +302,7 @@ impl TcpStream {
     /// Takes the error that the next read or write would report, if any.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         match &*self.0 {
-            Own(own) => Ok(own.take_error()),
+            Own(own) => own.take_error(),
             Kernel(kernel) => kernel.socket.take_error(),
         }
     }

@@ -64,6 +64,7 @@ impl UdpSocket {
     /// ```
     pub fn recv_batch<R>(&self, serve: impl FnOnce(&mut Batch<'_>) -> R) -> io::Result<R> {
         let socket = &*self.0;
+        socket.runtime().check_process()?;
         let mut loan = Loan {
             socket,
             entries: mem::take(
@@ -221,6 +222,9 @@ impl Loan<'_> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let socket = self.socket;
+        if socket.runtime().is_inherited() {
+            return;
+        }
         if !self.entries.is_empty() {
             socket.runtime().update(|engine| {
                 for entry in self.entries.drain(..) {

@@ -60,8 +60,19 @@ impl UdpSocket {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
+        Self::open_with(stack, address, false)
+    }
+
+    /// Binds a socket on the global stack that hears only those whom it has sent to.
+    #[cfg(feature = "dns")]
+    pub(crate) fn bind_for_replies(address: SocketAddr) -> io::Result<Self> {
+        Self::open_with(Stack::implicit()?, address, true)
+    }
+
+    fn open_with(stack: &Stack, address: SocketAddr, replies_only: bool) -> io::Result<Self> {
         let watch = Watch::new(stack)?;
-        let reserved = stack.reserve(protocol::UDP, address)?;
+        let mut reserved = stack.reserve(protocol::UDP, address)?;
+        reserved.replies_only = replies_only;
         let enter = |engine: &mut Engine, local, only_v6| {
             Ok((engine.udp.add(watch.slot, local, only_v6)).ok_or(Errno::ADDRINUSE)?)
         };
@@ -114,7 +125,7 @@ impl UdpSocket {
 
     /// This end's address.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        match self.0.session().connected {
+        match self.0.session()?.connected {
             Some((local, _)) => Ok(local),
             None if self.0.kernel_connected.load(Relaxed) => local_address(&self.0.bound.kernel),
             None => Ok(self.0.bound.local),
@@ -156,6 +167,7 @@ impl UdpSocket {
 
     /// Takes the error that the next call would report, if any.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.0.runtime().check_process()?;
         match self
             .0
             .with_binding(|binding| binding.error.take())
@@ -172,12 +184,19 @@ impl Socket {
         self.watch.stack.runtime()
     }
 
-    fn session(&self) -> MutexGuard<'_, Session> {
-        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+    fn session(&self) -> io::Result<MutexGuard<'_, Session>> {
+        self.runtime().check_process()?;
+        Ok(self.session.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The kernel's socket, for a change. A forked child's would be its parent's too.
+    fn own_kernel_socket(&self) -> io::Result<&socket2::Socket> {
+        self.runtime().check_process()?;
+        Ok(&self.bound.kernel)
     }
 
     fn peer_addr(&self) -> io::Result<SocketAddr> {
-        match self.session().connected {
+        match self.session()?.connected {
             Some((_, peer)) => Ok(peer),
             None => Ok((self.bound.kernel.peer_addr()?.as_socket()).ok_or(Errno::NOTCONN)?),
         }
@@ -204,7 +223,7 @@ impl Socket {
 
     fn connect(&self, peer: SocketAddr) -> io::Result<()> {
         self.runtime().check_caller()?;
-        let mut session = self.session();
+        let mut session = self.session()?;
         let way = self.runtime().inspect(|engine| -> io::Result<_> {
             let Some(key) = self.bound.on_link else {
                 return Ok((Way::Local, None));
@@ -246,7 +265,7 @@ impl Drop for Socket {
         let Some(key) = self.bound.on_link else {
             return;
         };
-        *self.session() = Session::default();
+        self.session = Mutex::default();
         let lease = self.bound.lease.take();
         self.runtime().update(|engine| {
             engine.udp.remove(key, &mut engine.ip);

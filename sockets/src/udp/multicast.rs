@@ -36,7 +36,7 @@ impl UdpSocket {
 
     /// Whether the stack's own members of an IPv4 group get what this socket sends to it.
     pub fn set_multicast_loop_v4(&self, on: bool) -> io::Result<()> {
-        self.0.bound.kernel.set_multicast_loop_v4(on)?;
+        self.0.own_kernel_socket()?.set_multicast_loop_v4(on)?;
         self.0
             .with_binding(|binding| binding.multicast_loop_v4 = on);
         Ok(())
@@ -49,7 +49,7 @@ impl UdpSocket {
 
     /// Whether the stack's own members of an IPv6 group get what this socket sends to it.
     pub fn set_multicast_loop_v6(&self, on: bool) -> io::Result<()> {
-        self.0.bound.kernel.set_multicast_loop_v6(on)?;
+        self.0.own_kernel_socket()?.set_multicast_loop_v6(on)?;
         self.0
             .with_binding(|binding| binding.multicast_loop_v6 = on);
         Ok(())
@@ -62,7 +62,7 @@ impl UdpSocket {
 
     /// Sets the time to live of datagrams for IPv4 groups, 1 at first.
     pub fn set_multicast_ttl_v4(&self, ttl: u32) -> io::Result<()> {
-        self.0.bound.kernel.set_multicast_ttl_v4(ttl)?;
+        self.0.own_kernel_socket()?.set_multicast_ttl_v4(ttl)?;
         let ttl = u8::try_from(self.multicast_ttl_v4()?).unwrap_or(u8::MAX);
         self.0
             .with_binding(|binding| binding.multicast_ttl_v4 = ttl);
@@ -93,7 +93,7 @@ impl Socket {
             }
             return self.tell_kernel(group, &interface, member);
         };
-        let mut session = self.session();
+        let mut session = self.session()?;
         match (
             session.groups.iter().any(|(joined, _)| *joined == group),
             member,

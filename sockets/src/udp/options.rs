@@ -34,7 +34,7 @@ impl Marking {
 impl UdpSocket {
     /// Allows sending to broadcast addresses.
     pub fn set_broadcast(&self, broadcast: bool) -> io::Result<()> {
-        self.0.bound.kernel.set_broadcast(broadcast)?;
+        self.0.own_kernel_socket()?.set_broadcast(broadcast)?;
         self.0.with_binding(|binding| binding.broadcast = broadcast);
         Ok(())
     }
@@ -46,7 +46,7 @@ impl UdpSocket {
 
     /// Sets the time to live, or hop limit, of datagrams for one host.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.0.bound.kernel.set_ttl_v4(ttl)?;
+        self.0.own_kernel_socket()?.set_ttl_v4(ttl)?;
         let ttl = u8::try_from(self.ttl()?).unwrap_or(u8::MAX);
         self.0.with_binding(|binding| binding.ttl = ttl);
         Ok(())
@@ -59,7 +59,7 @@ impl UdpSocket {
 
     /// Sets the type of service, DSCP and ECN together, of datagrams for IPv4 addresses.
     pub fn set_tos_v4(&self, tos: u32) -> io::Result<()> {
-        self.0.bound.kernel.set_tos_v4(tos)?;
+        self.0.own_kernel_socket()?.set_tos_v4(tos)?;
         let [tos, ..] = self.tos_v4()?.to_le_bytes();
         self.0.marking.tos_v4.store(tos, Relaxed);
         Ok(())
@@ -72,7 +72,7 @@ impl UdpSocket {
 
     /// Sets the traffic class, DSCP and ECN together, of datagrams for IPv6 addresses.
     pub fn set_tclass_v6(&self, class: u32) -> io::Result<()> {
-        self.0.bound.kernel.set_tclass_v6(class)?;
+        self.0.own_kernel_socket()?.set_tclass_v6(class)?;
         let [class, ..] = self.tclass_v6()?.to_le_bytes();
         self.0.marking.tclass_v6.store(class, Relaxed);
         Ok(())
@@ -91,7 +91,7 @@ impl UdpSocket {
             true => (Ipv4PathMtuDiscovery::PROBE, Ipv6PathMtuDiscovery::PROBE),
             false => (Ipv4PathMtuDiscovery::WANT, Ipv6PathMtuDiscovery::WANT),
         };
-        sockopt::set_ip_mtu_discover(&self.0.bound.kernel, v4)?;
+        sockopt::set_ip_mtu_discover(self.0.own_kernel_socket()?, v4)?;
         if self.0.bound.local.is_ipv6() {
             sockopt::set_ipv6_mtu_discover(&self.0.bound.kernel, v6)?;
         }

@@ -20,6 +20,8 @@ pub struct Counters {
     pub reassemblies_dropped: u64,
     /// Closed connections reset at the memory limit, with data undelivered.
     pub orphans_reset: u64,
+    /// Connections that failed while written data was still unacknowledged.
+    pub undelivered: u64,
     /// Resets and other replies dropped because the link could not take them.
     pub replies_dropped: u64,
     /// ICMP errors dropped because they quoted nothing that is in flight.

@@ -6,16 +6,44 @@ use std::os::fd::OwnedFd;
 
 use rustix::process::{Resource, getrlimit};
 use usnet_channel::control::{Code, MAX_RULES, Refusal, Rule};
-use usnet_matcher::{ClaimError, Registry, StackId};
+use usnet_matcher::{ClaimError, Registry, Sharing, StackId};
+use usnet_packet::protocol::TCP;
 use usnet_tapdev::Credentials;
 
 use super::reservation::{self, Proof};
-use super::rules;
 use super::services::{Service, Services};
+use super::{rules, sharing};
 use crate::config::Grant;
 
 /// One user's proofs may take this part of the daemon's descriptors.
 const DESCRIPTOR_SHARE: u64 = 4;
+
+/// A rule that is about to be put in force.
+struct Entry {
+    rule: Rule,
+    /// The service has it already, and has been draining it.
+    resumes: bool,
+}
+
+impl Entry {
+    fn apply(&self, registry: &mut Registry, id: StackId) -> Result<(), ClaimError> {
+        let (rule, sharing) = (rules::for_matcher(&self.rule), sharing::of(&self.rule));
+        match self.resumes {
+            true => registry.set_sharing(id, &rule, sharing),
+            false => registry.claim_sharing(id, rule, sharing),
+        }
+    }
+
+    fn undo(&self, registry: &mut Registry, id: StackId) {
+        let rule = rules::for_matcher(&self.rule);
+        if self.resumes {
+            // It was draining a moment ago, so nothing can be in the way.
+            let _ = registry.set_sharing(id, &rule, Sharing::Draining);
+        } else {
+            registry.release(id, &rule);
+        }
+    }
+}
 
 impl Services {
     /// Claims all of `rules` or none, and keeps the proof of each for as long as the claim lasts.
@@ -32,33 +60,68 @@ impl Services {
             return Err(Refusal::new(Code::Invalid, message));
         }
         let (service, mut proofs) = (self.attached(id)?, proofs.into_iter());
-        let (mut fresh, mut reservations) = (HashMap::new(), Vec::new());
+        let (mut fresh, mut entries, mut reservations) = (HashMap::new(), Vec::new(), Vec::new());
         for rule in rules {
             let shown = proofs.next();
-            if service.rules.contains_key(rule) || fresh.contains_key(rule) {
+            let key = rule.without_flags();
+            let resumes = service.membership.draining.contains(&key) && !rule.draining;
+            if (service.rules.contains_key(&key) && !resumes) || fresh.contains_key(&key) {
                 continue;
             }
             let is_shown = shown.is_some();
             let proof = self.authorise(service, rule, shown)?;
-            if let Some(reservation) = proof.as_ref().filter(|_| !is_shown) {
+            if let Some(reservation) = proof.as_ref().filter(|_| !is_shown && !rule.draining) {
                 reservations.push(reservation::hand_over(rule, reservation)?);
             }
-            fresh.insert(*rule, proof);
+            fresh.insert(key, proof);
+            entries.push(Entry {
+                rule: *rule,
+                resumes,
+            });
         }
         self.check_descriptors(service.who.uid, fresh.values().flatten().count())?;
-        let wanted: Vec<_> = fresh.keys().map(rules::for_matcher).collect();
-        let claimed = self.fabric.edit(|registry| {
-            wanted.iter().enumerate().try_for_each(|(done, rule)| {
-                let claimed = registry.claim(id, *rule);
-                claimed.inspect_err(|_| release_all(registry, id, &wanted[..done]))
-            })
-        });
-        claimed.map_err(refusal)?;
+        self.enter(id, &entries)?;
         if let Some(service) = self.get_mut(id) {
-            service.proofs += fresh.values().flatten().count();
-            service.rules.extend(fresh);
+            for (rule, proof) in fresh {
+                service.proofs += usize::from(proof.is_some());
+                let replaced = service.rules.insert(rule, proof).flatten();
+                service.proofs -= usize::from(replaced.is_some());
+            }
+            for Entry { rule, .. } in entries {
+                match rule.draining {
+                    true => service.membership.draining.insert(rule.without_flags()),
+                    false => service.membership.draining.remove(&rule.without_flags()),
+                };
+            }
         }
         Ok(reservations)
+    }
+
+    /// Puts all of `entries` in force, or none.
+    fn enter(&mut self, id: StackId, entries: &[Entry]) -> Result<(), Refusal> {
+        let service = self.attached(id)?;
+        let (user, can_share) = (service.who.uid, service.can_share());
+        let has_listener =
+            (entries.iter()).any(|it| it.rule.protocol == TCP && !it.rule.replies_only);
+        self.fabric.edit(|registry| {
+            let undo = |registry: &mut Registry, done: &[Entry]| {
+                done.iter().for_each(|entry| entry.undo(registry, id));
+            };
+            for (done, entry) in entries.iter().enumerate() {
+                let applied = entry.apply(registry, id).map_err(refusal);
+                applied.inspect_err(|_| undo(registry, &entries[..done]))?;
+            }
+            if !has_listener || registry.shared_ports(id).is_empty() {
+                return Ok(());
+            }
+            if !can_share {
+                undo(registry, entries);
+                let message = "another process still has connections on this port; wait for it";
+                return Err(Refusal::new(Code::InUse, message));
+            }
+            sharing::introduce(&mut self.table, registry, user);
+            Ok(())
+        })
     }
 
     /// Keeps one user from taking the descriptors that the daemon needs for others.
@@ -96,6 +159,10 @@ impl Services {
                 "port 0 cannot be claimed; bind it, and claim the port that comes",
             ));
         }
+        // While its successor listens, a draining service's own socket proves nothing.
+        if rule.draining && self.user_listens_on(service.who.uid, rule) {
+            return Ok(None);
+        }
         if let (Some(_), Some(proof)) = (port, proof) {
             return self.registrar.check(rule, &proof).map(|()| Some(proof));
         }
@@ -112,11 +179,11 @@ impl Services {
             });
             return Err(denied(&what, service));
         }
-        // A shard's socket would be the daemon's user's, and so could join that user's listeners.
-        if !is_granted && rule.shard.is_some() {
+        // A shared port's socket would be the daemon's user's, and so could join that user's listeners.
+        if !is_granted && (rule.shard.is_some() || rule.reuse_port) {
             return Err(Refusal::new(
                 Code::Denied,
-                "a shard needs a proof; send a socket that is bound with SO_REUSEPORT",
+                "a shared port needs a proof; send a socket that is bound with SO_REUSEPORT",
             ));
         }
         port.map(|_| self.registrar.reserve(rule)).transpose()
@@ -137,9 +204,10 @@ impl Services {
         let Some(service) = self.get_mut(id) else {
             return;
         };
-        let held = rules
-            .iter()
-            .filter_map(|rule| service.rules.remove_entry(rule));
+        let held = rules.iter().filter_map(|rule| {
+            service.membership.draining.remove(&rule.without_flags());
+            service.rules.remove_entry(&rule.without_flags())
+        });
         let (rules, proofs): (Vec<_>, Vec<_>) = held
             .map(|(rule, proof)| (rules::for_matcher(&rule), proof))
             .unzip();

@@ -89,6 +89,10 @@ impl Fabric {
         &self.workers
     }
 
+    pub(super) fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
     /// Changes who owns what. Every worker has the new table when this returns.
     pub(super) fn edit<T>(&mut self, edit: impl FnOnce(&mut Registry) -> T) -> T {
         let result = edit(&mut self.registry);

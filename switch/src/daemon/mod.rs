@@ -15,6 +15,7 @@ mod reservation;
 mod resets;
 mod rules;
 mod services;
+mod sharing;
 mod socket_file;
 mod start;
 
@@ -287,6 +288,7 @@ impl Daemon {
         }
         self.kernel.set_carrier(self.link_mbps.is_some());
         self.announce_network(false);
+        self.services.announce_shared_ports();
         self.services.start_channels();
         self.services.errands.start_threads();
         if now >= self.next_liveness_check {

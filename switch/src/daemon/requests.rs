@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 
 use socket2::Socket;
+use usnet_channel::Network;
 use usnet_channel::control::{Code, Feature, Refusal, Reply, Request, VERSION, transport};
 use usnet_matcher::StackId;
 use usnet_tapdev::Credentials;
@@ -14,9 +15,14 @@ use super::reservation::Proof;
 use super::services::process_name;
 use super::{Daemon, has_room, resets};
 use crate::client_fd::ClientFd;
+use crate::config::Closed;
 
 /// The parts of the protocol that this daemon has.
-const FEATURES: [Feature; 2] = [Feature::RingSets, Feature::ConnectionTable];
+const FEATURES: [Feature; 3] = [
+    Feature::RingSets,
+    Feature::ConnectionTable,
+    Feature::ReusePort,
+];
 
 /// The errands that close the connections of clients who were not admitted go by this id.
 pub(super) const NOT_ADMITTED: StackId = StackId::KERNEL;
@@ -170,6 +176,8 @@ impl Daemon {
                 return Ok((Reply::Done, self.services.claim(id, &rules, proofs)?));
             }
             Request::Release { rules } => self.services.release(id, &rules),
+            Request::Drain { rules } => self.services.drain(id, &rules)?,
+            Request::HandOver { rule } => self.services.hand_over(id, rule, passed)?,
             Request::AddAddress { address } => self.services.add_address(id, address)?,
             Request::Join { group } => self.services.join(id, group)?,
             Request::Leave { group } => self.services.leave(id, group),
@@ -196,7 +204,7 @@ impl Daemon {
             connection.greeted = true;
             connection.features.clone_from(&features);
         }
-        let network = self.kernel.network().clone();
+        let network = self.network();
         let reply = match asked {
             Some(_) => Reply::Negotiated {
                 version,
@@ -208,9 +216,15 @@ impl Daemon {
         Ok((reply, Vec::new()))
     }
 
+    fn network(&self) -> Network {
+        let mut network = self.kernel.network().clone();
+        network.drops_closed = self.settings.closed == Closed::Drop;
+        network
+    }
+
     /// Tells clients of the network: all of them if it has `changed`, else those that missed it.
     pub(super) fn announce_network(&mut self, changed: bool) {
-        let news = Reply::Network(self.kernel.network().clone());
+        let news = Reply::Network(self.network());
         for service in self.services.iter_mut() {
             let connection = &mut service.connection;
             if connection.greeted && (changed || connection.behind) {

@@ -108,12 +108,12 @@ impl Registrar {
         Ok(Some(flaw))
     }
 
-    /// Binds the port of `rule` so that nobody else can.
+    /// Binds the port of `rule` so that nobody else can, unless it is draining.
     pub(super) fn reserve(&self, rule: &Rule) -> Result<Proof, Refusal> {
         let port = rule.port.unwrap_or_default();
         let exclusive = bind(rule).and_then(|socket| {
             socket
-                .set_reuse_address(false)
+                .set_reuse_address(rule.draining)
                 .map(|()| Proof(socket.into()))
         });
         exclusive.map_err(|error| {
@@ -171,7 +171,7 @@ fn bind(rule: &Rule) -> io::Result<Socket> {
     }
     // Closed connections of the port's last user are no obstacle.
     socket.set_reuse_address(rule.protocol == TCP)?;
-    socket.set_reuse_port(rule.shard.is_some())?;
+    socket.set_reuse_port(rule.shard.is_some() || rule.reuse_port)?;
     socket.bind(&address.into())?;
     Ok(socket)
 }
@@ -209,7 +209,7 @@ fn holds_alone(socket: &Socket, bound: SocketAddr, rule: &Rule) -> io::Result<bo
     }
     // SO_REUSEADDR may have been cleared since a listener came, so it says nothing. While it is
     // set, only another socket can be in the way of binding the port once more.
-    let mut whole = *rule;
+    let mut whole = rule.without_flags();
     whole.shard = None;
     whole.address = rule.address.map(|address| address.to_canonical());
     let was_reusable = socket.reuse_address()?;

@@ -14,6 +14,7 @@ use super::fabric::Fabric;
 use super::reservation::{Proof, Registrar};
 use super::resets::Resets;
 use super::rules;
+use super::sharing::Membership;
 use crate::client_fd::ClientFd;
 use crate::config::{Grant, Quotas, Settings};
 
@@ -34,6 +35,7 @@ pub(crate) struct Service {
     /// How many of them have a proof.
     pub(super) proofs: usize,
     pub(crate) addresses: Vec<IpAddr>,
+    pub(super) membership: Membership,
     /// Its table of connections.
     pub(super) published: Option<ClientFd>,
 }
@@ -160,6 +162,7 @@ impl Services {
             rules: HashMap::new(),
             proofs: 0,
             addresses: Vec::new(),
+            membership: Membership::default(),
             published: None,
         };
         self.table.insert(id, service);

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use usnet_channel::control::Request;
 use usnet_tcp::{ListenerId, Unaccepted};
 
-use super::Control;
+use super::session::{Change, Control};
 use crate::counters::Dropped;
 use crate::engine::{Claim, Engine};
 use crate::runtime::Runtime;
@@ -40,8 +40,17 @@ impl Control {
         if !self.await_idle(runtime) {
             return;
         }
-        // The last SYNs that the switch gave us are on the channel by now.
         engine.set_time(runtime.clock());
+        // Another process that is closing too may just have given us its queue.
+        for change in self
+            .changes
+            .extract_if(.., |it| matches!(it, Change::HandedOver(_)))
+        {
+            if let Change::HandedOver(connections) = change {
+                import(engine, connections);
+            }
+        }
+        // The last SYNs that the switch gave us are on the channel by now.
         let _ = (0..MAX_TURNS).all(|_| engine.receive());
         engine.tcp.drain_listener(listener);
         let connections = engine.tcp.export_unaccepted(engine.now(), listener);
@@ -51,7 +60,7 @@ impl Control {
         let is_refused = pack(&connections).map_or(true, |file| {
             self.ask(runtime, Request::HandOver { rule }, Some(file)) == Some(false)
         });
-        if is_refused {
+        if is_refused || !self.is_attached() {
             // Closing the listener then resets them, which is better than silence.
             import(engine, connections);
         }
@@ -89,7 +98,10 @@ pub(super) fn unpack(file: OwnedFd) -> io::Result<Vec<Unaccepted>> {
     while let Some((&len, after)) = rest.split_first_chunk() {
         let split = after.split_at_checked(u32::from_le_bytes(len) as usize);
         let (connection, after) = split.ok_or(io::ErrorKind::InvalidData)?;
-        connections.push(Unaccepted::from_bytes(connection).ok_or(io::ErrorKind::InvalidData)?);
+        match Unaccepted::from_bytes(connection) {
+            Some(connection) => connections.push(connection),
+            None => log::warn!("a connection was handed over in an unknown format, and is lost"),
+        }
         rest = after;
     }
     Ok(connections)

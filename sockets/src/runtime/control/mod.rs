@@ -113,12 +113,9 @@ impl Runtime {
         rule: Rule,
         proof: Option<Arc<Socket>>,
     ) -> Result<Option<Arc<Lease>>, ClaimError> {
-        // Segments of another process's connections can come before the news that the port is shared.
-        let port = rule.port.filter(|_| rule.protocol == protocol::TCP);
-        port.inspect(|&port| self.inspect(|engine| engine.share_port(port)));
-        let leases = self.claim(vec![(Claim::Port(rule), proof)], PATIENCE);
-        port.inspect(|&port| self.inspect(|engine| engine.unshare_port(port)));
-        Ok(leases?.pop())
+        Ok(self
+            .claim(vec![(Claim::Port(rule), proof)], PATIENCE)?
+            .pop())
     }
 
     /// Waits for whatever may keep the kernel's port taken after its socket has gone: our own last
@@ -194,6 +191,10 @@ impl Runtime {
         claims: impl Iterator<Item = Claim> + Clone,
         deadline: Duration,
     ) -> MutexGuard<'a, Control> {
+        // The engine must know that a port can be joined before the daemon does.
+        control.follow_joinable_ports();
+        self.unlock_control(control);
+        control = self.lock_control();
         loop {
             control.exchange(self);
             let is_answered = |claim| control.claims.outcome(claim).is_some();
@@ -211,8 +212,14 @@ impl Runtime {
 
     pub(super) fn do_upkeep(&self, mut control: MutexGuard<'_, Control>) {
         self.upkeep.cancel();
-        let next_expiry = self.lock().engine.source_ports.expire(self.clock());
+        let mut state = self.lock();
+        let next_expiry = state.engine.source_ports.expire(self.clock());
+        let strays = state.engine.take_strays();
+        drop(state);
         control.maintain(self);
+        if !strays.is_empty() {
+            control.changes.push(Change::Strays(strays));
+        }
         if let Some(at) = next_expiry {
             self.upkeep.schedule(at);
         }
@@ -235,6 +242,10 @@ impl Runtime {
 
     pub(super) fn apply_changes(&self, control: &mut Control, state: &mut State) {
         for change in control.changes.drain(..) {
+            if matches!(change, Change::Attached(_) | Change::Detached) {
+                let (driver, io) = self.driver(state);
+                driver.replace_channel(io);
+            }
             match change {
                 Change::Attached(channel) => state.engine.plug(*channel, None),
                 Change::Detached => {
@@ -243,12 +254,11 @@ impl Runtime {
                     }
                 }
                 Change::Routes(routes) => state.engine.set_routes(routes),
-                Change::PortShared(port) => state.engine.share_port(port),
-                Change::PortUnshared(port) => state.engine.unshare_port(port),
+                Change::Shared(port, is_shared) => state.engine.set_port_shared(port, is_shared),
+                Change::Joinable(port, is_it) => state.engine.set_port_joinable(port, is_it),
+                Change::Strays(strays) => state.engine.answer_strays(strays),
                 Change::HandedOver(connections) => handover::import(&mut state.engine, connections),
             }
-            let (driver, io) = self.driver(state);
-            driver.replace_channel(io);
         }
     }
 }

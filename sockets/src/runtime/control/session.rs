@@ -3,14 +3,18 @@
 //! Only the greeting waits for replies. After it the stack never hangs up on a daemon that is
 //! merely slow, since that would give up its ports.
 
-use std::io;
+use std::collections::HashSet;
+use std::io::{self, Read};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use socket2::{Domain, Socket, Type};
-use usnet_channel::control::{Client, Code, Error, Feature, Refusal, Reply, Request, Rule};
+use socket2::{Domain, SockAddr, Socket, Type};
+use usnet_channel::control::{
+    Client, Code, Error, Feature, Refusal, Reply, Request, Rule, VERSION, transport,
+};
 use usnet_channel::{DEFAULT_PAGES, Network, ServiceEnd};
 use usnet_packet::ndp::solicited_node;
 use usnet_packet::protocol;
@@ -18,6 +22,7 @@ use usnet_tcp::Unaccepted;
 
 use super::claims::Claims;
 use super::handover;
+use crate::engine::Stray;
 use crate::ip::routes::Routes;
 use crate::runtime::poller::Token;
 use crate::runtime::{Runtime, warn_of_no_resets};
@@ -25,6 +30,8 @@ use crate::settings::{Attachment, Settings};
 
 /// How often a daemon that has gone is looked for.
 const REATTACH_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a new daemon gets to answer before it is left until the next look.
+const PROBE_PATIENCE: Duration = Duration::from_millis(10);
 /// How often a claim that the new daemon refused is made again.
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -39,13 +46,14 @@ pub(super) enum Change {
     Attached(Box<ServiceEnd>),
     Detached,
     Routes(Routes),
-    PortShared(u16),
-    PortUnshared(u16),
+    Shared(u16, bool),
+    Joinable(u16, bool),
+    Strays(Vec<Stray>),
     HandedOver(Vec<Unaccepted>),
 }
 
-/// A request that concerns no claim's standing.
-enum Errand {
+/// A request that concerns no claim's state.
+enum OneOff {
     Unsent(Request, Option<OwnedFd>),
     Sent,
     Answered { is_done: bool },
@@ -68,7 +76,7 @@ struct Session {
     network: Option<Network>,
     /// When the request that awaits its reply was sent.
     asked_at: Option<Duration>,
-    errand: Option<Errand>,
+    one_off: Option<OneOff>,
     /// Has the kernel report the groups on which our own IPv6 addresses are asked for.
     _memberships: Option<Socket>,
 }
@@ -80,9 +88,12 @@ pub(in crate::runtime) struct Control {
     pub(super) changes: Vec<Change>,
     /// When to look for a lost daemon, or to repeat refused claims.
     retry_at: Duration,
+    /// A connection to a new daemon that has yet to answer on it.
+    probe: Option<Socket>,
     /// The shared ports as the engine knows them, and until when none is taken off that list.
     shared_ports: Vec<u16>,
     rejoin_until: Duration,
+    joinable_ports: HashSet<u16>,
 }
 
 impl Control {
@@ -106,13 +117,14 @@ impl Control {
             log::info!("attached to usnetd again");
             self.rejoin_until = runtime.clock() + REJOIN_TIME;
         }
+        self.probe = None;
         self.claims.set_can_share(client.has(Feature::ReusePort));
         self.daemon = Daemon::Present(Box::new(Session {
             client,
             channel: Some(channel),
             network: None,
             asked_at: None,
-            errand: None,
+            one_off: None,
             _memberships: memberships,
         }));
         self.exchange(runtime);
@@ -151,6 +163,7 @@ impl Control {
             self.retry_at = Duration::ZERO;
         }
         self.follow_shared_ports(runtime);
+        self.follow_joinable_ports();
         if let Some(due) = self.next_retry() {
             runtime.upkeep.schedule(due);
         }
@@ -164,7 +177,7 @@ impl Control {
         for &port in ports {
             if !self.shared_ports.contains(&port) {
                 self.shared_ports.push(port);
-                self.changes.push(Change::PortShared(port));
+                self.changes.push(Change::Shared(port, true));
             }
         }
         if self.shared_ports.len() > ports.len() && runtime.clock() < self.rejoin_until {
@@ -173,7 +186,15 @@ impl Control {
         let unshared = self
             .shared_ports
             .extract_if(.., |port| !ports.contains(port));
-        self.changes.extend(unshared.map(Change::PortUnshared));
+        self.changes
+            .extend(unshared.map(|port| Change::Shared(port, false)));
+    }
+
+    pub(super) fn follow_joinable_ports(&mut self) {
+        let ports = self.claims.joinable_ports();
+        let changed = ports.symmetric_difference(&self.joinable_ports);
+        (self.changes).extend(changed.map(|&port| Change::Joinable(port, ports.contains(&port))));
+        self.joinable_ports = ports;
     }
 
     pub(super) fn is_shared(&self, port: u16) -> bool {
@@ -204,11 +225,11 @@ impl Control {
         let (true, Daemon::Present(session)) = (self.await_idle(runtime), &mut self.daemon) else {
             return Some(false);
         };
-        session.errand = Some(Errand::Unsent(request, descriptor));
+        session.one_off = Some(OneOff::Unsent(request, descriptor));
         self.await_idle(runtime);
         match &self.daemon {
-            Daemon::Present(session) => match session.errand {
-                Some(Errand::Answered { is_done }) => Some(is_done),
+            Daemon::Present(session) => match session.one_off {
+                Some(OneOff::Answered { is_done }) => Some(is_done),
                 _ => None,
             },
             Daemon::Unknown | Daemon::Lost => None,
@@ -220,8 +241,7 @@ impl Control {
         let Daemon::Present(session) = &self.daemon else {
             return false;
         };
-        let mut sockets = [PollFd::new(&session.client, PollFlags::IN)];
-        poll(&mut sockets, timeout.try_into().ok().as_ref()) == Ok(1)
+        is_readable_within(&session.client, timeout)
     }
 
     /// Does whatever needs the daemon and no caller waits for.
@@ -233,7 +253,9 @@ impl Control {
                 self.claims.retry_refused();
             } else {
                 self.retry_at = now + REATTACH_INTERVAL;
-                if let Err(error) = self.attach(runtime) {
+                if self.is_daemon_answering(&runtime.settings)
+                    && let Err(error) = self.attach(runtime)
+                {
                     log::debug!("{error}");
                 }
             }
@@ -242,6 +264,25 @@ impl Control {
         if let Some(due) = self.next_retry() {
             runtime.upkeep.schedule(due);
         }
+    }
+
+    /// Tells without waiting long whether a greeting would be answered. A daemon may listen and yet
+    /// be stopped or busy, and the thread that waited for it would serve no socket meanwhile.
+    fn is_daemon_answering(&mut self, settings: &Settings) -> bool {
+        let Attachment::Daemon(path) = &settings.attachment else {
+            return false;
+        };
+        let (probe, timeout) = match self.probe.take() {
+            Some(probe) => (Ok(probe), Duration::ZERO),
+            None => (send_probe(path), PROBE_PATIENCE),
+        };
+        let Ok(probe) = probe else { return false };
+        if !is_readable_within(&probe, timeout) {
+            self.probe = Some(probe);
+            return false;
+        }
+        // A hang-up is the last daemon's, and says nothing of the next.
+        matches!((&probe).read(&mut [0]), Ok(1))
     }
 
     fn next_retry(&self) -> Option<Duration> {
@@ -281,12 +322,12 @@ impl Session {
             }
         }
         let is_due =
-            |errand: &mut Errand| matches!(errand, Errand::Unsent(..)) && self.asked_at.is_none();
-        if let Some(Errand::Unsent(request, descriptor)) = self.errand.take_if(is_due) {
+            |one_off: &mut OneOff| matches!(one_off, OneOff::Unsent(..)) && self.asked_at.is_none();
+        if let Some(OneOff::Unsent(request, descriptor)) = self.one_off.take_if(is_due) {
             let descriptors = Vec::from_iter(descriptor.as_ref().map(AsFd::as_fd));
-            self.errand = Some(Errand::Answered { is_done: false });
+            self.one_off = Some(OneOff::Answered { is_done: false });
             if self.client.submit(&request, &descriptors).is_ok() {
-                self.errand = Some(Errand::Sent);
+                self.one_off = Some(OneOff::Sent);
                 self.asked_at = Some(runtime.clock());
             }
         }
@@ -335,9 +376,9 @@ impl Session {
                 Err(error) => return Err(error),
             };
             self.asked_at = None;
-            match &mut self.errand {
-                Some(sent @ Errand::Sent) => {
-                    *sent = Errand::Answered {
+            match &mut self.one_off {
+                Some(sent @ OneOff::Sent) => {
+                    *sent = OneOff::Answered {
                         is_done: reply.is_ok(),
                     }
                 }
@@ -345,6 +386,18 @@ impl Session {
             }
         }
     }
+}
+
+fn is_readable_within(socket: &impl AsFd, timeout: Duration) -> bool {
+    let mut sockets = [PollFd::new(socket, PollFlags::IN)];
+    poll(&mut sockets, timeout.try_into().ok().as_ref()) == Ok(1)
+}
+
+fn send_probe(path: &Path) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+    socket.connect(&SockAddr::unix(path)?)?;
+    transport::send(&socket, &Request::Hello { version: VERSION }, &[])?;
+    Ok(socket)
 }
 
 /// Takes the stack's own addresses, if it has any. Returns the socket that holds their groups.

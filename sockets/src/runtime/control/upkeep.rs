@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::engine::{Claim, Lessor};
+use crate::engine::{Claim, LeaseIssuer};
 use crate::runtime::nanoseconds;
 use crate::runtime::poller::Poller;
 
@@ -36,6 +36,11 @@ impl Upkeep {
         }
     }
 
+    /// Only for the thread that does the work, which needs no wake-up.
+    pub(in crate::runtime) fn postpone(&self, until: Duration) {
+        self.due.swap(nanoseconds(until), Ordering::AcqRel);
+    }
+
     pub(super) fn cancel(&self) {
         self.due.swap(u64::MAX, Ordering::AcqRel);
     }
@@ -45,7 +50,7 @@ impl Upkeep {
     }
 }
 
-impl Lessor for Upkeep {
+impl LeaseIssuer for Upkeep {
     fn take_back(&self, claim: Claim) {
         self.returned().push(claim);
         self.schedule(Duration::ZERO);

@@ -246,6 +246,7 @@ impl Connection {
         if !self.is_over() {
             self.state = TcpState::Closed;
         }
+        shared.counters.undelivered += u64::from(self.sender.queued() > 0);
         self.error = error;
         self.opening = None;
         self.news = News::ALL;

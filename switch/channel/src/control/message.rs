@@ -246,7 +246,7 @@ pub struct Rule {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reuse_port: bool,
     /// Claims a TCP port as [`Request::Drain`] leaves it, after a restart of the switch. That needs
-    /// no proof.
+    /// no proof where a client of the same user has the port.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub draining: bool,
 }

@@ -3,7 +3,7 @@
 //! A bind, a close and a restart of the daemon each only make the two differ. Nothing here waits or
 //! does I/O, so a reply may take any time, and its caller may have given up by then.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
@@ -11,10 +11,10 @@ use socket2::Socket;
 use usnet_channel::control::{MAX_RULES, Refusal, Request, Rule};
 use usnet_packet::protocol;
 
-use crate::engine::{Claim, Lease, Lessor};
+use crate::engine::{Claim, Lease, LeaseIssuer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
+enum ClaimState {
     Absent,
     Active,
     /// A TCP port that takes no new connections.
@@ -37,7 +37,7 @@ struct Held {
     reuse_port: bool,
     /// Whether its socket has closed, leaving only connections or queued datagrams.
     is_closed: bool,
-    granted: Standing,
+    granted: ClaimState,
     progress: Progress,
     /// Whether a request that it shared was refused, so that it now goes alone.
     is_suspect: bool,
@@ -46,12 +46,12 @@ struct Held {
 }
 
 impl Held {
-    fn wanted(&self, claim: Claim, can_share: bool) -> Standing {
+    fn wanted(&self, claim: Claim, can_share: bool) -> ClaimState {
         let is_tcp = matches!(claim, Claim::Port(rule) if rule.protocol == protocol::TCP);
         match self.lease.strong_count() {
-            0 => Standing::Absent,
-            _ if self.is_closed && is_tcp && can_share => Standing::Draining,
-            _ => Standing::Active,
+            0 => ClaimState::Absent,
+            _ if self.is_closed && is_tcp && can_share => ClaimState::Draining,
+            _ => ClaimState::Active,
         }
     }
 
@@ -66,10 +66,12 @@ pub(super) struct Claims {
     /// Claims that need a request, in the order in which they came to.
     queue: VecDeque<Claim>,
     /// The claims of the request that awaits its reply, and what it asks for them.
-    asked: Option<(Vec<Claim>, Standing)>,
+    asked: Option<(Vec<Claim>, ClaimState)>,
     has_refusals: bool,
     /// Whether the daemon can share and drain ports.
     can_share: bool,
+    /// Listeners beside which the daemon could put another process without a request of ours.
+    joinable: HashSet<Rule>,
 }
 
 impl Claims {
@@ -82,7 +84,7 @@ impl Claims {
         &mut self,
         claim: Claim,
         proof: Option<Arc<Socket>>,
-        lessor: Arc<dyn Lessor>,
+        issuer: Arc<dyn LeaseIssuer>,
     ) -> Arc<Lease> {
         let (claim, reuse_port) = match claim {
             Claim::Port(rule) => (Claim::Port(rule.without_flags()), rule.reuse_port),
@@ -93,7 +95,7 @@ impl Claims {
             proofs: Vec::new(),
             reuse_port,
             is_closed: false,
-            granted: Standing::Absent,
+            granted: ClaimState::Absent,
             progress: Progress::Settled,
             is_suspect: false,
             was_granted: false,
@@ -101,11 +103,11 @@ impl Claims {
         let existing = held.lease.upgrade();
         // A socket that has stopped listening proves nothing. Without one the daemon binds anew.
         let is_replaced = proof.is_some() && (existing.is_none() || held.is_closed);
-        if is_replaced || held.granted == Standing::Draining && held.is_closed {
+        if is_replaced || held.granted == ClaimState::Draining && held.is_closed {
             held.proofs.clear();
         }
         held.proofs.extend(proof);
-        let lease = existing.unwrap_or_else(|| Arc::new(Lease { claim, lessor }));
+        let lease = existing.unwrap_or_else(|| Arc::new(Lease { claim, issuer }));
         held.lease = Arc::downgrade(&lease);
         held.reuse_port = reuse_port;
         held.is_closed = false;
@@ -152,14 +154,20 @@ impl Claims {
         })
     }
 
+    pub(super) fn joinable_ports(&self) -> HashSet<u16> {
+        self.joinable.iter().filter_map(|rule| rule.port).collect()
+    }
+
     /// Takes note of what a new daemon can do.
     pub(super) fn set_can_share(&mut self, can_share: bool) {
         self.can_share = can_share;
     }
 
-    fn wanted(&self, claim: Claim) -> Standing {
+    fn wanted(&self, claim: Claim) -> ClaimState {
         let held = self.held.get(&claim);
-        held.map_or(Standing::Absent, |held| held.wanted(claim, self.can_share))
+        held.map_or(ClaimState::Absent, |held| {
+            held.wanted(claim, self.can_share)
+        })
     }
 
     /// Queues `claim` if it is not as it should be, and forgets it if nothing is left of it.
@@ -167,9 +175,21 @@ impl Claims {
         let Some(held) = self.held.get_mut(&claim) else {
             return;
         };
-        match (held.wanted(claim, self.can_share), held.granted) {
+        let wanted = held.wanted(claim, self.can_share);
+        if let Claim::Port(rule) = claim
+            && rule.protocol == protocol::TCP
+            && !rule.replies_only
+        {
+            let is_alone =
+                !held.reuse_port && !held.is_closed && held.granted == ClaimState::Active;
+            match wanted == ClaimState::Absent || is_alone {
+                true => self.joinable.remove(&rule),
+                false => self.joinable.insert(rule),
+            };
+        }
+        match (wanted, held.granted) {
             _ if held.progress == Progress::Pending => {}
-            (Standing::Absent, Standing::Absent) => drop(self.held.remove(&claim)),
+            (ClaimState::Absent, ClaimState::Absent) => drop(self.held.remove(&claim)),
             (wanted, granted) if wanted == granted => held.progress = Progress::Settled,
             _ => {
                 held.progress = Progress::Pending;
@@ -211,24 +231,23 @@ impl Claims {
             .into_iter()
             .chain(self.queue.drain(..followers))
             .collect();
-        let is_claim = wanted == Standing::Active || granted == Standing::Absent;
+        let is_claim = wanted == ClaimState::Active || granted == ClaimState::Absent;
         let rules = (batch.iter()).filter_map(|claim| {
             let Claim::Port(mut rule) = *claim else {
                 return None;
             };
             rule.reuse_port = is_claim && self.can_share && self.held[claim].reuse_port;
-            rule.draining = is_claim && wanted == Standing::Draining;
+            rule.draining = is_claim && wanted == ClaimState::Draining;
             Some(rule)
         });
         let rules = rules.collect();
         let mut proofs = Vec::new();
         let request = match (first, wanted) {
-            (Claim::Group(group), Standing::Absent) => Request::Leave { group },
+            (Claim::Group(group), ClaimState::Absent) => Request::Leave { group },
             (Claim::Group(group), _) => Request::Join { group },
-            (Claim::Port(_), Standing::Absent) => Request::Release { rules },
-            (Claim::Port(_), Standing::Draining) if !is_claim => Request::Drain { rules },
-            (Claim::Port(_), Standing::Draining) => Request::Claim { rules },
-            (Claim::Port(_), Standing::Active) => {
+            (Claim::Port(_), ClaimState::Absent) => Request::Release { rules },
+            (Claim::Port(_), ClaimState::Draining) if !is_claim => Request::Drain { rules },
+            (Claim::Port(_), _) => {
                 proofs.extend(batch.iter().filter_map(|&claim| self.proof(claim)));
                 Request::Claim { rules }
             }
@@ -262,7 +281,7 @@ impl Claims {
             held.progress = Progress::Settled;
             match &mut reply {
                 // Asking again to give something up would change nothing.
-                Err(_) if asked != Standing::Active && held.granted != Standing::Absent => {
+                Err(_) if asked != ClaimState::Active && held.granted != ClaimState::Absent => {
                     held.granted = asked;
                 }
                 Err(_) if batch.len() > 1 => held.is_suspect = true,
@@ -289,7 +308,7 @@ impl Claims {
 
     /// Whether the awaited reply brings a socket that the daemon has bound.
     pub(super) fn awaits_socket(&self) -> bool {
-        matches!(&self.asked, Some((batch, Standing::Active))
+        matches!(&self.asked, Some((batch, ClaimState::Active))
             if matches!(batch[0], Claim::Port(_)) && self.proof(batch[0]).is_none())
     }
 
@@ -309,8 +328,8 @@ impl Claims {
         self.asked = None;
         self.queue.clear();
         for held in self.held.values_mut() {
-            held.was_granted |= held.granted != Standing::Absent;
-            held.granted = Standing::Absent;
+            held.was_granted |= held.granted != ClaimState::Absent;
+            held.granted = ClaimState::Absent;
             held.progress = Progress::Settled;
         }
         self.review_all();
@@ -327,3 +346,6 @@ impl Claims {
         self.queue.retain(|claim| self.held.contains_key(claim));
     }
 }
+
+#[cfg(test)]
+mod tests;
