@@ -260,11 +260,12 @@ fn qemu_command(toolbox: &Toolbox, machine: &Machine, guest_log: &Path) -> Comma
         .arg("-kernel")
         .arg(toolbox.kernel());
     // Strict mode unmaps at once, so that DMA into a freed buffer is a fault. The timer check and
-    // the soft-lockup detector misjudge a busy host.
+    // the detectors of lockups and stalls misjudge a busy host.
     qemu.args([
         "-append",
         "console=ttyS0 loglevel=4 panic=-1 intel_iommu=on iommu.strict=1 \
-         no_timer_check nosoftlockup mitigations=off cryptomgr.notests",
+         no_timer_check nosoftlockup rcupdate.rcu_cpu_stall_suppress=1 \
+         mitigations=off cryptomgr.notests",
     ]);
     for (tag, path) in [("usr", toolbox.usr()), ("programs", PROGRAMS.into())] {
         let path = path.display().to_string().replace(',', ",,");
