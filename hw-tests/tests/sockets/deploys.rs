@@ -144,6 +144,26 @@ fn the_old_listeners_queue_goes_to_the_new_one() {
 }
 
 #[test]
+fn a_queue_is_handed_over_although_the_daemon_is_stopped_for_a_while() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let old = listen(true).unwrap();
+        let queued = [(); 5].map(|()| connect(&net));
+        let new = listen(true).unwrap();
+        thread::spawn(move || echo_all(new));
+        net.daemon().pause();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_secs(3));
+                net.daemon().resume();
+            });
+            drop(old);
+        });
+        queued.iter().for_each(|it| check_echo(it, 1, 1000));
+    });
+}
+
+#[test]
 fn two_old_listeners_that_close_together_lose_neither_queue() {
     isolated(|| {
         let net = Network::tap().start();

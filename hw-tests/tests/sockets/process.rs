@@ -180,6 +180,33 @@ fn exit_delivers_what_was_written_while_other_threads_still_wait() {
 }
 
 #[test]
+fn exit_waits_for_a_peer_that_keeps_reading() {
+    const PIECE: usize = 20_000;
+    isolated(|| {
+        let net = Network::tap().start();
+        net.client.sysctl("net.ipv4.tcp_rmem", "4096 8192 8192");
+        let service = net.server.spawn(|| {
+            let listener = TcpListener::bind("0.0.0.0:7000").unwrap();
+            ready();
+            listener
+                .accept()
+                .unwrap()
+                .0
+                .write_all(&[7; 3 * PIECE])
+                .unwrap();
+            process::exit(0);
+        });
+        let mut stream = net.client.connect((SERVER_V4, 7000));
+        for pause in [0, 6, 6] {
+            thread::sleep(std::time::Duration::from_secs(pause));
+            stream.read_exact(&mut [0; PIECE]).unwrap();
+        }
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        service.finish();
+    });
+}
+
+#[test]
 fn an_exit_handler_can_still_use_a_socket() {
     static STREAM: OnceLock<TcpStream> = OnceLock::new();
     extern "C" fn say_goodbye() {

@@ -11,8 +11,10 @@ use super::process::ProcessLocal;
 use super::{Guard, Runtime, try_lock};
 use crate::settings::Attachment;
 
-/// How long peers get to acknowledge what was written, and a daemon that has gone to return.
+/// How long peers get to acknowledge any of what was written, and a daemon that has gone to return.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How often they get that, if they keep reading. It ends well before systemd would kill us.
+const MAX_ROUNDS: usize = 6;
 /// How long the resets for the remaining peers then get to leave.
 const RESET_PATIENCE: Duration = Duration::from_millis(50);
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -84,7 +86,7 @@ fn drain(stacks: &mut [LockedStack<'_>]) {
         stack.hand_over_queues();
         stack.state.engine.tcp.close_all();
     }
-    if !drive_until_flushed(stacks, PATIENCE) {
+    if !drive_while_peers_read(stacks) {
         for stack in &mut *stacks {
             (stack.state.engine.tcp).abort_where(Error::ConnectionAborted, |_| true);
         }
@@ -93,6 +95,26 @@ fn drain(stacks: &mut [LockedStack<'_>]) {
     if let lost @ 1.. = undelivered(stacks) - before {
         log::warn!("{lost} connections have ended with written data that no peer acknowledged");
     }
+}
+
+/// Returns whether the peers have everything.
+fn drive_while_peers_read(stacks: &mut [LockedStack<'_>]) -> bool {
+    let unacknowledged = |stacks: &[LockedStack<'_>]| -> u64 {
+        stacks
+            .iter()
+            .map(|it| it.state.engine.tcp.unacknowledged())
+            .sum()
+    };
+    for _ in 0..MAX_ROUNDS {
+        let before = unacknowledged(stacks);
+        if drive_until_flushed(stacks, PATIENCE) {
+            return true;
+        }
+        if unacknowledged(stacks) >= before {
+            break;
+        }
+    }
+    false
 }
 
 fn drive_until_flushed(stacks: &mut [LockedStack<'_>], patience: Duration) -> bool {

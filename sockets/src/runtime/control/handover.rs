@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use usnet_channel::control::Request;
 use usnet_tcp::{ListenerId, Unaccepted};
 
+use super::PATIENCE;
 use super::session::{Change, Control};
 use crate::counters::Dropped;
 use crate::engine::{Claim, Engine};
@@ -37,7 +38,10 @@ impl Control {
             return;
         }
         self.claims.stop_accepting(claim);
-        if !self.await_idle(runtime) {
+        if !self.await_idle(runtime, PATIENCE) {
+            log::warn!(
+                "usnetd does not answer, so the connections that were not accepted are reset"
+            );
             return;
         }
         engine.set_time(runtime.clock());

@@ -201,14 +201,15 @@ impl Control {
         self.shared_ports.contains(&port)
     }
 
-    /// Waits briefly until every request has been answered. Returns whether it has been.
-    pub(super) fn await_idle(&mut self, runtime: &Runtime) -> bool {
+    /// Waits until every request has been answered, or one has not been for `patience`. Returns
+    /// whether they all have.
+    pub(super) fn await_idle(&mut self, runtime: &Runtime, patience: Duration) -> bool {
         loop {
             self.exchange(runtime);
             let Some(since) = self.silent_since() else {
                 return self.is_attached();
             };
-            let Some(left) = (since + CLOSE_PATIENCE).checked_sub(runtime.clock()) else {
+            let Some(left) = (since + patience).checked_sub(runtime.clock()) else {
                 return false;
             };
             self.await_message(left);
@@ -222,11 +223,13 @@ impl Control {
         request: Request,
         descriptor: Option<OwnedFd>,
     ) -> Option<bool> {
-        let (true, Daemon::Present(session)) = (self.await_idle(runtime), &mut self.daemon) else {
+        let (true, Daemon::Present(session)) =
+            (self.await_idle(runtime, CLOSE_PATIENCE), &mut self.daemon)
+        else {
             return Some(false);
         };
         session.one_off = Some(OneOff::Unsent(request, descriptor));
-        self.await_idle(runtime);
+        self.await_idle(runtime, CLOSE_PATIENCE);
         match &self.daemon {
             Daemon::Present(session) => match session.one_off {
                 Some(OneOff::Answered { is_done }) => Some(is_done),

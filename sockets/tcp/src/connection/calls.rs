@@ -31,6 +31,10 @@ impl Connection {
         self.is_over() || self.sender.is_flushed() && !self.owes_reset
     }
 
+    pub(crate) fn unacknowledged(&self) -> u32 {
+        self.sender.queued()
+    }
+
     pub(crate) fn has_error(&self) -> bool {
         self.error.is_some()
     }

@@ -183,6 +183,15 @@ impl<T: Default> Tcp<T> {
             && (self.entries.iter()).all(|(_, entry)| entry.connection.is_flushed())
     }
 
+    /// The bytes written to all connections that peers have yet to acknowledge. It looks at them all.
+    pub fn unacknowledged(&self) -> u64 {
+        let each = self
+            .entries
+            .iter()
+            .map(|(_, entry)| entry.connection.unacknowledged());
+        each.map(u64::from).sum()
+    }
+
     /// Closes every listener and connection, as the exit of a process does. From then on the
     /// memory limit resets none, so the caller must bound its wait for them.
     pub fn close_all(&mut self) {

@@ -286,7 +286,8 @@ impl Claims {
                 }
                 Err(_) if batch.len() > 1 => held.is_suspect = true,
                 Err(refusal) if held.wanted(claim, self.can_share) == asked => {
-                    if std::mem::take(&mut held.was_granted) {
+                    // A port that is draining is granted once its successor is back as well.
+                    if std::mem::take(&mut held.was_granted) && asked == ClaimState::Active {
                         log::warn!("usnetd refuses a claim after its restart: {refusal}");
                     }
                     held.progress = Progress::Refused(refusal.clone());
