@@ -5,9 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use byteorder::{BE, ByteOrder};
 
 use crate::ethernet::{self, Mac};
+use crate::layout::v4::DONT_FRAGMENT;
 use crate::{ETHERNET_LEN, IpVersion, Layout, Sum};
-
-const DONT_FRAGMENT: u16 = 0x4000;
 
 /// The fields of an IP header that a sender chooses. Its addresses are of one version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

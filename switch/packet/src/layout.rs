@@ -21,6 +21,7 @@ pub(crate) mod v4 {
     pub(crate) const END: usize = 34;
 
     pub(crate) const RESERVED: u16 = 0x8000;
+    pub(crate) const DONT_FRAGMENT: u16 = 0x4000;
     pub(crate) const MORE_FRAGMENTS: u16 = 0x2000;
     pub(crate) const OFFSET_MASK: u16 = 0x1fff;
 }
@@ -376,7 +377,8 @@ impl IpVersion {
         match self {
             Self::V4 => {
                 frame[ETHERNET_LEN] = 0x45;
-                BE::write_u16(&mut frame[v4::FRAGMENT..], 0);
+                let flags = BE::read_u16(&frame[v4::FRAGMENT..]) & v4::DONT_FRAGMENT;
+                BE::write_u16(&mut frame[v4::FRAGMENT..], flags);
             }
             Self::V6 => frame[v6::NEXT_HEADER] = protocol,
         }
