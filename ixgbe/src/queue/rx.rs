@@ -213,7 +213,9 @@ impl RxRing {
             if !(ETHERNET_HEADER_LEN..=longest).contains(&received.len()) {
                 break;
             }
-            (page.0.len, page.0.received) = (received.len(), received);
+            let page = &mut *page.0;
+            page.len = received.len();
+            page.received = received;
             count += 1;
         }
         if self.is_bounced {

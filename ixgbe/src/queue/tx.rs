@@ -233,10 +233,26 @@ impl TxRing {
 
     /// The fast path: takes a run of finished frames of one page each, and returns its length.
     fn push_ordinary(&mut self, batch: &mut Drain<'_, Packet>, longest: usize) -> usize {
-        let (packets, space) = (batch.as_slice(), self.descriptors.space());
+        let packets = batch.as_slice();
         let packets = &packets[..packets.len().min(self.room()).min(REPORT_INTERVAL)];
-        let (mut count, mut command) = (0, 0);
         let whole_frame = self.plain_command | END_OF_FRAME;
+        let count = self.describe_ordinary(packets, longest, whole_frame);
+        if self.is_bounced {
+            packets[..count].iter().for_each(Packet::copy_to_card);
+        }
+        if let Some(last) = packets[..count].last() {
+            self.begin(count);
+            self.last_command = with_length(whole_frame, last.0.len);
+            self.next += count;
+            self.unreported_packets.extend(batch.take(count));
+        }
+        count
+    }
+
+    /// Fills in the descriptors of that run. As a function of its own it has registers enough.
+    #[inline(never)]
+    fn describe_ordinary(&self, packets: &[Packet], longest: usize, command: u64) -> usize {
+        let (space, mut count) = (self.descriptors.space(), 0);
         for (packet, descriptor) in packets.iter().zip(self.descriptors.run_from(self.next)) {
             let page = &*packet.0;
             if packet.is_chained()
@@ -246,18 +262,8 @@ impl TxRing {
             {
                 break;
             }
-            let len = page.len as u64;
-            command = whole_frame | len | len << PAYLOAD_LEN_SHIFT;
-            descriptor.fill([page.buffer.iova(), command]);
+            descriptor.fill([page.buffer.iova(), with_length(command, page.len)]);
             count += 1;
-        }
-        if self.is_bounced {
-            packets[..count].iter().for_each(Packet::copy_to_card);
-        }
-        if count > 0 {
-            self.begin(count);
-            (self.next, self.last_command) = (self.next + count, command);
-            self.unreported_packets.extend(batch.take(count));
         }
         count
     }
@@ -346,4 +352,11 @@ impl TxRing {
         self.descriptors.at(self.next).fill(words);
         (self.next, self.last_command) = (self.next + 1, words[1]);
     }
+}
+
+/// The `command` for a frame that is all in one buffer of `len` bytes.
+#[inline]
+fn with_length(command: u64, len: usize) -> u64 {
+    // Both fields have the same length, which one multiplication puts in their places.
+    command + len as u64 * (1 | 1 << PAYLOAD_LEN_SHIFT)
 }
