@@ -1,11 +1,15 @@
 //! Linux's rarely used TCP code stays out of reach, and its peers are served all the same.
 
-use std::io::{Read, Write};
+use std::io::{self, Write};
 use std::net::TcpListener;
 
 use socket2::{Domain, Protocol, SockRef, Socket, Type};
 
 use super::*;
+
+fn next_clients_text(listener: &TcpListener) -> String {
+    io::read_to_string(listener.accept().unwrap().0).unwrap()
+}
 
 #[test]
 fn urgent_data_arrives_as_ordinary_data() {
@@ -19,14 +23,7 @@ fn urgent_data_arrives_as_ordinary_data() {
         drop(client);
 
         // Had it seen the pointer, Linux would have taken the last urgent byte out.
-        let mut received = String::new();
-        listener
-            .accept()
-            .unwrap()
-            .0
-            .read_to_string(&mut received)
-            .unwrap();
-        assert_eq!(received, "before urgent after");
+        assert_eq!(next_clients_text(&listener), "before urgent after");
     });
 }
 
@@ -60,14 +57,7 @@ fn multipath_falls_back_to_tcp_in_both_directions() {
             let (listener, socket) = (to.run(|| listen(address)), from.run(multipath));
             socket.connect_timeout(&address.into(), PATIENCE).unwrap();
             TcpStream::from(socket).write_all(b"hello").unwrap();
-            let mut received = String::new();
-            listener
-                .accept()
-                .unwrap()
-                .0
-                .read_to_string(&mut received)
-                .unwrap();
-            assert_eq!(received, "hello");
+            assert_eq!(next_clients_text(&listener), "hello");
         }
         let segments = |wire: &Wire| {
             let mut frames = wire.drain();
