@@ -32,7 +32,7 @@ reasons! {
     QuicRefused = "quic_refused",
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Counters([u64; NAMES.len()]);
 
 impl Counters {
@@ -40,7 +40,7 @@ impl Counters {
         self.0[reason as usize] += 1;
     }
 
-    pub(crate) fn named(&self) -> Vec<(&'static str, u64)> {
-        NAMES.iter().copied().zip(self.0).collect()
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        NAMES.iter().copied().zip(self.0)
     }
 }

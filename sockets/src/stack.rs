@@ -198,7 +198,7 @@ impl Stack {
 
     /// How many packets the stack has dropped outside TCP, by reason.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.report(|engine| engine.ip.counters.named())
+        self.report(|engine| engine.ip.counters.named().collect())
     }
 
     /// What TCP has dropped, sent again and defended against.

@@ -58,6 +58,7 @@ pub(crate) struct Engine {
     pub(crate) woken: Vec<Waker>,
     /// Where the connections are published, if there is a daemon to read it.
     pub(crate) table: Option<Arc<Table>>,
+    published: Option<published::Statistics>,
     /// The pages of `ip`'s channel, which can so be read while it sends.
     pool: Option<Pool>,
     device: Option<Device>,
@@ -95,6 +96,7 @@ impl Engine {
             listeners: Listeners::default(),
             woken: Vec::new(),
             table: None,
+            published: None,
             pool: None,
             device: None,
             waiting_for_room: Waiters::default(),

@@ -1,12 +1,21 @@
-//! Keeps the table from which usnetd resets our peers, should this process die.
+//! Keeps the table from which usnetd lists our connections and counters, and resets our peers
+//! should this process die.
 
-use usnet_channel::connections::{Connection as Row, State};
-use usnet_tcp::{Status, TcpState};
+use usnet_channel::connections::{Connection as Row, Statistic};
 
 use super::Engine;
+use crate::counters::Counters;
+
+/// The statistics that the table holds. They change with connections and mishaps, and not with
+/// each segment, so comparing them costs less than writing them.
+pub(super) struct Statistics {
+    events: usnet_tcp::Counters,
+    drops: Counters,
+    levels: [(&'static str, u64); 2],
+}
 
 impl Engine {
-    /// Rewrites the row of each connection that has changed.
+    /// Rewrites the row of each connection that has changed, and the statistics if they have.
     #[inline]
     pub(super) fn publish_changes(&mut self) {
         let Some(table) = &self.table else {
@@ -14,7 +23,7 @@ impl Engine {
         };
         while let Some(change) = self.tcp.next_change() {
             let connection = change.id.and_then(|id| self.tcp.context(id));
-            match (change.status.as_ref().and_then(row), connection) {
+            match (change.status.as_ref().and_then(Row::of), connection) {
                 (Some(mut row), Some(connection)) => {
                     let next_hop = self.ip.known_next_hop(row.remote.ip(), &connection.path);
                     row.next_hop = next_hop.unwrap_or_default();
@@ -23,28 +32,21 @@ impl Engine {
                 _ => table.clear(change.index),
             }
         }
+        let (events, drops, levels) = (self.tcp.counters(), &self.ip.counters, self.tcp.levels());
+        let is_current = |published: &Statistics| {
+            published.events == *events
+                && published.drops == *drops
+                && published.levels.map(|(_, level)| level) == levels.map(|(_, level)| level)
+        };
+        if !self.published.as_ref().is_some_and(is_current) {
+            table.set_statistics(Statistic::Event, events.named());
+            table.set_statistics(Statistic::Drop, drops.named());
+            table.set_statistics(Statistic::Level, levels);
+            self.published = Some(Statistics {
+                events: *events,
+                drops: drops.clone(),
+                levels,
+            });
+        }
     }
-}
-
-#[inline]
-fn row(status: &Status) -> Option<Row> {
-    let state = match status.state {
-        TcpState::SynSent => State::SynSent,
-        TcpState::SynReceived => State::SynReceived,
-        TcpState::Established => State::Established,
-        TcpState::FinWait1 => State::FinWait1,
-        TcpState::FinWait2 => State::FinWait2,
-        TcpState::CloseWait => State::CloseWait,
-        TcpState::Closing => State::Closing,
-        TcpState::LastAck => State::LastAck,
-        TcpState::TimeWait | TcpState::Closed => return None,
-    };
-    let mut row = Row::new(status.flow.local, status.flow.remote, state);
-    row.snd_una = status.snd_una;
-    row.snd_nxt = status.snd_nxt;
-    row.rcv_nxt = status.rcv_nxt;
-    row.rtt = status.rtt;
-    row.unacknowledged = status.unacknowledged;
-    row.unread = status.unread;
-    Some(row)
 }

@@ -1,45 +1,66 @@
 //! Statistics.
 
-/// Totals since the stack was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// Totals since the stack was made.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Counters {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl Counters {
+            /// Each total with the name of its field, always in the same order.
+            pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+                [$((stringify!($name), self.$name)),*].into_iter()
+            }
+        }
+    };
+}
+
+counters! {
+    /// Connections that the owner has asked for.
+    connects,
+    /// Connections whose handshake a listener has completed.
+    accepts,
+    /// Connections that the peer has reset.
+    resets_received,
     /// Segments dropped because they could not be parsed.
-    pub malformed: u64,
+    malformed,
     /// Segments dropped because no connection or listener wanted them.
-    pub no_connection: u64,
+    no_connection,
     /// Segments dropped for their sequence number, acknowledgement number, timestamp or flags.
-    pub unacceptable: u64,
+    unacceptable,
     /// Handshake segments dropped because the listener's queue was full.
-    pub backlog_full: u64,
+    backlog_full,
     /// Segments dropped for want of a buffer, or at the limit on connections.
-    pub out_of_memory: u64,
+    out_of_memory,
     /// Segments that arrived while buffers were kept small by the memory limit.
-    pub memory_pressure: u64,
+    memory_pressure,
     /// Connections whose data out of order was dropped at the memory limit.
-    pub reassemblies_dropped: u64,
+    reassemblies_dropped,
     /// Closed connections reset at the memory limit, with data undelivered.
-    pub orphans_reset: u64,
+    orphans_reset,
     /// Connections that failed while written data was still unacknowledged.
-    pub undelivered: u64,
+    undelivered,
     /// Resets and other replies dropped because the link could not take them.
-    pub replies_dropped: u64,
+    replies_dropped,
     /// ICMP errors dropped because they quoted nothing that is in flight.
-    pub icmp_ignored: u64,
+    icmp_ignored,
     /// SYNs answered with a cookie.
-    pub cookies_sent: u64,
+    cookies_sent,
     /// Connections opened from a cookie.
-    pub cookies_accepted: u64,
+    cookies_accepted,
     /// Packets of data sent again.
-    pub retransmissions: u64,
+    retransmissions,
     /// Probes for a lost tail.
-    pub loss_probes: u64,
+    loss_probes,
     /// Retransmission timeouts.
-    pub timeouts: u64,
+    timeouts,
     /// Reductions of a congestion window that proved needless, and were taken back.
-    pub reductions_undone: u64,
+    reductions_undone,
     /// Reductions of a congestion window because the peer echoed a router's mark.
-    pub congestion_echoes: u64,
+    congestion_echoes,
     /// Connections ended by a panic in their own processing.
-    pub panics: u64,
+    panics,
 }

@@ -150,6 +150,7 @@ impl Connection {
                 TcpState::CloseWait => Error::BrokenPipe,
                 _ => Error::ConnectionReset,
             };
+            shared.counters.resets_received += 1;
             return self.end(shared, Some(error));
         }
         self.receiver.ack_at = self.receiver.ack_at.min(shared.now + SIGN_OF_LIFE);

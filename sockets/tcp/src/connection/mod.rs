@@ -109,6 +109,8 @@ pub(crate) struct Connection {
     /// Present if both ends use them.
     timestamps: Option<Timestamps>,
     uses_ecn: bool,
+    /// The packets of data that were sent again.
+    retransmissions: u32,
 
     /// The reason for the end, until it has been reported.
     error: Option<Error>,
@@ -159,6 +161,7 @@ impl Connection {
             opening: Some(Box::new(Opening::new(ours, origin))),
             timestamps: (ours.timestamps).map(|_| Timestamps::new(now, origin.timestamp_offset, 0)),
             uses_ecn: false,
+            retransmissions: 0,
             error: None,
             soft_error: None,
             is_read_shut: false,
@@ -207,6 +210,11 @@ impl Connection {
             send_buffer: self.sender.capacity,
             receive_buffer: self.receiver.buffer_size(),
             mss: self.sender.mss(),
+            rtt_variance: Duration::from_micros(self.sender.rtt.deviation),
+            snd_wnd: self.sender.snd_wnd,
+            rcv_wnd: self.receiver.rcv_wnd(),
+            cwnd: self.sender.cwnd(),
+            retransmissions: self.retransmissions,
         }
     }
 

@@ -117,7 +117,7 @@ impl Connection {
 
     /// If the link refuses a packet, `plan` is cut down to what went before it.
     fn send_burst(
-        &self,
+        &mut self,
         shared: &mut Shared,
         plan: &mut Burst,
         packet_len: u32,
@@ -148,7 +148,10 @@ impl Connection {
             let segment_size = segment_size.try_into().unwrap_or(u16::MAX);
             let packet = outgoing.packet(self.sender.payload(header.seq, len), segment_size);
             send(&packet).inspect_err(|_| plan.span.end = header.seq)?;
-            shared.counters.retransmissions += u64::from(plan.is_resend);
+            if plan.is_resend {
+                shared.counters.retransmissions += 1;
+                self.retransmissions = self.retransmissions.saturating_add(1);
+            }
             if left == 0 {
                 return Ok(());
             }

@@ -147,6 +147,10 @@ impl Sender {
         };
     }
 
+    pub(crate) fn cwnd(&self) -> u32 {
+        self.congestion.window()
+    }
+
     pub(crate) fn queued(&self) -> u32 {
         self.queue.len()
     }

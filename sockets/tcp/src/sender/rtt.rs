@@ -12,7 +12,7 @@ const MIN_LIFETIME: Micros = 300 * SECOND;
 pub(crate) struct Rtt {
     /// 0 until the first sample.
     smoothed: Micros,
-    deviation: Micros,
+    pub(crate) deviation: Micros,
     pub(super) min: Micros,
     min_at: Micros,
 }

@@ -34,6 +34,7 @@ impl<T: Default> Tcp<T> {
         let origin = self.secret.origin(self.shared.now, &flow, last);
         let connection = Connection::open(&self.shared, flow, options, origin, None);
         let index = self.insert(connection, context, Holder::Owner);
+        self.shared.counters.connects += 1;
         Ok(self.id(index))
     }
 

@@ -320,6 +320,7 @@ impl<T: Default> Tcp<T> {
     fn finish_handshake(&mut self, listener: usize, id: ConnectionId) {
         let entry = &mut self.entries[id.index];
         let opened = (!entry.connection.is_over()).then_some(id);
+        self.shared.counters.accepts += u64::from(opened.is_some());
         entry.holder = opened.map_or(Holder::Nobody, |_| Holder::Queue);
         (self.events).extend(self.listeners.finish_handshake(listener, opened));
     }

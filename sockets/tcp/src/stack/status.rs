@@ -32,6 +32,16 @@ pub struct Status {
     pub receive_buffer: u32,
     /// The most data that one of our segments holds, or 0 in SYN-SENT.
     pub mss: u32,
+    /// The mean deviation of the round-trip time (RTTVAR).
+    pub rtt_variance: Duration,
+    /// How many bytes the peer has room for.
+    pub snd_wnd: u32,
+    /// How many bytes the peer has been offered room for.
+    pub rcv_wnd: u32,
+    /// The congestion window, in bytes.
+    pub cwnd: u32,
+    /// How many packets of data were sent again.
+    pub retransmissions: u32,
 }
 
 /// The new contents of one row in a table of connections.
@@ -93,6 +103,15 @@ impl<T: Default> Tcp<T> {
             serial: entry.serial,
         });
         Some(Change { index, id, status })
+    }
+
+    /// How many `connections` are on the network, and how many more in `time_wait`, by those names.
+    #[inline]
+    pub fn levels(&self) -> [(&'static str, u64); 2] {
+        [
+            ("connections", self.flows.len() as u64),
+            ("time_wait", self.time_wait.len() as u64),
+        ]
     }
 
     /// How many connections are in TIME-WAIT.

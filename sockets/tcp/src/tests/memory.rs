@@ -128,7 +128,7 @@ fn data_behind_a_hole_that_nobody_fills_makes_way() {
 #[test]
 fn a_connection_is_small() {
     let size = size_of::<crate::connection::Connection>();
-    assert!(size <= 784, "{size}");
+    assert!(size <= 792, "{size}");
 }
 
 #[test]

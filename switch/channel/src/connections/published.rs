@@ -7,7 +7,8 @@ use std::os::fd::BorrowedFd;
 use rustix::process::{FlockType, fcntl_getlk};
 
 use super::row::ROW_WORDS;
-use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, ROWS_USED};
+use super::statistics::{self, SLOT_WORDS};
+use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, MAX_STATISTICS, ROWS_USED, Statistic};
 use crate::file;
 
 const WORD_LEN: usize = size_of::<u64>();
@@ -52,5 +53,18 @@ impl<'a> Published<'a> {
         let _ = rustix::io::pread(self.0, bytes, position as u64);
         let rows = rows.into_iter().map(|row| row.map(u64::from_ne_bytes));
         rows.filter_map(Connection::decode).collect()
+    }
+
+    /// The statistics of one `kind`: at most [`MAX_STATISTICS`], each with a name of 1 to 32 of `a`
+    /// to `z`, digits and `_`. Names may repeat, and values may go down.
+    pub fn statistics(self, kind: Statistic) -> Vec<(String, u64)> {
+        let mut slots = [[[0; WORD_LEN]; SLOT_WORDS]; MAX_STATISTICS];
+        let bytes = slots.as_flattened_mut().as_flattened_mut();
+        let _ = rustix::io::pread(self.0, bytes, (kind.first_word() * WORD_LEN) as u64);
+        let named = slots.iter().filter_map(|[name @ .., value]| {
+            let name = statistics::decode_name(name.as_flattened())?;
+            Some((name.into(), u64::from_ne_bytes(*value)))
+        });
+        named.collect()
     }
 }

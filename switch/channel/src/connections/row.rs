@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-pub(super) const ROW_WORDS: usize = 9;
+pub(super) const ROW_WORDS: usize = 11;
 pub(super) type Row = [u64; ROW_WORDS];
 
 /// The longest round trip that a row can state, in microseconds.
@@ -42,6 +42,20 @@ impl State {
         Self::Closing,
         Self::LastAck,
     ];
+
+    /// Its name in the RFC, in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SynSent => "syn-sent",
+            Self::SynReceived => "syn-received",
+            Self::Established => "established",
+            Self::FinWait1 => "fin-wait-1",
+            Self::FinWait2 => "fin-wait-2",
+            Self::CloseWait => "close-wait",
+            Self::Closing => "closing",
+            Self::LastAck => "last-ack",
+        }
+    }
 }
 
 /// What a service says of one TCP connection.
@@ -68,6 +82,18 @@ pub struct Connection {
     pub unacknowledged: u32,
     /// Bytes that have arrived and are not yet read.
     pub unread: u32,
+    /// The mean deviation of the round-trip time. It is stored as `rtt` is.
+    pub rtt_variance: Duration,
+    /// The bytes that the peer has room for.
+    pub snd_wnd: u32,
+    /// The bytes that the peer has been offered room for.
+    pub rcv_wnd: u32,
+    /// The congestion window, in bytes.
+    pub cwnd: u32,
+    /// The most data in one of its segments.
+    pub mss: u16,
+    /// The packets of data that it has sent again.
+    pub retransmissions: u32,
 }
 
 impl Connection {
@@ -85,6 +111,12 @@ impl Connection {
             rtt: None,
             unacknowledged: 0,
             unread: 0,
+            rtt_variance: Duration::ZERO,
+            snd_wnd: 0,
+            rcv_wnd: 0,
+            cwnd: 0,
+            mss: 0,
+            retransmissions: 0,
         }
     }
 
@@ -93,19 +125,22 @@ impl Connection {
         let micros = |rtt: Duration| u32::try_from(rtt.as_micros()).unwrap_or(MAX_RTT);
         let rtt = self.rtt.map_or(0, |rtt| micros(rtt).clamp(1, MAX_RTT));
         let ports = u32::from(self.local.port()) | u32::from(self.remote.port()) << 16;
-        let mut next_hop = [0; 8];
-        next_hop[..6].copy_from_slice(&self.next_hop);
+        let mut path = [0; 8];
+        path[..6].copy_from_slice(&self.next_hop);
+        path[6..].copy_from_slice(&self.mss.to_ne_bytes());
         let (local, remote) = (to_words(self.local.ip()), to_words(self.remote.ip()));
         [
             join(self.state as u32 | rtt << 8, ports),
             join(self.snd_una, self.snd_nxt),
             join(self.rcv_nxt, self.unread),
-            self.unacknowledged.into(),
-            u64::from_ne_bytes(next_hop),
+            join(self.unacknowledged, self.retransmissions),
+            u64::from_ne_bytes(path),
             local[0],
             local[1],
             remote[0],
             remote[1],
+            join(self.snd_wnd, self.rcv_wnd),
+            join(self.cwnd, micros(self.rtt_variance).min(MAX_RTT)),
         ]
     }
 
@@ -119,7 +154,10 @@ impl Connection {
         let remote = SocketAddr::new(from_words([row[7], row[8]]), (ports >> 16) as u16);
         let (snd_una, snd_nxt) = split(row[1]);
         let (rcv_nxt, unread) = split(row[2]);
-        let [next_hop @ .., _, _] = row[4].to_ne_bytes();
+        let (unacknowledged, retransmissions) = split(row[3]);
+        let [next_hop @ .., mss_0, mss_1] = row[4].to_ne_bytes();
+        let (snd_wnd, rcv_wnd) = split(row[9]);
+        let (cwnd, rtt_variance) = split(row[10]);
         let rtt = u64::from(head >> 8);
         (local.is_ipv4() == remote.is_ipv4()).then(|| Self {
             local,
@@ -130,8 +168,14 @@ impl Connection {
             snd_nxt,
             rcv_nxt,
             rtt: (rtt != 0).then(|| Duration::from_micros(rtt)),
-            unacknowledged: row[3] as u32,
+            unacknowledged,
             unread,
+            rtt_variance: Duration::from_micros(rtt_variance.into()),
+            snd_wnd,
+            rcv_wnd,
+            cwnd,
+            mss: u16::from_ne_bytes([mss_0, mss_1]),
+            retransmissions,
         })
     }
 }

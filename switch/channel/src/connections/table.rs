@@ -3,18 +3,19 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::fs::FlockOperation;
 use rustix::process::{Resource, getrlimit};
 
 use super::row::ROW_WORDS;
-use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, ROWS_USED};
+use super::statistics::{self, SLOT_WORDS};
+use super::{Connection, FORMAT, HEADER_WORDS, MAX_ROWS, MAX_STATISTICS, ROWS_USED, Statistic};
 use crate::file;
 use crate::layout::Layout;
 use crate::region::Region;
 
-/// A table of [`MAX_ROWS`] connections, of which only the rows in use take memory: 72 bytes each.
+/// A table of [`MAX_ROWS`] connections, of which only the rows in use take memory: 88 bytes each.
 /// An update is a few stores, and no system call.
 ///
 /// The process holds a lock on the file, which Linux releases however it ends. That is how the
@@ -67,6 +68,25 @@ impl Table {
     pub fn clear(&self, index: usize) {
         if let Some(row) = self.row(index) {
             row[0].store(0, Relaxed);
+        }
+    }
+
+    /// Writes the statistics of one `kind`, up to [`MAX_STATISTICS`]. Give them in the same order
+    /// each time. A name has 1 to 32 of `a` to `z`, digits and `_`.
+    pub fn set_statistics<'a>(
+        &self,
+        kind: Statistic,
+        named: impl IntoIterator<Item = (&'a str, u64)>,
+    ) {
+        let (slots, _) = self.region.words()[kind.first_word()..].as_chunks::<SLOT_WORDS>();
+        for ([name_words @ .., word], (name, value)) in slots[..MAX_STATISTICS].iter().zip(named) {
+            word.store(value, Relaxed);
+            if name_words[0].load(Relaxed) == 0 {
+                // The first word goes last, since a slot counts as free without it.
+                for (word, letters) in name_words.iter().zip(statistics::encode_name(name)).rev() {
+                    word.store(letters, Release);
+                }
+            }
         }
     }
 

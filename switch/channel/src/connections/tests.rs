@@ -31,6 +31,12 @@ fn random_connection(rng: &mut Rng) -> Connection {
             .then(|| Duration::from_micros(rng.u64(1..1 << 24))),
         unacknowledged: rng.u32(..),
         unread: rng.u32(..),
+        rtt_variance: Duration::from_micros(rng.u64(..1 << 24)),
+        snd_wnd: rng.u32(..),
+        rcv_wnd: rng.u32(..),
+        cwnd: rng.u32(..),
+        mss: rng.u16(..),
+        retransmissions: rng.u32(..),
     }
 }
 
@@ -58,7 +64,7 @@ fn the_switch_reads_what_the_service_last_wrote() {
     }
     assert_eq!(read(&table), Vec::from_iter(model.into_values()));
     let bytes_taken = rustix::fs::fstat(&table).unwrap().st_blocks * 512;
-    assert!(bytes_taken <= 2000 * 72 + 4096);
+    assert!(bytes_taken <= 2000 * 88 + 3 * 4096);
 }
 
 /// Follows docs/protocol.md to the byte.
@@ -69,20 +75,23 @@ fn the_documented_row_is_read() {
         3 | 250 << 8 | 80 << 32 | 4000 << 48,
         1 | 2 << 32,
         3 | 4 << 32,
-        5,
+        5 | 6 << 32,
     ];
     let mapped = |last: u8| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 192, 0, 2, last];
     let words = words.map(u64::to_ne_bytes);
     let row = [
         words.as_flattened(),
-        &[2, 0, 0, 0, 0, 9, 0, 0],
+        &[2, 0, 0, 0, 0, 9],
+        &1460_u16.to_ne_bytes(),
         &mapped(1),
         &mapped(2),
+        &(7_u64 | 8 << 32).to_ne_bytes(),
+        &(9_u64 | 10 << 32).to_ne_bytes(),
     ]
     .concat();
     pwrite(&table, &0x7573_6e65_7463_0001_u64.to_ne_bytes(), 0).unwrap();
     pwrite(&table, &2_u64.to_ne_bytes(), 8).unwrap();
-    pwrite(&table, &row, 64 + 72).unwrap();
+    pwrite(&table, &row, 8192 + 88).unwrap();
     let expected = Connection {
         local: "192.0.2.1:80".parse().unwrap(),
         remote: "192.0.2.2:4000".parse().unwrap(),
@@ -94,6 +103,12 @@ fn the_documented_row_is_read() {
         rtt: Some(Duration::from_micros(250)),
         unacknowledged: 5,
         unread: 4,
+        retransmissions: 6,
+        mss: 1460,
+        snd_wnd: 7,
+        rcv_wnd: 8,
+        cwnd: 9,
+        rtt_variance: Duration::from_micros(10),
     };
     assert_eq!(read(&table), [expected]);
 }
@@ -101,7 +116,7 @@ fn the_documented_row_is_read() {
 #[test]
 fn rubbish_gives_only_connections_that_could_exist() {
     let (table, mut rng) = (Table::new().unwrap(), Rng::with_seed(2));
-    let mut rubbish = vec![0; 72 * 10_000];
+    let mut rubbish = vec![0; 88 * 10_000];
     rng.fill(&mut rubbish);
     pwrite(&table, &rubbish, 8).unwrap();
     let mut mixed = random_connection(&mut rng);
@@ -126,4 +141,38 @@ fn only_a_memory_file_of_the_known_format_is_a_table() {
     pwrite(&table, &(FORMAT + 1).to_ne_bytes(), 0).unwrap();
     let error = Published::new(table.as_fd()).unwrap_err();
     assert!(error.to_string().contains("unknown format"));
+}
+
+#[test]
+fn statistics_keep_to_their_kind_and_limit() {
+    let table = Table::new().unwrap();
+    let names = Vec::from_iter((0..100).map(|number| format!("{number:_>32}")));
+    table.set_statistics(Statistic::Event, names.iter().map(|name| (&name[..], 1)));
+    table.set_statistics(Statistic::Drop, [("late", 2), ("lost", 3)]);
+    table.set_statistics(Statistic::Drop, [("late", 4), ("lost", 5)]);
+    let published = Published::new(table.as_fd()).unwrap();
+    let events = names.into_iter().take(MAX_STATISTICS).map(|name| (name, 1));
+    let drops = [("late".into(), 4), ("lost".into(), 5)];
+    assert_eq!(
+        published.statistics(Statistic::Event),
+        Vec::from_iter(events)
+    );
+    assert_eq!(published.statistics(Statistic::Drop), drops);
+    assert_eq!(published.statistics(Statistic::Level), []);
+}
+
+/// Follows docs/protocol.md to the byte.
+#[test]
+fn only_a_plain_name_makes_a_statistic() {
+    let table = Table::new().unwrap();
+    let names: [&[u8]; 5] = [b"a\"b", b"a\n", b"\xff", b"Upper", b"plain_1"];
+    for (slot, name) in (128..).zip(names) {
+        pwrite(&table, name, 64 + 40 * slot).unwrap();
+        pwrite(&table, &slot.to_ne_bytes(), 64 + 40 * slot + 32).unwrap();
+    }
+    let published = Published::new(table.as_fd()).unwrap();
+    assert_eq!(
+        published.statistics(Statistic::Level),
+        [("plain_1".into(), 132)]
+    );
 }
