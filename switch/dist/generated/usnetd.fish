@@ -39,7 +39,7 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print th
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l gateway -d 'The default router; once for IPv4 and once for IPv6' -r
-complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, udp:123:192.0.2.0/24 or gre; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, 443/tcp, udp:60000-61000, tcp:ssh:192.0.2.0/24 or gre; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l closed -d 'What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing) [default: reject]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l interface -d 'The name of the kernel\'s interface [default: usnet0]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l mtu -d 'The MTU, up to 9000 [default: what the interface had, or 1500]' -r

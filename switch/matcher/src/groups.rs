@@ -63,10 +63,13 @@ fn subscribers(table: &Table, packet: &Packet<'_>) -> Vec<StackId> {
     };
     let members = table.members.get(&group).map_or(&[][..], Vec::as_slice);
 
+    let ranges = table.shared_ports.on(0).iter();
     let on_shared_addresses = table
         .shared_ports
         .on(tuple.local_port)
         .iter()
+        .filter(|claim| claim.last_port.is_none())
+        .chain(ranges.filter(|claim| claim.spans(tuple.local_port)))
         .filter(|claim| {
             let wants_group = match claim.address {
                 Some(address) if table.is_group(address) => address == tuple.local,

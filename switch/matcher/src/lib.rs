@@ -60,7 +60,7 @@ pub use deprecated::{Config, Delivery, Place, Ticket, Verdict};
 pub use matcher::{Action, HEAD_LEN, Matcher};
 pub use outbox::Outbox;
 pub use reason::DropReason;
-pub use registry::Registry;
+pub use registry::{Exposure, Registry};
 pub use report::{Connection, FLOW_PARTS, FlowInfo, RuleInfo, Usage};
 pub use rule::{ClaimError, Local, Role, Rule, Shard, Sharing};
 pub use table::Table;

@@ -30,6 +30,8 @@ pub struct RuleInfo {
     pub stack: StackId,
     /// The rule.
     pub rule: Rule,
+    /// Where a range of the kernel's ends, which starts at the rule's port.
+    pub last_port: Option<u16>,
     /// The unicast packets that it has let in by this worker.
     pub packets: u64,
     /// The flows that it has open.
@@ -111,6 +113,7 @@ impl Matcher {
             RuleInfo {
                 stack: claim.stack,
                 rule: claim.rule,
+                last_port: claim.last_port,
                 packets: counter.map_or(0, |&(_, count)| count),
                 flows: self.tracker.flows.count_of(claim.id),
             }

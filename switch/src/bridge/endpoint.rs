@@ -10,7 +10,7 @@ use usnet_tapdev::Credentials;
 
 use super::Switch;
 use super::stack::{Kind, Stack};
-use crate::config::Endpoint;
+use crate::config::{Endpoint, PortRange};
 
 /// Attaches `endpoint` on its bound `socket`, with the rights of the `operator` who configured it.
 pub(super) fn attach(
@@ -38,12 +38,17 @@ fn rules(endpoint: &Endpoint) -> Vec<Rule> {
     if endpoint.ports.is_empty() {
         return vec![whole(TCP), whole(UDP)];
     }
-    let rules = endpoint.ports.iter().map(|port| {
-        let mut rule = whole(port.protocol);
-        rule.port = port.port;
-        rule.remote = port.remote;
-        rule.remote_port = port.remote_port;
-        rule
+    let rules = endpoint.ports.iter().flat_map(|given| {
+        let mut rule = whole(given.protocol);
+        rule.remote = given.remote;
+        rule.remote_port = given.remote_port;
+        let Some(ports) = given.ports.map(PortRange::all) else {
+            return vec![rule];
+        };
+        Vec::from_iter(ports.map(|port| {
+            rule.port = Some(port);
+            rule
+        }))
     });
     rules.collect()
 }

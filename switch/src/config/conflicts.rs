@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 
-use super::{PortRule, Settings, is_link_local};
+use super::{Endpoint, Settings, is_link_local};
 
 /// The longest path that fits a Unix socket's address, less the dot that hides it during start-up.
 const MAX_SOCKET_PATH: usize = 106;
@@ -119,17 +119,18 @@ fn check_names(settings: &Settings) -> Result<(), Conflict> {
 fn check_ports(settings: &Settings) -> Result<(), Conflict> {
     let endpoints = settings.endpoints.iter();
     let sharing = endpoints.filter(|endpoint| endpoint.address.is_none());
-    let owners =
-        std::iter::once(&settings.kernel_ports).chain(sharing.map(|endpoint| &endpoint.ports));
-    let ports = owners.flat_map(|rules| {
-        let ports = rules.iter().map(|&rule| PortRule {
-            remote: None,
-            remote_port: None,
-            ..rule
-        });
-        ports.collect::<HashSet<_>>()
-    });
-    distinct(ports.map(|port| ("endpoint", format!("port {port}"))))
+    let mut taken = settings.kernel_ports.clone();
+    for Endpoint { ports, .. } in sharing {
+        let mut overlaps = ports
+            .iter()
+            .flat_map(|rule| taken.iter().filter_map(|other| rule.overlap(other)));
+        if let Some(port) = overlaps.next() {
+            let (key, what) = ("endpoint", format!("port {port}"));
+            return Err(Conflict::Duplicate { key, what });
+        }
+        taken.extend(ports);
+    }
+    Ok(())
 }
 
 /// Takes descriptions, each with the key that gave it.

@@ -5,9 +5,12 @@ mod conflicts;
 mod file;
 mod options;
 mod policy;
+mod port_range;
+#[allow(dead_code)]
 mod port_rule;
 #[cfg(test)]
 mod tests;
+#[allow(dead_code)]
 mod values;
 
 use std::net::IpAddr;
@@ -21,8 +24,13 @@ use self::conflicts::Conflict;
 use self::file::Source;
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
+pub(crate) use self::port_range::PortRange;
+#[allow(unused_imports)]
+pub(crate) use self::port_rule::LocalPorts;
 pub(crate) use self::port_rule::{PortRule, protocol_name};
 pub(crate) use self::values::{Closed, Nic};
+#[allow(unused_imports)]
+pub(crate) use self::values::{Period, Prefix};
 
 /// The settings cannot be used.
 #[derive(Debug, thiserror::Error)]

@@ -32,8 +32,8 @@ pub(crate) struct Options {
     #[serde(deserialize_with = "one_or_many")]
     pub(super) gateway: Vec<Unicast>,
 
-    /// A port of the kernel's to open to the wire, such as tcp:22, udp:123:192.0.2.0/24 or gre;
-    /// repeatable
+    /// A port of the kernel's to open to the wire, such as tcp:22, 443/tcp, udp:60000-61000,
+    /// tcp:ssh:192.0.2.0/24 or gre; repeatable
     #[arg(long, value_name = "PROTOCOL:PORT[:REMOTE_CIDR]")]
     #[serde(alias = "kernel_port", deserialize_with = "one_or_many")]
     pub(super) kernel_port: Vec<PortRule>,

@@ -12,6 +12,9 @@ use super::accounts::{Group, User};
 use super::file::one_or_many;
 use super::values::{Limit, Prefix, Unicast};
 
+/// Each port of an endpoint takes a kernel socket, which keeps Linux from using that port.
+const MAX_ENDPOINT_RANGES: usize = 4096;
+
 /// Leave for a user or a group to take what otherwise needs privilege.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "GrantEntry")]
@@ -144,6 +147,13 @@ impl TryFrom<EndpointEntry> for Endpoint {
     fn try_from(entry: EndpointEntry) -> Result<Self, Self::Error> {
         if entry.ports.is_empty() && entry.address.is_none() {
             return Err("an endpoint needs `ports` or an `address`");
+        }
+        let count = |rule: &PortRule| rule.ports.map_or(1, |ports| ports.all().len());
+        let ranges = entry.ports.iter().map(count).filter(|&count| count > 1);
+        if ranges.sum::<usize>() > MAX_ENDPOINT_RANGES {
+            return Err(
+                "an endpoint's ranges may have 4096 ports; for more, give it an `address` and no `ports`",
+            );
         }
         Ok(Self {
             path: entry.path,

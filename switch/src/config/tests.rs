@@ -76,6 +76,22 @@ fn errors_name_the_line_and_the_fix() {
         ("address = '192.0.2.0/24'", "names a whole network"),
         ("kernel-port = 22", "as in tcp:22"),
         ("kernel-port = 'tcp:65536'", "from 1 to 65535"),
+        ("kernel-port = 'tcp:9-8'", "as in 8-9"),
+        ("kernel-port = 'tcp:8:9'", "takes a hyphen, as in 8-9"),
+        ("kernel-port = 'tcp:8-'", "from 1 to 65535"),
+        ("kernel-port = ['tcp:8,9']", "each port or range by itself"),
+        ("kernel-port = 'tcp:shh'", "has no tcp service \"shh\""),
+        ("kernel-port = 'domain'", "write tcp:domain, udp:domain"),
+        ("kernel-port = 'tpc:22'", "unknown protocol \"tpc\""),
+        ("kernel-port = 'tcp:22:192.0.2.1 5'", "is not an address"),
+        (
+            "kernel-port = 'udp:10-20'\n[[endpoint]]\npath = '/a'\nports = '18-30/udp'",
+            "port udp:18-20 is given twice",
+        ),
+        (
+            "[[endpoint]]\npath = '/a'\nports = 'udp:1-60000'",
+            "give it an `address`",
+        ),
         ("kernel-port = 'sctp:9'", "leave out the port"),
         ("kernel-port = 'proto2'", ":1: proto2 is IGMP or"),
         (
@@ -143,15 +159,44 @@ fn port_rules_take_remote_addresses_and_ports() {
         ("tcp:22:[2001:db8::1]:22", "tcp:22:2001:db8::1/128:22"),
         ("gre:2001:db8::/32", "gre:2001:db8::/32"),
         ("proto253", "proto253"),
+        ("PROTO253", "proto253"),
+        ("9000/tcp", "tcp:9000"),
+        (" 9000 / TCP ", "tcp:9000"),
+        ("tcp/9000", "tcp:9000"),
+        ("tcp 9000", "tcp:9000"),
+        ("udp: 60000 - 61000", "udp:60000-61000"),
+        ("udp:60000–61000", "udp:60000-61000"),
+        ("60000:61000/udp", "udp:60000-61000"),
+        ("1-65535/tcp:192.0.2.0/24", "tcp:1-65535:192.0.2.0/24"),
+        ("tcp : 22 : 192.0.2.0 / 24", "tcp:22:192.0.2.0/24"),
+        ("udp:53:[2001:db8::1] : 53", "udp:53:2001:db8::1/128:53"),
+        ("tcp:22:[::ffff:192.0.2.9]", "tcp:22:192.0.2.9/32"),
+        ("tcp:22:::/0", "tcp:22:::/0"),
+        ("gre:::/0", "gre:::/0"),
+        ("tcp:SSH", "tcp:22"),
+        ("ssh", "tcp:22"),
+        ("tcp:ftp-data", "tcp:20"),
+        ("www/tcp", "tcp:80"),
     ] {
         assert_eq!(text.parse::<PortRule>().unwrap().to_string(), canonical);
+    }
+}
+
+#[test]
+fn durations_are_read_as_people_type_them() {
+    let seconds = |text: &str| text.parse::<Period>().ok().map(|it| it.0.as_secs());
+    for text in ["600", "600s", " 10m ", "10M", "10 min", "9m 60s"] {
+        assert_eq!(seconds(text), Some(600), "{text}");
+    }
+    for text in ["", "0", "-1", "soon", "101years", "18446744073709551615"] {
+        assert_eq!(seconds(text), None, "{text}");
     }
 }
 
 proptest! {
     #[test]
     fn a_port_rule_reads_back_as_it_prints(
-        text in "(tcp|udp|gre|proto[0-9]{1,3})(:([0-9]{1,5}|192.0.2.1|2001:db8::|\\PC)(/[0-9]{1,3})?){0,3}"
+        text in "(tcp|udp|gre|proto[0-9]{1,3})(:([0-9]{1,5}|[0-9]{1,3}-[0-9]{1,5}|192.0.2.1|2001:db8::|\\PC)(/[0-9]{1,3})?){0,3}"
     ) {
         if let Ok(rule) = text.parse::<PortRule>() {
             prop_assert_eq!(rule.to_string().parse::<PortRule>().unwrap(), rule);

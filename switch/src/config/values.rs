@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use usnet_vfio::PciAddress;
@@ -215,23 +216,61 @@ impl FromStr for Cidr {
     }
 }
 
-/// A network, or a single address.
+/// A network, or a single address. One of IPv4 that is mapped into IPv6 counts as IPv4.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Prefix(pub(super) IpNet);
+pub(crate) struct Prefix(pub(crate) IpNet);
 
 impl FromStr for Prefix {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let bare = text.replace(['[', ']', ' '], "");
-        let net = bare
-            .parse()
-            .or_else(|_| bare.parse::<IpAddr>().map(IpNet::from));
-        net.map(|net| Self(net.trunc())).map_err(|_| {
+        let bare = |part| str::trim_matches(part, |c: char| c.is_whitespace() || "[]".contains(c));
+        let net = match text.split_once('/') {
+            Some((ip, length)) => format!("{}/{}", bare(ip), bare(length)).parse().ok(),
+            None => bare(text).parse::<IpAddr>().ok().map(IpNet::from),
+        };
+        let net: IpNet = net.ok_or_else(|| {
             BadValue(format!(
                 "{text:?} is not an address or a network such as 192.0.2.0/24"
             ))
-        })
+        })?;
+        Ok(Self(match (net.trunc(), net.network().to_canonical()) {
+            (IpNet::V6(net), ip @ IpAddr::V4(_)) => IpNet::new_assert(ip, net.prefix_len() - 96),
+            (net, _) => net,
+        }))
+    }
+}
+
+/// A length of time, such as `90s`, `10m`, `1h 30m` or `7 days`. A bare number counts seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Period(pub(crate) Duration);
+
+impl Period {
+    const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
+}
+
+impl FromStr for Period {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        // In lower case, or `10M` would be ten months.
+        let text = text.trim().to_lowercase();
+        let seconds = text.parse().map(Duration::from_secs);
+        match seconds.or_else(|_| humantime::parse_duration(&text)) {
+            Ok(period) if !period.is_zero() && period <= Self::LONGEST => Ok(Self(period)),
+            Ok(_) => Err(BadValue(
+                "a duration is more than nothing, and at most 100 years".into(),
+            )),
+            Err(_) => Err(BadValue(format!(
+                "{text:?} is not a duration such as 90s, 10m, 2h or 7d"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
     }
 }
 

@@ -170,7 +170,7 @@ impl Services {
             grant
                 .ports
                 .iter()
-                .any(|granted| (granted.protocol, granted.port) == (rule.protocol, rule.port))
+                .any(|granted| granted.covers(rule.protocol, rule.port))
         };
         let is_granted = self.is_granted(&service.who, granted);
         if !is_granted && !port.is_some_and(reservation::is_unprivileged) {

@@ -326,7 +326,7 @@ impl Daemon {
         match self
             .services
             .fabric
-            .edit(|registry| registry.set_kernel_rules(&exposed))
+            .edit(|registry| registry.expose(&exposed))
         {
             Ok(()) => {
                 self.services.reconfigure(&settings);

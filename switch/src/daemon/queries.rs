@@ -199,7 +199,7 @@ fn port_name(rule: &Rule) -> String {
     } = *rule;
     PortRule {
         protocol,
-        port,
+        ports: port.map(Into::into),
         remote,
         remote_port,
     }
@@ -271,7 +271,7 @@ fn write_flows(workers: &[Handle], names: &Names, out: &mut dyn Write) -> io::Re
     for info in lists.flatten() {
         let add = |sum: &mut RuleInfo| sum.packets += info.packets;
         rules
-            .entry((info.stack, info.rule))
+            .entry((info.stack, info.rule, info.last_port))
             .and_modify(add)
             .or_insert(info);
     }
@@ -323,7 +323,10 @@ fn describe_rule(info: &RuleInfo, names: &Names) -> report::Rule {
     report::Rule {
         owner: names.of(info.stack),
         protocol: protocol_name(rule.protocol),
-        local: with_port(local, rule.port),
+        local: match info.last_port {
+            Some(last) => format!("{}-{last}", with_port(local, rule.port)),
+            None => with_port(local, rule.port),
+        },
         remote: with_port(
             rule.remote.map_or("*".into(), |net| net.to_string()),
             rule.remote_port,

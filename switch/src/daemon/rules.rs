@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use usnet_channel::control::Rule;
-use usnet_matcher::{ClosedPorts, Local, Quotas, Role, Shard};
+use usnet_matcher::{ClosedPorts, Exposure, Local, Quotas, Role, Shard};
 
 use crate::config::{Closed, PortRule, Quota};
 
@@ -32,20 +32,16 @@ pub(super) fn for_matcher(rule: &Rule) -> usnet_matcher::Rule {
     }
 }
 
-/// A configured port on every shared address.
-fn from_settings(port: &PortRule) -> Rule {
-    let mut rule = Rule::protocol(port.protocol, None);
-    rule.port = port.port;
-    rule.remote = port.remote;
-    rule.remote_port = port.remote_port;
-    rule
-}
-
-pub(super) fn for_kernel(ports: &[PortRule]) -> Vec<usnet_matcher::Rule> {
-    ports
-        .iter()
-        .map(|port| for_matcher(&from_settings(port)))
-        .collect()
+/// Configured ports, on every shared address.
+pub(super) fn for_kernel(ports: &[PortRule]) -> Vec<Exposure> {
+    let expose = |given: &PortRule| {
+        let mut rule = Rule::protocol(given.protocol, None);
+        rule.port = given.ports.map(|ports| ports.first);
+        rule.remote = given.remote;
+        rule.remote_port = given.remote_port;
+        Exposure::new(for_matcher(&rule), given.ports.map(|ports| ports.last))
+    };
+    ports.iter().map(expose).collect()
 }
 
 pub(super) fn closed_ports(closed: Closed) -> ClosedPorts {

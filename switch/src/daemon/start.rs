@@ -97,7 +97,7 @@ impl Daemon {
         registry.set_closed_ports(
             grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
         );
-        registry.set_kernel_rules(&rules::for_kernel(&settings.kernel_ports))?;
+        registry.expose(&rules::for_kernel(&settings.kernel_ports))?;
         let fabric = Fabric::start(&settings, registry, nic.queues, kernel_queues, &notifier)?;
         let services = Services::new(fabric, errands, nic.mac, &settings, operator.uid)?;
         let sockets = bridge::Sockets { legacy, endpoints };

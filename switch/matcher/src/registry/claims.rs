@@ -27,7 +27,11 @@ impl Registry {
         rule: Rule,
         sharing: Sharing,
     ) -> Result<(), ClaimError> {
-        let (site, claim) = self.check(stack, rule, sharing)?;
+        let claim = Claim {
+            sharing,
+            ..self.describe(stack, rule)?
+        };
+        let site = self.check(&claim)?;
         let limit = self.quotas_of(stack)?.rules_per_user;
         let (holdings, account, _) = self.service(stack)?;
         if holdings.rules.contains_key(&rule) {
@@ -35,6 +39,7 @@ impl Registry {
         }
         ClaimError::check_quota("rules per user", account.rules, limit)?;
         account.rules += 1;
+        holdings.rules.insert(rule, site);
         self.insert(site, claim);
         Ok(())
     }
@@ -53,7 +58,7 @@ impl Registry {
             ..self.describe(stack, *rule)?
         };
         self.check_rivals(site, &changed)?;
-        self.edit_port(site, rule, |claims| {
+        self.edit_port(site, changed.filed_under(), |claims| {
             let held = claims
                 .iter_mut()
                 .filter(|claim| (claim.stack, claim.rule) == (stack, *rule));
@@ -99,46 +104,9 @@ impl Registry {
         true
     }
 
-    /// Replaces the ports on which the kernel can be reached, or fails and changes nothing.
-    ///
-    /// Connections to a port that is no longer exposed go on as flows.
-    pub fn set_kernel_rules(&mut self, rules: &[Rule]) -> Result<(), ClaimError> {
-        let mut claims = Vec::new();
-        for rule in rules {
-            if rule.role != Role::Listener || rule.shard.is_some() {
-                return Err(ClaimError::Invalid(
-                    "the kernel's rules must be plain listeners",
-                ));
-            }
-            claims.push(self.check(StackId::KERNEL, *rule, Sharing::Exclusive)?.1);
-        }
-        let mut outdated = self.stacks[&StackId::KERNEL].rules.clone();
-        for claim in claims {
-            outdated.remove(&claim.rule);
-            if !self.stacks[&StackId::KERNEL]
-                .rules
-                .contains_key(&claim.rule)
-            {
-                self.insert(None, claim);
-            }
-        }
-        outdated
-            .keys()
-            .for_each(|rule| self.remove(StackId::KERNEL, rule));
-        Ok(())
-    }
-
-    /// Finds the own address that a new rule is on, if any, and checks it against all others.
-    fn check(
-        &self,
-        stack: StackId,
-        rule: Rule,
-        sharing: Sharing,
-    ) -> Result<(Option<Site>, Claim), ClaimError> {
-        let claim = Claim {
-            sharing,
-            ..self.describe(stack, rule)?
-        };
+    /// Finds the own address that a new claim is on, if any, and checks it against all others.
+    pub(super) fn check(&self, claim: &Claim) -> Result<Option<Site>, ClaimError> {
+        let (stack, rule) = (claim.stack, claim.rule);
         // Own first: a rule granted without proof must not land on an address that the kernel took.
         let site = claim
             .address
@@ -151,14 +119,14 @@ impl Registry {
             return Err(ClaimError::AddressNotAvailable(address.ip()));
         }
         rule.validate(site.is_some())?;
-        self.check_rivals(site, &claim)?;
+        self.check_rivals(site, claim)?;
         // Counted by user, or listeners on a group could crowd out the port's owner.
         let on_port = self.ports(site).on(rule.port.unwrap_or(0)).iter();
         let used = on_port
             .filter(|other| other.user == claim.user && other.rule.protocol == rule.protocol);
         let limit = claim.user.map_or(usize::MAX, |_| MAX_RULES_PER_PORT);
         ClaimError::check_quota("rules on one port", used.count(), limit)?;
-        Ok((site, claim))
+        Ok(site)
     }
 
     fn check_rivals(&self, site: Option<Site>, claim: &Claim) -> Result<(), ClaimError> {
@@ -178,8 +146,10 @@ impl Registry {
         let ports = self.ports(site);
         let rival = match claim.rule.port {
             _ if is_on_group(claim) => None,
-            Some(port) => ports.on(port).iter().chain(ports.on(0)).find(conflicts),
-            None => ports.iter().find(conflicts),
+            Some(port) if claim.last_port.is_none() => {
+                ports.on(port).iter().chain(ports.on(0)).find(conflicts)
+            }
+            _ => ports.iter().find(conflicts),
         };
         rival.map_or(Ok(()), |rival| {
             Err(ClaimError::InUse { owner: rival.stack })
@@ -187,7 +157,7 @@ impl Registry {
     }
 
     /// `rule` as a claim that is not in force yet.
-    fn describe(&self, stack: StackId, rule: Rule) -> Result<Claim, ClaimError> {
+    pub(super) fn describe(&self, stack: StackId, rule: Rule) -> Result<Claim, ClaimError> {
         let (address, families) = match rule.local {
             Local::Shared => (None, [true, true]),
             Local::SharedV4 => (None, [false, true]),
@@ -204,6 +174,7 @@ impl Registry {
             user: holdings.user,
             needs_flow: rule.role == Role::RepliesOnly && !holdings.has_flows_elsewhere,
             rule,
+            last_port: None,
             sharing: Sharing::Exclusive,
             has_sharers: false,
             address,
@@ -213,7 +184,7 @@ impl Registry {
         })
     }
 
-    fn insert(&mut self, site: Option<Site>, mut claim: Claim) {
+    pub(super) fn insert(&mut self, site: Option<Site>, mut claim: Claim) {
         claim.id = self.next_claim_id();
         claim.counter = self.counters.insert(());
         let table = self.edit();
@@ -223,12 +194,7 @@ impl Registry {
         {
             table.abandoned_ports.set(port, &[]);
         }
-        self.stacks
-            .entry(claim.stack)
-            .or_default()
-            .rules
-            .insert(claim.rule, site);
-        self.edit_port(site, &claim.rule, |claims| claims.push(claim));
+        self.edit_port(site, claim.filed_under(), |claims| claims.push(claim));
     }
 
     fn remove(&mut self, stack: StackId, rule: &Rule) {
@@ -239,13 +205,17 @@ impl Registry {
             .rules
             .remove(rule)
             .flatten();
-        let mut removed = None;
-        self.edit_port(site, rule, |claims| {
-            removed = claims
-                .extract_if(.., |claim| (claim.stack, claim.rule) == (stack, *rule))
-                .next();
+        let mut on_port = self.ports(site).on(rule.port.unwrap_or(0)).iter();
+        if let Some(&claim) = on_port.find(|claim| (claim.stack, claim.rule) == (stack, *rule)) {
+            self.withdraw(site, claim);
+        }
+    }
+
+    pub(super) fn withdraw(&mut self, site: Option<Site>, claim: Claim) {
+        let (stack, rule) = (claim.stack, &claim.rule);
+        self.edit_port(site, claim.filed_under(), |claims| {
+            claims.retain(|other| other.id != claim.id);
         });
-        let Some(claim) = removed else { return };
         self.claim_ids.remove(&claim.id);
         self.counters.remove(claim.counter);
         if let Some(port) = shared_tcp_port(site, rule).filter(|_| stack != StackId::KERNEL) {
@@ -271,8 +241,7 @@ impl Registry {
         own.map_or(&self.table.shared_ports, |own| &own.ports)
     }
 
-    fn edit_port(&mut self, site: Option<Site>, rule: &Rule, edit: impl FnOnce(&mut Vec<Claim>)) {
-        let port = rule.port.unwrap_or(0);
+    fn edit_port(&mut self, site: Option<Site>, port: u16, edit: impl FnOnce(&mut Vec<Claim>)) {
         let mut claims = self.ports(site).on(port).to_vec();
         edit(&mut claims);
         let willing = claims
@@ -303,7 +272,18 @@ impl Claim {
             (_, Some(address)) => self.covers(address),
             (None, None) => (0..2).any(|family| self.families[family] && other.families[family]),
         };
-        addresses_meet && self.rule.protocol == other.rule.protocol && self.stack != other.stack
+        addresses_meet
+            && self.rule.protocol == other.rule.protocol
+            && self.stack != other.stack
+            && !self.leaves_alone(other)
+            && !other.leaves_alone(self)
+    }
+
+    /// Whether this is a range that lacks the port of `other`, or gives it up. It gives up a port
+    /// that a service connects from, since Linux picks those without knowing of the range.
+    fn leaves_alone(&self, other: &Self) -> bool {
+        let has_port = other.rule.port.is_some_and(|port| self.spans(port));
+        self.last_port.is_some() && !(has_port && other.is_listener())
     }
 
     /// Whether the two overlap by consent, so that either may have a connection.

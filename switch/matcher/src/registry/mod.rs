@@ -2,6 +2,7 @@
 
 mod addresses;
 mod claims;
+mod exposure;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+pub use self::exposure::Exposure;
 use crate::address::Address;
 use crate::keyed::Keyed;
 use crate::table::{Addresses, ClaimId, Ending, Link, Ports, Site};

@@ -19,6 +19,8 @@ pub(crate) struct Claim {
     /// The stack's user, or `None` for the kernel.
     pub(crate) user: Option<u32>,
     pub(crate) rule: Rule,
+    /// Where a range of the kernel's ends, which starts at the rule's port.
+    pub(crate) last_port: Option<u16>,
     /// Whether it lets in only what is on a flow.
     pub(crate) needs_flow: bool,
     pub(crate) sharing: Sharing,
@@ -39,6 +41,20 @@ impl Claim {
     #[inline(always)]
     pub(crate) fn counter(&self) -> (usize, ClaimId) {
         (self.counter, self.id)
+    }
+
+    /// The port under which [`Ports`] keeps it.
+    pub(crate) fn filed_under(&self) -> u16 {
+        self.rule
+            .port
+            .filter(|_| self.last_port.is_none())
+            .unwrap_or(0)
+    }
+
+    /// Whether it is a range that has `port`.
+    pub(crate) fn spans(&self, port: u16) -> bool {
+        let range = self.rule.port.zip(self.last_port);
+        range.is_some_and(|(first, last)| (first..=last).contains(&port))
     }
 
     #[inline(always)]
@@ -97,7 +113,8 @@ fn share_of(remote: Address, [local_port, remote_port]: [u16; 2], count: u16) ->
 
 type Page<T> = [Option<Arc<T>>; 256];
 
-/// Claims by their port, in the order in which they were made. Port 0 has those that name none.
+/// Claims by their port, in the order in which they were made. Port 0 has those that name none,
+/// or a range.
 #[derive(Clone)]
 pub(crate) struct Ports(Arc<Page<Page<[Claim]>>>);
 
@@ -111,6 +128,17 @@ impl Ports {
         let [high, low] = port.to_be_bytes().map(usize::from);
         let claims = self.0[high].as_ref().and_then(|page| page[low].as_deref());
         claims.unwrap_or_default()
+    }
+
+    /// Whether `port` of `local` is in `range`, and no service has it.
+    #[inline(never)]
+    fn leaves_to(&self, range: &Claim, local: Address, port: u16) -> bool {
+        let takes_it = |claim: &Claim| {
+            claim.stack != range.stack
+                && claim.rule.protocol == range.rule.protocol
+                && claim.covers(local)
+        };
+        range.spans(port) && !self.on(port).iter().any(takes_it)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Claim> {
@@ -144,10 +172,13 @@ impl<'a> Port<'a> {
     /// The first claim that passes `test`: among those that name the port, and then the others.
     #[inline(always)]
     pub(crate) fn find(&self, mut test: impl FnMut(&Claim) -> bool) -> Option<&'a Claim> {
-        let mut port = self.tuple.local_port;
+        let (ports, mut port) = (self.ports?, self.tuple.local_port);
         loop {
-            for claim in self.ports?.on(port) {
-                let applies = claim.rule.protocol == self.tuple.protocol;
+            for claim in ports.on(port) {
+                let applies = claim.rule.protocol == self.tuple.protocol
+                    && (port != 0
+                        || claim.last_port.is_none()
+                        || ports.leaves_to(claim, self.tuple.local, self.tuple.local_port));
                 if applies && claim.covers(self.tuple.local) && test(claim) {
                     return Some(claim);
                 }

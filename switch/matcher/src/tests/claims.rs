@@ -264,3 +264,39 @@ fn rules_and_flows_are_listed_with_their_counts() {
     };
     assert_eq!(matcher.flows(net.now).collect::<Vec<_>>(), [flow]);
 }
+
+#[test]
+fn a_range_of_the_kernels_is_one_claim_that_gives_up_only_source_ports() {
+    each(|net| {
+        let range = |first, last| [Exposure::new(listener(UDP, first), Some(last))];
+        net.claim(A, listener(UDP, 70)).unwrap();
+        let in_use = |owner| Err(ClaimError::InUse { owner });
+        assert_eq!(net.edit(|it| it.expose(&range(50, 70))), in_use(A));
+        net.edit(|it| it.expose(&range(1000, 61_000))).unwrap();
+        assert_eq!(net.usage().rules, 2);
+        let datagram = |net: &mut Net, port| net.arrive(&udp(net.there(9), net.here(port), b"?"));
+        for port in [1000, 40_000, 61_000] {
+            datagram(net, port).only_to(KERNEL);
+            assert_eq!(net.claim(B, listener(UDP, port)), in_use(KERNEL));
+        }
+        datagram(net, 0).refused();
+        datagram(net, 999).refused();
+        datagram(net, 61_001).refused();
+        net.arrive(&tcp(net.there(9), net.here(1000), SYN))
+            .refused();
+        let to_group = |port| udp(net.there(9), (net.group, port).into(), b"?");
+        let (inside, outside) = (to_group(2000), to_group(999));
+        net.arrive(&inside).only_to(KERNEL);
+        net.arrive(&outside).silently(NoSubscriber);
+
+        net.claim(B, replies(UDP, 40_000)).unwrap();
+        datagram(net, 40_000).silently(NoFlow);
+        net.send(B, &udp(net.here(40_000), net.there(9), b"!"))
+            .only_wire();
+        datagram(net, 40_000).only_to(B);
+
+        net.edit(|it| it.expose(&range(1000, 50_000))).unwrap();
+        datagram(net, 50_000).only_to(KERNEL);
+        datagram(net, 50_001).refused();
+    });
+}
