@@ -10,6 +10,30 @@ const MORE: u64 = 1 << 30;
 const LEN_SHIFT: u32 = 32;
 const SEGMENT_SHIFT: u32 = 48;
 
+/// The most links that a switch can have, since a descriptor has six bits for the number.
+pub const MAX_LINKS: usize = 64;
+
+/// The bits that no page number and no length needs. On a channel that carries links they hold the
+/// link's number, lowest bit first.
+pub(crate) const LINK_BITS: u64 = 0b11 << 14 | 1 << 31 | 0b111 << 45;
+
+/// The number `link` in the [`LINK_BITS`].
+#[inline]
+pub(crate) fn encode_link(link: u8) -> u64 {
+    let link = u64::from(link);
+    // Three copies that do not overlap, each with its part of the number in the right place.
+    (link << 14 | link << 29 | link << 42) & LINK_BITS
+}
+
+/// The number in the [`LINK_BITS`] of `word`.
+#[inline]
+pub(crate) fn decode_link(word: u64) -> u8 {
+    if word & LINK_BITS == 0 {
+        return 0;
+    }
+    ((word >> 14 & 0b11 | word >> 29 & 0b100 | word >> 42 & 0b11_1000) & 0xff) as u8
+}
+
 /// A frame, or one page's part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Descriptor {

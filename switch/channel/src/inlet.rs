@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, decode_link};
 use crate::layout::{
     MAX_CHAIN, PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, WAKE_FOR_ROOM,
 };
@@ -31,6 +31,8 @@ pub struct Inlet {
     transmit: Consumer,
     completion: Producer,
     chain: Chain,
+    /// The bits of an entry that hold its link's number, if any do.
+    pub(crate) link_bits: u64,
     asleep: Flag,
     own_doorbell: OwnedFd,
 }
@@ -43,6 +45,7 @@ impl Inlet {
             transmit: Consumer::new(layout.ring(set, RingName::Transmit)),
             completion: Producer::new(layout.ring(set, RingName::Completion)),
             chain: Chain::new(),
+            link_bits: 0,
             asleep: layout.switch_asleep(set),
             own_doorbell,
         }
@@ -61,11 +64,12 @@ impl Inlet {
                 return Ok(None);
             };
             self.transmit.look_ahead(words, PREFETCH_DISTANCE, |later| {
-                let later = Descriptor::decode(later);
+                let later = Descriptor::decode(later & !self.link_bits);
                 (self.shared.region).prefetch(later.start(), later.len, Intent::Read);
             });
-            self.chain
-                .extend(&self.shared.region, Descriptor::decode(entry))?;
+            let descriptor = Descriptor::decode(entry & !self.link_bits);
+            let link = decode_link(entry & self.link_bits);
+            self.chain.extend(&self.shared.region, descriptor, link)?;
         }
         Ok(Some(Sent {
             region: &self.shared.region,

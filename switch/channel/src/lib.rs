@@ -35,7 +35,8 @@ mod sync {
     pub(crate) use std::sync::atomic::{AtomicU64, fence};
 }
 
-pub use control::{Network, Route};
+pub use control::{Link, Network, Route};
+pub use descriptor::MAX_LINKS;
 pub use inlet::{Inlet, Loan};
 pub use layout::{DEFAULT_PAGES, MAX_PAGES, MAX_RING_SETS, MIN_PAGES, PAGE_SIZE, Shape};
 pub use outlet::{DeliverError, Outlet};

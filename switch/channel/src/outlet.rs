@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use usnet_packet::Offload;
 
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, encode_link};
 use crate::layout::{
     PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, staggered_offset, staggered_start,
 };
@@ -37,6 +37,10 @@ pub struct Outlet {
     shared: Arc<Shared>,
     fill: Consumer,
     receive: Producer,
+    /// The bits of an entry that hold its link's number, if any do.
+    pub(crate) link_bits: u64,
+    /// What they hold for the frames that are delivered now.
+    link: u64,
 }
 
 impl Outlet {
@@ -46,7 +50,16 @@ impl Outlet {
             shared,
             fill: Consumer::new(layout.ring(set, RingName::Fill)),
             receive: Producer::new(layout.ring(set, RingName::Receive)),
+            link_bits: 0,
+            link: 0,
         }
+    }
+
+    /// Marks the frames that are delivered from now on as having come by `link`, if the channel
+    /// [carries links](crate::SwitchEnd::carry_links).
+    #[inline(always)]
+    pub fn set_link(&mut self, link: u8) {
+        self.link = encode_link(link) & self.link_bits;
     }
 
     /// Copies a frame to the service, which sees it after [`flush`](Self::flush).
@@ -110,7 +123,7 @@ impl Outlet {
             };
             done = part.end;
             copy(region, descriptor.start(), part);
-            self.receive.push(words, descriptor.encode());
+            self.receive.push(words, descriptor.encode() | self.link);
         }
         Ok(())
     }

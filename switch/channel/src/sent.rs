@@ -20,6 +20,7 @@ pub(crate) struct Chain {
     spans: Vec<Range<usize>>,
     len: usize,
     offload: Offload,
+    link: u8,
     whole: bool,
 }
 
@@ -30,6 +31,7 @@ impl Chain {
             spans: Vec::with_capacity(MAX_CHAIN),
             len: 0,
             offload: Offload::NONE,
+            link: 0,
             whole: false,
         }
     }
@@ -46,7 +48,12 @@ impl Chain {
 
     /// Checks a descriptor and adds its bytes to the frame.
     #[inline]
-    pub(crate) fn extend(&mut self, region: &Region, descriptor: Descriptor) -> Result<(), Broken> {
+    pub(crate) fn extend(
+        &mut self,
+        region: &Region,
+        descriptor: Descriptor,
+        link: u8,
+    ) -> Result<(), Broken> {
         if !descriptor.lies_within(region.layout().pages) {
             return Err(Broken::OutsidePage);
         }
@@ -54,6 +61,7 @@ impl Chain {
             return Err(Broken::LongChain);
         }
         if self.spans.is_empty() {
+            self.link = link;
             self.offload = descriptor.offload;
             if self.offload.segment_size != 0 {
                 // Each segment will need a checksum of its own.
@@ -110,6 +118,12 @@ impl Sent<'_> {
     #[inline]
     pub fn offload(&self) -> Offload {
         self.chain.offload
+    }
+
+    /// The number of the link that it is to leave by. The switch need not have such a link.
+    #[inline]
+    pub fn link(&self) -> u8 {
+        self.chain.link
     }
 
     /// The private copy: the whole frame, or its first [`HEAD_LEN`] bytes.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use usnet_packet::Offload;
 
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, LINK_BITS, decode_link, encode_link};
 use crate::layout::{
     Layout, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SERVICE_ASLEEP, Shape, WAKE_FOR_FRAMES,
     WAKE_FOR_ROOM, staggered_start,
@@ -123,20 +123,28 @@ impl ServiceEnd {
     /// The next frame from the switch.
     #[inline]
     pub fn receive(&mut self) -> Option<(Buffer, Offload)> {
+        let (_, buffer, offload) = self.receive_with_link()?;
+        Some((buffer, offload))
+    }
+
+    /// The next frame from the switch, after the number of the link that it came by. That is
+    /// always 0 without [`Feature::Links`](crate::control::Feature::Links).
+    #[inline]
+    pub fn receive_with_link(&mut self) -> Option<(u8, Buffer, Offload)> {
         loop {
-            let first = self.next_descriptor()?;
+            let (link, first) = self.next_descriptor()?;
             let buffer = self.pool.take(first.start(), first.len);
             if !first.more {
-                return Some((buffer, first.offload));
+                return Some((link, buffer, first.offload));
             }
             if let Some(whole) = self.receive_rest(buffer) {
-                return Some((whole, first.offload));
+                return Some((link, whole, first.offload));
             }
         }
     }
 
     #[inline]
-    fn next_descriptor(&mut self) -> Option<Descriptor> {
+    fn next_descriptor(&mut self) -> Option<(u8, Descriptor)> {
         let words = self.pool.words();
         if !self.receivers.has_entry(words) {
             return None;
@@ -144,10 +152,10 @@ impl ServiceEnd {
         let ring = &mut self.receivers.current.ring;
         let entry = ring.pop(words).ok()??;
         ring.look_ahead(words, PREFETCH_DISTANCE, |later| {
-            let later = Descriptor::decode(later);
+            let later = Descriptor::decode(later & !LINK_BITS);
             self.pool.prefetch(later.start(), later.len, Intent::Read);
         });
-        Some(Descriptor::decode(entry))
+        Some((decode_link(entry), Descriptor::decode(entry & !LINK_BITS)))
     }
 
     /// Joins a chain. Its pages are adjacent unless they wrap or were recycled out of order; then
@@ -155,7 +163,7 @@ impl ServiceEnd {
     fn receive_rest(&mut self, first: Buffer) -> Option<Buffer> {
         let mut pieces = Vec::new();
         let mut last = first;
-        while let Some(next) = self.next_descriptor() {
+        while let Some((_, next)) = self.next_descriptor() {
             if next.start() == last.start() + last.len() {
                 last = self.pool.take(last.start(), last.len() + next.len);
             } else {
@@ -215,6 +223,13 @@ impl ServiceEnd {
     /// [`flush`](Self::flush). A buffer from an earlier channel is discarded.
     #[inline]
     pub fn send(&mut self, buffer: Buffer, offload: Offload) {
+        self.send_by_link(0, buffer, offload);
+    }
+
+    /// Like [`send`](Self::send), by the link with this number. It must be one that the
+    /// [`Network`](crate::Network) lists.
+    #[inline]
+    pub fn send_by_link(&mut self, link: u8, buffer: Buffer, offload: Offload) {
         if !self.pool.owns(&buffer) {
             return;
         }
@@ -230,7 +245,8 @@ impl ServiceEnd {
                 offload,
                 more: start + len < end,
             };
-            self.transmit.push(self.pool.words(), descriptor.encode());
+            let entry = descriptor.encode() | encode_link(link);
+            self.transmit.push(self.pool.words(), entry);
             self.pages_in_flight += 1;
             unused.start += 1;
             start += len;

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use crate::descriptor::LINK_BITS;
 use crate::inlet::Inlet;
 use crate::layout::{Layout, RingName, SERVICE_ASLEEP, Shape};
 use crate::outlet::Outlet;
@@ -20,6 +21,15 @@ pub struct SwitchEnd {
     pub inlet: Inlet,
     /// Frames to the service.
     pub outlet: Outlet,
+}
+
+impl SwitchEnd {
+    /// Has descriptors carry their link's number, for a service with
+    /// [`Feature::Links`](crate::control::Feature::Links).
+    pub fn carry_links(&mut self) {
+        self.inlet.link_bits = LINK_BITS;
+        self.outlet.link_bits = LINK_BITS;
+    }
 }
 
 /// A channel, as the switch that made it holds it. It gives out its ends in a second step, once the

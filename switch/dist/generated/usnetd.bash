@@ -177,13 +177,17 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__run)
-            opts="-h --nic --address --gateway --kernel-port --closed --interface --mtu --socket --legacy-socket --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --config --check --help"
+            opts="-h --nic --bond --address --gateway --kernel-port --closed --interface --mtu --socket --legacy-socket --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --config --check --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
             case "${prev}" in
                 --nic)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --bond)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

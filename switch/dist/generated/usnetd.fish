@@ -36,7 +36,8 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Show frames with the verdict on each, or record them as pcapng'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print the counters in Prometheus\'s text format'
-complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE; repeatable, for a bond' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l bond -d 'Make a bond of the cards: lacp (all at once, as agreed with the switch) or active-backup' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l gateway -d 'The default router; once for IPv4 and once for IPv6' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, 443/tcp, udp:60000-61000, tcp:ssh:192.0.2.0/24 or gre; repeatable' -r
@@ -54,7 +55,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cpus -d 'Pin the f
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
 false\t''"
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and grants, quotas and endpoints; flags win over it' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and further links, grants, quotas and endpoints; flags win over it' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check the flags and the file, and exit'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand doctor" -s h -l help -d 'Print help'

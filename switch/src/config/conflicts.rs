@@ -1,28 +1,19 @@
 //! Settings that are each valid, and do not go together.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
 
-use super::{Endpoint, Settings, is_link_local};
+use super::{Endpoint, Settings};
 
 /// The longest path that fits a Unix socket's address, less the dot that hides it during start-up.
 const MAX_SOCKET_PATH: usize = 106;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Conflict {
-    #[error("gateway {0} is in none of the addresses' networks; check it and their prefix lengths")]
-    GatewayOffLink(IpAddr),
-    #[error("gateway {0} is one of this host's addresses; give the router's")]
-    GatewayIsOurs(IpAddr),
-    #[error("gateways {0} and {1} are of one family; give one for IPv4 and one for IPv6")]
-    TwoGateways(IpAddr, IpAddr),
     #[error("{what} is given twice; each needs its own")]
     Duplicate { key: &'static str, what: String },
-    #[error("IPv6 needs an MTU of at least 1280, not {0}")]
-    MtuTooSmallForIpv6(u32),
     #[error("`cpus` lists {cpus} and `workers` is {workers}; list one CPU for each worker")]
     CpuCount { cpus: usize, workers: usize },
     #[error("socket path {path:?} must have 1 to {MAX_SOCKET_PATH} bytes")]
@@ -33,8 +24,6 @@ impl Conflict {
     /// The setting to look at first.
     pub(super) fn key(&self) -> &'static str {
         match self {
-            Self::GatewayOffLink(_) | Self::GatewayIsOurs(_) | Self::TwoGateways(..) => "gateway",
-            Self::MtuTooSmallForIpv6(_) => "mtu",
             Self::CpuCount { .. } => "cpus",
             Self::Duplicate { key, .. } | Self::SocketPath { key, .. } => key,
         }
@@ -43,7 +32,6 @@ impl Conflict {
 
 pub(super) fn check(settings: &Settings) -> Result<(), Conflict> {
     check_addresses(settings)?;
-    check_gateways(settings)?;
     check_names(settings)?;
     check_ports(settings)?;
     match (settings.cpus.len(), settings.workers) {
@@ -53,45 +41,16 @@ pub(super) fn check(settings: &Settings) -> Result<(), Conflict> {
 }
 
 fn check_addresses(settings: &Settings) -> Result<(), Conflict> {
-    let mut shared = settings.addresses.iter().map(IpNet::addr);
+    let shared = settings.links.iter().flat_map(|link| &link.addresses);
+    // Several links may have one link-local address.
+    let shared: HashSet<_> = shared.map(IpNet::addr).collect();
     let endpoints = settings.endpoints.iter();
     let own = endpoints.filter_map(|endpoint| Some(("endpoint", endpoint.address?)));
-    let all = shared.clone().map(|ip| ("address", ip)).chain(own);
-    distinct(all.map(|(key, ip)| (key, format!("address {ip}"))))?;
-    match settings.mtu {
-        Some(mtu @ ..1280) if shared.any(|ip| ip.is_ipv6()) => {
-            Err(Conflict::MtuTooSmallForIpv6(mtu))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn check_gateways(settings: &Settings) -> Result<(), Conflict> {
-    for (at, &gateway) in settings.gateways.iter().enumerate() {
-        let same_family = |ip: &IpAddr| ip.is_ipv4() == gateway.is_ipv4();
-        if let Some(other) = settings.gateways[..at].iter().copied().find(same_family) {
-            return Err(Conflict::TwoGateways(other, gateway));
-        }
-        let mut nets = settings.addresses.clone();
-        nets.retain(|net| same_family(&net.addr()));
-        if nets.iter().any(|net| net.addr() == gateway) {
-            return Err(Conflict::GatewayIsOurs(gateway));
-        }
-        // A host with a lone /32 or /128 has its router outside its network.
-        let reaches =
-            |net: &IpNet| net.contains(&gateway) || net.prefix_len() == net.max_prefix_len();
-        if !nets.is_empty() && !is_link_local(gateway) && !nets.iter().any(reaches) {
-            return Err(Conflict::GatewayOffLink(gateway));
-        }
-    }
-    Ok(())
+    let all = shared.into_iter().map(|ip| ("address", ip)).chain(own);
+    distinct(all.map(|(key, ip)| (key, format!("address {ip}"))))
 }
 
 fn check_names(settings: &Settings) -> Result<(), Conflict> {
-    let interfaces = [Some(&*settings.interface), settings.nic.interface()];
-    let interfaces = interfaces.into_iter().flatten();
-    distinct(interfaces.map(|name| ("interface", format!("interface name {name}"))))?;
-
     let mut paths = vec![("socket", &settings.socket)];
     paths.extend(
         settings

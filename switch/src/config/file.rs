@@ -14,7 +14,7 @@ use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
 use toml::de::DeTable;
 
 use super::values::{BadValue, suggest};
-use super::{Conflict, Error, Options};
+use super::{Error, LinkConflict, Options};
 
 const MAX_LEN: u64 = 1 << 20;
 
@@ -44,13 +44,24 @@ impl Source {
     }
 
     /// Points at the line of `key`, if the file has that key.
-    pub(super) fn blame(&self, key: &str, conflict: Conflict) -> Error {
+    pub(super) fn blame(&self, key: &str, conflict: impl Into<Error> + fmt::Display) -> Error {
         let (table, _) = DeTable::parse_recoverable(&self.text);
         let mut keys = table.get_ref().keys();
         match keys.find(|found| found.get_ref().replace('_', "-") == key) {
             Some(found) => self.error_at(found.span().start, conflict.to_string()),
             None => conflict.into(),
         }
+    }
+
+    /// Points at the key that `conflict` is about in the `[[link]]` at `position`, or at its head.
+    pub(super) fn blame_link(&self, position: usize, conflict: LinkConflict) -> Error {
+        let (table, _) = DeTable::parse_recoverable(&self.text);
+        let links = table.get_ref().get("link");
+        let Some(link) = links.and_then(|links| links.get_ref().get(position)) else {
+            return conflict.into();
+        };
+        let culprit = link.get_ref().get(conflict.key()).unwrap_or(link);
+        self.error_at(culprit.span().start, conflict.to_string())
     }
 
     fn error_at(&self, offset: usize, message: String) -> Error {
@@ -113,6 +124,9 @@ fn reword(message: &str) -> String {
         let mut flags = flags.get_arguments().filter_map(clap::Arg::get_long);
         if key != "config" && flags.any(|flag| flag == key.replace('_', "-")) {
             return format!("`{key}` belongs to no table; move it above the first [[...]]");
+        }
+        if ["on", "vlan"].contains(&key) {
+            return format!("`{key}` belongs in a [[link]] table; a VLAN is a link of its own");
         }
         return format!("unknown key {key:?}; {}", suggest(key, &keys));
     }

@@ -3,6 +3,8 @@
 mod accounts;
 mod conflicts;
 mod file;
+mod link;
+mod link_conflicts;
 mod options;
 mod policy;
 mod port_range;
@@ -17,11 +19,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::{fmt, io};
 
-use ipnet::IpNet;
-
 pub(crate) use self::accounts::{Account, user_name};
 use self::conflicts::Conflict;
 use self::file::Source;
+pub(crate) use self::link::{DEFAULT_MTU, Link, LinkKind};
+use self::link_conflicts::LinkConflict;
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
 pub(crate) use self::port_range::PortRange;
@@ -47,17 +49,15 @@ pub(crate) enum Error {
     NoNic,
     #[error(transparent)]
     Conflict(#[from] Conflict),
+    #[error(transparent)]
+    Link(#[from] LinkConflict),
 }
 
 /// Everything that the daemon was told, with defaults filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Settings {
-    pub(crate) nic: Nic,
-    /// The name of the kernel's interface.
-    pub(crate) interface: String,
-    pub(crate) addresses: Vec<IpNet>,
-    pub(crate) gateways: Vec<IpAddr>,
-    pub(crate) mtu: Option<u32>,
+    /// At least one. A link's number is its position here.
+    pub(crate) links: Vec<Link>,
     pub(crate) socket: PathBuf,
     pub(crate) legacy_socket: Option<PathBuf>,
     pub(crate) state_dir: PathBuf,
@@ -86,11 +86,7 @@ impl Settings {
         };
         let cpus: Vec<usize> = options.cpus.iter().map(|cpu| cpu.0).collect();
         let settings = Self {
-            nic: options.nic.ok_or(Error::NoNic)?,
-            interface: options.interface.unwrap_or_default().0,
-            addresses: options.address.iter().map(|address| address.0).collect(),
-            gateways: options.gateway.iter().map(|gateway| gateway.0).collect(),
-            mtu: options.mtu.map(|mtu| mtu.0),
+            links: load_links(&options, &flags, file.as_ref())?,
             socket: options
                 .socket
                 .unwrap_or_else(usnet_channel::control::socket_path),
@@ -137,19 +133,40 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} as {}", self.nic, self.interface)?;
-        self.addresses
-            .iter()
-            .try_for_each(|net| write!(f, ", address {net}"))?;
-        self.gateways
-            .iter()
-            .try_for_each(|ip| write!(f, ", gateway {ip}"))?;
+        let links: Vec<_> = self.links.iter().map(Link::to_string).collect();
+        f.write_str(&links.join("; "))?;
         self.kernel_ports
             .iter()
             .try_for_each(|rule| write!(f, ", kernel port {rule}"))?;
         let (grants, endpoints) = (self.grants.len(), self.endpoints.len());
         write!(f, "; grants: {grants}, endpoints: {endpoints}")
     }
+}
+
+/// The links that `options` describe. They are `flags`, filled in from `file`.
+fn load_links(
+    options: &Options,
+    flags: &Options,
+    file: Option<&Source>,
+) -> Result<Vec<Link>, Error> {
+    let top = options.top_link();
+    if top.as_ref().is_some_and(|top| top.nic.is_empty()) {
+        return Err(Error::NoNic);
+    }
+    let first_table = usize::from(top.is_some());
+    let blame = |(position, conflict): (usize, LinkConflict)| match (
+        file,
+        position.checked_sub(first_table),
+    ) {
+        (Some(file), Some(table)) => file.blame_link(table, conflict),
+        (Some(file), None) if !flags.has(conflict.key()) => file.blame(conflict.key(), conflict),
+        _ => conflict.into(),
+    };
+    let entries = top.into_iter().chain(options.link.clone()).enumerate();
+    let links = entries.map(|(at, entry)| entry.into_link(at).map_err(|conflict| (at, conflict)));
+    let links = links.collect::<Result<Vec<_>, _>>().map_err(blame)?;
+    link_conflicts::check(&links).map_err(blame)?;
+    Ok(links)
 }
 
 /// Whether `ip` is in fe80::/10, which every IPv6 link has without being told.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::accounts::Group;
 use super::file::one_or_many;
+use super::link::{BondMode, LinkEntry};
 use super::policy::QuotaEntry;
 use super::values::{Cidr, Cpu, Interface, Mtu, Unicast, Workers};
 use super::{Account, Closed, Endpoint, Grant, Nic, PortRule};
@@ -17,9 +18,15 @@ pub(crate) const DEFAULT_STATE_DIR: &str = "/run/usnetd";
 #[derive(Clone, Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct Options {
-    /// The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE
-    #[arg(long)]
-    pub(super) nic: Option<Nic>,
+    /// The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE;
+    /// repeatable, for a bond
+    #[arg(long, value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub(super) nic: Vec<Nic>,
+
+    /// Make a bond of the cards: lacp (all at once, as agreed with the switch) or active-backup
+    #[arg(long, value_name = "lacp|active-backup")]
+    pub(super) bond: Option<BondMode>,
 
     /// An address to share between the kernel and the services; repeatable [default: those that
     /// the card had before `usnetd bind`]
@@ -95,11 +102,13 @@ pub(crate) struct Options {
     #[serde(alias = "state_dir")]
     pub(super) state_dir: Option<PathBuf>,
 
-    /// A TOML file with any of these settings, and grants, quotas and endpoints; flags win over it
+    /// A TOML file with any of these settings, and further links, grants, quotas and endpoints; flags win over it
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub(super) config: Option<PathBuf>,
 
+    #[arg(skip)]
+    pub(super) link: Vec<LinkEntry>,
     #[arg(skip)]
     pub(super) grant: Vec<Grant>,
     #[arg(skip)]
@@ -109,9 +118,24 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// The link that the top-level keys describe, unless they leave even the first to a table.
+    pub(super) fn top_link(&self) -> Option<LinkEntry> {
+        let entry = LinkEntry {
+            interface: self.interface.clone(),
+            nic: self.nic.clone(),
+            bond: self.bond,
+            address: self.address.clone(),
+            gateway: self.gateway.clone(),
+            mtu: self.mtu,
+            ..LinkEntry::default()
+        };
+        (entry != LinkEntry::default() || self.link.is_empty()).then_some(entry)
+    }
+
     /// Whether these flags give `key`, which is that of a [`Conflict`](super::Conflict).
     pub(super) fn has(&self, key: &str) -> bool {
         match key {
+            "nic" => !self.nic.is_empty(),
             "address" => !self.address.is_empty(),
             "gateway" => !self.gateway.is_empty(),
             "cpus" => !self.cpus.is_empty(),
@@ -129,7 +153,8 @@ impl Options {
             if flags.is_empty() { file } else { flags }
         }
         Self {
-            nic: self.nic.or(file.nic),
+            nic: list(self.nic, file.nic),
+            bond: self.bond.or(file.bond),
             address: list(self.address, file.address),
             gateway: list(self.gateway, file.gateway),
             kernel_port: list(self.kernel_port, file.kernel_port),
@@ -146,6 +171,7 @@ impl Options {
             busy_poll: self.busy_poll.or(file.busy_poll),
             state_dir: self.state_dir.or(file.state_dir),
             config: self.config,
+            link: file.link,
             grant: file.grant,
             quota: file.quota,
             endpoint: file.endpoint,

@@ -39,11 +39,17 @@ fn flags_win_and_the_file_fills_in() {
     let file = "\u{feff}nic = 'TAP: a '\r\naddress = '192.0.2.1/24'\r\nbusy-poll = true\r\n\r\n\
                 kernel_port = ['TCP:22']\r\nclosed = 'Drop'\r\ncpus = [2, 3]\r\nuser = 'root'\r\n";
     let settings = load("--kernel-port udp:53 --busy-poll=false", file).unwrap();
-    assert_eq!(settings.nic, Nic::Tap("a".into()));
-    assert_eq!(settings.addresses, ["192.0.2.1/24".parse().unwrap()]);
+    assert_eq!(settings.links[0].nics(), [Nic::Tap("a".into())]);
+    assert_eq!(
+        settings.links[0].addresses,
+        ["192.0.2.1/24".parse().unwrap()]
+    );
     assert_eq!(settings.kernel_ports, ["udp:53".parse().unwrap()]);
     assert_eq!((settings.busy_poll, settings.closed), (false, Closed::Drop));
-    assert_eq!((settings.workers, &*settings.interface), (2, "usnet0"));
+    assert_eq!(
+        (settings.workers, &*settings.links[0].interface),
+        (2, "usnet0")
+    );
     assert_eq!(settings.user, Some(Account { uid: 0, gid: 0 }));
 }
 
@@ -126,6 +132,72 @@ fn errors_name_the_line_and_the_fix() {
 }
 
 #[test]
+fn links_are_cards_bonds_and_vlans() {
+    let file = "[[link]]\non = 'usnet2'\nvlan = '100'\ninterface = 'v'\naddress = 'fe80::1/64'\n\
+                [[link]]\nnic = 'tap:c'\naddress = 'fe80::1/64'";
+    for flags in ["--nic tap:a --nic tap:b", "--nic tap:a,tap:b"] {
+        assert_eq!(
+            load(&format!("{flags} --bond 802.3AD"), file)
+                .unwrap()
+                .to_string(),
+            "lacp bond of tap:a and tap:b as usnet0; VLAN 100 on usnet2 as v, address fe80::1/64; \
+             tap:c as usnet2, address fe80::1/64; grants: 0, endpoints: 0"
+        );
+    }
+    let links = load("", "[[link]]\nnic = ['tap:a']").unwrap().links;
+    assert_eq!((links.len(), &*links[0].interface), (1, "usnet0"));
+}
+
+#[test]
+fn a_wrong_link_is_told_by_its_line() {
+    let vlan = |id: u16| format!("[[link]]\non = 'usnet0'\nvlan = {id}\n");
+    for (text, expected) in [
+        (&*vlan(0), ":3: a VLAN is a number from 1 to 4094"),
+        (&vlan(4095), ":3: a VLAN is a number from 1 to 4094"),
+        (&vlan(7).repeat(2), ":6: VLAN 7 on usnet0 is given twice"),
+        (
+            &(vlan(7) + "mtu = 1501"),
+            ":4: a VLAN's MTU of 1501 is above the 1500 of usnet0",
+        ),
+        (&(vlan(7) + "nic = 'tap:b'"), ":4: a VLAN has no `nic`"),
+        (
+            &(vlan(7) + "interface = 'usnet0'"),
+            ":4: interface name usnet0 is given twice",
+        ),
+        (
+            &(vlan(7) + "address = '192.0.2.1/25'"),
+            ":4: address 192.0.2.1 is given twice",
+        ),
+        (
+            &(vlan(7) + "[[link]]\non = 'usnet1'\nvlan = 8"),
+            ":5: usnet1 is a VLAN",
+        ),
+        (&(1..=64).map(vlan).collect::<String>(), "at most 64 links"),
+        (
+            "[[link]]\non = 'usnet'\nvlan = 7",
+            ":2: no link has the interface usnet; did you mean `usnet0`?",
+        ),
+        ("[[link]]\nvlan = 7", ":2: a VLAN needs `on`"),
+        ("[[link]]\non = 'usnet0'", ":2: `on` makes this link a VLAN"),
+        ("\n[[link]]\nmtu = 1400", ":2: a link needs either"),
+        ("[[link]]\nnic = 'tap:a'", ":2: card tap:a is given twice"),
+        (
+            "[[link]]\nnic = ['tap:b', 'tap:c']",
+            ":2: several cards make a bond",
+        ),
+        (
+            "[[link]]\nnic = 'macvtap:b'\nbond = 'lacp'",
+            ":2: macvtap:b cannot be in a bond",
+        ),
+        ("bond = 'active_backup'", "did you mean `active-backup`?"),
+        ("vlan = 7", ":1: `vlan` belongs in a [[link]]"),
+    ] {
+        let error = load("--nic tap:a --address 192.0.2.1/24", text).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
 fn the_file_is_not_blamed_for_a_flag() {
     let file = "nic = 'tap:a'\naddress = '192.0.2.1/25'\ngateway = '192.0.2.2'";
     let error = load("--gateway 192.0.2.200", file).unwrap_err();
@@ -146,7 +218,10 @@ fn a_reload_changes_only_the_policy() {
     let settings = load_file("--nic tap:a", &file).unwrap();
     std::fs::write(&file, "mtu = 9000\nkernel-port = 'tcp:22'").unwrap();
     let reloaded = settings.reload().unwrap();
-    assert_eq!((reloaded.mtu, reloaded.kernel_ports.len()), (None, 1));
+    assert_eq!(
+        (reloaded.links[0].mtu, reloaded.kernel_ports.len()),
+        (None, 1)
+    );
 }
 
 #[test]

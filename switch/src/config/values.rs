@@ -151,12 +151,6 @@ impl FromStr for Closed {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Interface(pub(super) String);
 
-impl Default for Interface {
-    fn default() -> Self {
-        Self("usnet0".into())
-    }
-}
-
 impl FromStr for Interface {
     type Err = BadValue;
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use usnet_channel::control::{Code, Feature, Refusal};
-use usnet_channel::{Broken, Channel, MAX_RING_SETS, Shape};
+use usnet_channel::{Broken, Channel, MAX_RING_SETS, Shape, SwitchEnd};
 use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
@@ -73,7 +73,11 @@ impl Services {
             return Ok(());
         };
         if attachment.channel.is_sealed() {
-            return self.fabric.connect(id, user, attachment.channel.start()?);
+            let mut ends = attachment.channel.start()?;
+            if service.connection.features.contains(&Feature::Links) {
+                ends.iter_mut().for_each(SwitchEnd::carry_links);
+            }
+            return self.fabric.connect(id, user, ends);
         }
         if !std::mem::replace(&mut attachment.has_had_sealer, true) {
             self.errands.run(id, user, attachment.channel.sealer());

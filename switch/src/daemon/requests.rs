@@ -18,10 +18,11 @@ use crate::client_fd::ClientFd;
 use crate::config::Closed;
 
 /// The parts of the protocol that this daemon has.
-const FEATURES: [Feature; 3] = [
+const FEATURES: &[Feature] = &[
     Feature::RingSets,
     Feature::ConnectionTable,
     Feature::ReusePort,
+    Feature::Links,
 ];
 
 /// The errands that close the connections of clients who were not admitted go by this id.

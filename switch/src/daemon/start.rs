@@ -149,7 +149,7 @@ impl Daemon {
         log::info!(
             "serving {} as {}; the control socket is {}",
             self.card.status().description,
-            self.settings.interface,
+            self.settings.links[0].interface,
             self.settings.socket.display(),
         );
         self.supervisor.ready();
@@ -163,20 +163,29 @@ fn open_nic(
     settings: &Settings,
     given: Option<Nic>,
 ) -> Result<(Option<Takeover>, Plan, Nic), Error> {
-    let as_card = |device, mac| tap::open(device, mac, settings.nic.to_string(), settings.workers);
+    let [
+        config::Link {
+            kind: config::LinkKind::Card(card),
+            ..
+        },
+    ] = &settings.links[..]
+    else {
+        return Err(std::io::Error::other("bonds and further links are not served yet").into());
+    };
+    let as_card = |device, mac| tap::open(device, mac, card.to_string(), settings.workers);
     let with_plan = |open: &dyn Fn(u16) -> Result<Nic, Error>| {
-        let plan = Plan::new(settings)?;
+        let plan = Plan::new(settings, 0, None)?;
         let nic = open(plan.mtu.try_into().unwrap_or(u16::MAX))?;
         Ok((None, plan, nic))
     };
     if let Some(nic) = given {
-        return Ok((None, Plan::new(settings)?, nic));
+        return Ok((None, Plan::new(settings, 0, None)?, nic));
     }
-    match &settings.nic {
+    match card {
         config::Nic::Pci(address) => with_plan(&|mtu| {
             Ok(card::open_pci(
                 *address,
-                &settings.interface,
+                &settings.links[0].interface,
                 settings.workers,
                 mtu,
             )?)
@@ -193,8 +202,13 @@ fn open_nic(
         }
         config::Nic::Macvtap(interface) => {
             // The plan takes over what the interface had, so it comes second.
-            let (takeover, device, mac) = Takeover::begin(interface, settings)?;
-            Ok((Some(takeover), Plan::new(settings)?, as_card(device, mac)?))
+            let (takeover, device, mac) =
+                Takeover::begin(interface, settings.links[0].mtu, settings)?;
+            Ok((
+                Some(takeover),
+                Plan::new(settings, 0, None)?,
+                as_card(device, mac)?,
+            ))
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The interface is the source of truth. What the settings ask for is put back when it goes
 //! missing; whatever else appears there, from DHCP, a router or an administrator, is followed.
 
+mod alias;
 mod backoff;
 mod plan;
 mod queues;
@@ -133,7 +134,7 @@ impl Kernel {
         self.queues.first().set_carrier(self.carrier)?;
         let index = self.netlink.link(&self.plan.interface)?.index;
         self.index = index;
-        self.netlink.set_alias(index, &alias(&self.plan.nic))?;
+        self.netlink.set_alias(index, &alias::of(&self.plan))?;
         self.netlink.set_mtu(index, self.plan.mtu)?;
         Ok(self.netlink.link(&self.plan.interface)?)
     }
@@ -276,7 +277,7 @@ impl Kernel {
         };
         match &self.exit {
             Exit::Keep => Ok(()),
-            Exit::Restore(before) if !matches!(self.plan.nic, Nic::Macvtap(_)) => {
+            Exit::Restore(before) if !matches!(self.plan.nics[..], [Nic::Macvtap(_)]) => {
                 let view = View::read(&mut self.netlink, link)?;
                 view.remove_ours(&mut self.netlink, |_| true, |_| true)?;
                 before.restore(&mut self.netlink, &view.link)
@@ -300,24 +301,15 @@ impl Drop for Kernel {
     }
 }
 
-/// The description that ties an interface to its card, for `ip link` and for `usnetd unbind`.
-fn alias(nic: &Nic) -> String {
-    format!("usnetd {nic}")
-}
-
-/// Removes the interface that a daemon on `nic` left behind, and says whether there was one.
+/// Removes the interfaces that a daemon on `nic` left behind, and says whether there were any.
 pub(crate) fn remove_interface(nic: &Nic) -> Result<bool, Error> {
-    let alias = Some(alias(nic));
-    let Some(link) = Netlink::open()?
-        .links()?
-        .into_iter()
-        .find(|link| link.alias == alias)
-    else {
-        return Ok(false);
-    };
-    match Queues::open(&link.name, 1) {
-        Err(usnet_tapdev::Error::Busy(_)) => return Err(Error::InUse(nic.clone())),
-        result => result?.first().set_persistent(false)?,
+    let mut links = Netlink::open()?.links()?;
+    links.retain(|link| alias::rests_on(link, nic));
+    for link in &links {
+        match Queues::open(&link.name, 1) {
+            Err(usnet_tapdev::Error::Busy(_)) => return Err(Error::InUse(nic.clone())),
+            result => result?.first().set_persistent(false)?,
+        }
     }
-    Ok(true)
+    Ok(!links.is_empty())
 }

@@ -9,12 +9,11 @@ use usnet_tapdev::{Address, Mac, Netlink, Route};
 use super::Error;
 use super::record::{Record, Snapshot};
 use super::view::View;
-use crate::config::{Nic, Settings, is_link_local};
+use crate::config::{DEFAULT_MTU, LinkKind, Nic, Settings, is_link_local};
 
 /// The `proto` of the daemon's addresses and routes, by which the next daemon knows them.
 pub(super) const MARK: u8 = 117;
 pub(super) const MAX_MTU: u32 = 9000;
-const DEFAULT_MTU: u32 = 1500;
 
 /// What the settings and the card's record ask of the kernel's interface.
 #[derive(Debug)]
@@ -22,7 +21,13 @@ pub(crate) struct Plan {
     pub(crate) mtu: u32,
     /// What the card's interface was called under the kernel's driver.
     pub(crate) former_name: Option<String>,
-    pub(super) nic: Nic,
+    /// The cards under the link, or under its parent.
+    pub(super) nics: Vec<Nic>,
+    pub(super) kind: LinkKind,
+    /// A VLAN's is its parent's MTU.
+    pub(super) max_mtu: u32,
+    /// Added to its routes' metrics, so that of two links' default routes the earlier one's wins.
+    rank: u32,
     pub(super) interface: String,
     pub(super) remove_on_exit: bool,
     addresses: Vec<IpNet>,
@@ -33,20 +38,36 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
-        let record = Record::load(&settings.state_dir, &settings.nic)?;
+    /// The plan for the link at `position`. A VLAN needs the plan of its `parent`.
+    pub(crate) fn new(
+        settings: &Settings,
+        position: usize,
+        parent: Option<&Self>,
+    ) -> Result<Self, Error> {
+        let link = &settings.links[position];
+        let nics = parent.map_or(link.nics(), |parent| &parent.nics);
+        let record = match &link.kind {
+            LinkKind::Card(nic) => Record::load(&settings.state_dir, nic)?,
+            LinkKind::Bond { .. } | LinkKind::Vlan { .. } => None,
+        };
         let former = record.and_then(|record| record.interface);
-        let present = Netlink::open()?.find_link(&settings.interface)?;
-        let mtu = (settings.mtu)
+        let present = Netlink::open()?.find_link(&link.interface)?;
+        let mtu = (link.mtu)
             .or(present.map(|link| link.mtu))
             .or(former.as_ref().map(|former| former.mtu));
+        let max_mtu = parent.map_or(MAX_MTU, |parent| parent.mtu);
         let mut plan = Self {
-            mtu: mtu.unwrap_or(DEFAULT_MTU).min(MAX_MTU),
+            mtu: mtu
+                .unwrap_or(parent.map_or(DEFAULT_MTU, |parent| parent.mtu))
+                .min(max_mtu),
+            max_mtu,
             former_name: former.as_ref().map(|former| former.name.clone()),
-            nic: settings.nic.clone(),
-            interface: settings.interface.clone(),
-            remove_on_exit: settings.cleanup_on_exit || matches!(settings.nic, Nic::Macvtap(_)),
-            addresses: settings.addresses.clone(),
+            nics: nics.to_vec(),
+            kind: link.kind.clone(),
+            rank: position.try_into().unwrap_or(u32::MAX),
+            interface: link.interface.clone(),
+            remove_on_exit: settings.cleanup_on_exit || matches!(nics, [Nic::Macvtap(_)]),
+            addresses: link.addresses.clone(),
             link_local: None,
             routes: Vec::new(),
         };
@@ -62,7 +83,7 @@ impl Plan {
                 plan.add_route(route);
             }
         }
-        for &gateway in &settings.gateways {
+        for &gateway in &link.gateways {
             let mut route = Route::default_via(0, gateway);
             let near = plan.addresses.iter().any(|net| net.contains(&gateway));
             route.onlink = !near && !is_link_local(gateway);
@@ -97,7 +118,7 @@ impl Plan {
         }
         route.protocol = MARK;
         // The lowest there is: to IPv6, 0 means 1024.
-        route.metric = u32::from(route.destination.addr().is_ipv6());
+        route.metric = u32::from(route.destination.addr().is_ipv6()) + self.rank;
         route
             .source
             .take_if(|ip| !self.addresses.iter().any(|net| net.addr() == *ip));
@@ -130,7 +151,7 @@ impl Plan {
         let link = &view.link;
         let mut fixes = Vec::new();
         fixes.extend((link.mac != Some(mac)).then_some(Fix::Mac(mac)));
-        fixes.extend((link.mtu > MAX_MTU).then_some(Fix::Mtu));
+        fixes.extend((link.mtu > self.max_mtu).then_some(Fix::Mtu(self.max_mtu)));
         fixes.extend((!link.up).then_some(Fix::Up));
         let present = |ip| {
             view.addresses
@@ -165,7 +186,7 @@ fn wins(view: &View, route: &Route) -> bool {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Fix {
     Mac(Mac),
-    Mtu,
+    Mtu(u32),
     Up,
     Address(IpNet),
     LinkLocal(Address),
@@ -176,7 +197,7 @@ impl Fix {
     pub(super) fn apply(self, netlink: &mut Netlink, index: u32) -> usnet_tapdev::Result<()> {
         match self {
             Self::Mac(mac) => netlink.set_mac(index, mac),
-            Self::Mtu => netlink.set_mtu(index, MAX_MTU),
+            Self::Mtu(mtu) => netlink.set_mtu(index, mtu),
             Self::Up => netlink.set_up(index, true),
             Self::Address(net) => {
                 let mut address = Address::new(index, net);
@@ -201,7 +222,7 @@ impl fmt::Display for Fix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Mac(_) => f.write_str("the card's MAC address"),
-            Self::Mtu => write!(f, "an MTU of at most {MAX_MTU}"),
+            Self::Mtu(mtu) => write!(f, "an MTU of at most {mtu}"),
             Self::Up => f.write_str("the state up"),
             Self::Address(net) => write!(f, "the address {net}"),
             Self::LinkLocal(address) => write!(f, "the address {}", address.net),

@@ -35,7 +35,11 @@ pub(crate) struct Takeover {
 
 impl Takeover {
     /// Takes `interface` over, or carries on after a daemon that was killed.
-    pub(crate) fn begin(interface: &str, settings: &Settings) -> Result<(Self, Tap, Mac), Error> {
+    pub(crate) fn begin(
+        interface: &str,
+        mtu: Option<u32>,
+        settings: &Settings,
+    ) -> Result<(Self, Tap, Mac), Error> {
         let mut netlink = Netlink::open()?;
         let lower = netlink.link(interface)?;
         let Some(mac) = lower
@@ -47,7 +51,7 @@ impl Takeover {
         let (name, index) = (macvtap_name(&lower), lower.index);
         let mut this = Self::open(netlink, lower, &settings.state_dir)?;
         let netlink = &mut this.netlink;
-        if let Some(mtu) = settings.mtu {
+        if let Some(mtu) = mtu {
             netlink.set_mtu(index, mtu)?;
         }
         let macvtap = match netlink.find_link(&name)? {
@@ -116,9 +120,9 @@ impl Takeover {
         let Some(before) = self.record.interface.take() else {
             return Ok(());
         };
-        let (alias, macvtap) = (Some(super::alias(&self.nic)), macvtap_name(&self.lower));
+        let macvtap = macvtap_name(&self.lower);
         for link in self.netlink.links()? {
-            if link.alias == alias || link.name == macvtap {
+            if super::alias::rests_on(&link, &self.nic) || link.name == macvtap {
                 self.netlink.delete_link(link.index)?;
             }
         }

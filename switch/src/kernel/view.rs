@@ -92,6 +92,7 @@ impl View {
             let shared = self.leads_here(route);
             usnet_channel::Route::new(route.destination, route.gateway, route.metric, shared)
         }));
+        network.links = network.all_links().into_owned();
         network
     }
 }

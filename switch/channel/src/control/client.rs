@@ -24,6 +24,7 @@ const FEATURES: &[Feature] = &[
     Feature::RingSets,
     Feature::ReusePort,
     Feature::ConnectionTable,
+    Feature::Links,
 ];
 
 /// Why a request failed.

@@ -26,6 +26,9 @@ pub enum Feature {
     ReusePort,
     /// A client may publish its [connections](crate::connections): [`Request::Publish`].
     ConnectionTable,
+    /// Every frame on the channel carries the number of its [`Link`](super::Link). Without this a
+    /// client is not told where a frame came from, and sends by the first link.
+    Links,
     /// A feature of a later version.
     #[serde(other)]
     Unknown,

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 pub use client::{Client, Error};
 pub use message::{Code, Feature, MAX_RULES, Refusal, Reply, Request, Rule, Shard, VERSION};
-pub use network::{MAX_ROUTES, Network, Route};
+pub use network::{Link, MAX_ROUTES, Network, Route};
 
 /// Where the control socket is, unless something says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/usnetd/control";

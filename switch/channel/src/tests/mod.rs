@@ -322,3 +322,27 @@ fn no_ring_contents_make_the_switch_panic_or_leave_the_pool() {
         "{taken} taken, {delivered} delivered"
     );
 }
+
+#[test]
+fn a_frame_carries_its_link_both_ways_if_the_service_has_asked_for_that() {
+    let (mut switch, mut service) = channel();
+    switch.outlet.set_link(63);
+    switch.outlet.deliver(&[1; 60], Offload::NONE).unwrap();
+    flush(&mut switch);
+    assert_eq!(service.receive_with_link().unwrap().0, 0);
+
+    switch.carry_links();
+    for link in (0..).take(MAX_LINKS) {
+        let frame = vec![link; [60, PAGE_SIZE, 9000][usize::from(link) % 3]];
+        switch.outlet.set_link(link);
+        switch.outlet.deliver(&frame, Offload::NONE).unwrap();
+        flush(&mut switch);
+        let (came_by, buffer, offload) = service.receive_with_link().unwrap();
+        assert_eq!((came_by, service.pool().bytes(&buffer)), (link, &frame[..]));
+        service.send_by_link(63 - link, buffer, offload);
+        service.flush();
+        let sent = switch.inlet.peek().unwrap().unwrap();
+        assert_eq!((sent.link(), sent.len()), (63 - link, frame.len()));
+        switch.inlet.finish().unwrap();
+    }
+}

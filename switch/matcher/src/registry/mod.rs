@@ -186,6 +186,13 @@ impl Registry {
         true
     }
 
+    /// Adds a link with this `mac` and an MTU of 1500, unless all 256 numbers are taken.
+    pub fn add_link(&mut self, mac: [u8; 6]) -> Option<LinkId> {
+        let id = LinkId(self.table.links.len().try_into().ok()?);
+        self.edit().links.push(Link { mac, mtu: 1500 });
+        Some(id)
+    }
+
     /// Sets the longest IP packet that the wire of `link` carries.
     pub fn set_mtu(&mut self, link: LinkId, mtu: u16) {
         if let Some(link) = self.edit().links.get_mut(usize::from(link.0)) {
