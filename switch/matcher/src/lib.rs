@@ -49,6 +49,7 @@ mod refusal;
 mod registry;
 mod report;
 mod rule;
+mod shield;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -63,5 +64,6 @@ pub use reason::DropReason;
 pub use registry::{Exposure, Registry};
 pub use report::{Connection, FLOW_PARTS, FlowInfo, RuleInfo, Usage};
 pub use rule::{ClaimError, Local, Role, Rule, Shard, Sharing};
+pub use shield::{Exemption, Leg};
 pub use table::Table;
 pub use tracker::FlowState;

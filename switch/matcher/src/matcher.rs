@@ -134,9 +134,21 @@ impl Matcher {
             #[inline(always)]
             |layout| Some(self.ip_arrives(ParsedFrame::new(frame, layout), offload, context)),
         );
-        match verdict {
-            Some(verdict) => verdict,
-            None => self.out_of_line(move |it| it.any_frame_arrives(frame, offload, context)),
+        let action = match verdict {
+            Some(verdict) => verdict?,
+            None => self.out_of_line(move |it| it.any_frame_arrives(frame, offload, context))?,
+        };
+        match action {
+            Action::Stack {
+                to: StackId::KERNEL,
+                ..
+            }
+            | Action::Outbox
+                if self.table.shield.is_some() =>
+            {
+                self.out_of_line(move |it| it.shield_kernel(action, frame, context))
+            }
+            _ => Ok(action),
         }
     }
 
@@ -158,6 +170,9 @@ impl Matcher {
         DropReason::TooLong.unless(len <= MAX_FRAME_LEN)?;
         DropReason::Malformed.unless(ethernet::Header::parse(head).is_some())?;
         ethernet::set_source(head, context.mac);
+        if let Some(leg) = self.table.leg_of(from) {
+            return self.out_of_line(move |it| it.leg_departs(leg, head, len, offload, context));
+        }
         let verdict = Layout::with_plain(
             head,
             len,
@@ -178,9 +193,15 @@ impl Matcher {
             }
         };
         // The sender may have meant a router, to which a local address looks remote.
+        // The shield, though, learns each connection's next hop from the kernel's frames.
+        let is_leg = |stack: &StackId| self.table.leg_of(*stack).is_some();
         match action {
-            Action::Stack { .. } => ethernet::set_destination(head, context.mac),
-            Action::Outbox => self.outbox.address_locally(context.mac),
+            Action::Stack { to, .. } if !is_leg(&to) => {
+                ethernet::set_destination(head, context.mac)
+            }
+            Action::Outbox if !self.outbox.stacks().iter().any(is_leg) => {
+                self.outbox.address_locally(context.mac)
+            }
             _ => {}
         }
         Ok(action)

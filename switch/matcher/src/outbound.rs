@@ -14,7 +14,7 @@ use crate::tracker::{Change, Flow, FlowKey, Holder, Opener, Update, seconds};
 use crate::{Action, DropReason, FlowState, Matcher, Sharing, StackId};
 
 /// Bounds the number of frames that one of a service's turns into.
-const MIN_SEGMENT_SIZE: u16 = 32;
+pub(crate) const MIN_SEGMENT_SIZE: u16 = 32;
 
 impl Matcher {
     pub(crate) fn any_frame_departs(
@@ -82,7 +82,12 @@ impl Matcher {
             }
         }
         match from {
-            StackId::KERNEL => self.out_of_line(move |it| it.follow_kernel(packet, is_group))?,
+            StackId::KERNEL => {
+                let diverted = self.out_of_line(move |it| it.kernel_departs(packet, is_group))?;
+                if let Some(action) = diverted {
+                    return Ok(action);
+                }
+            }
             service => self.authorize(service, packet, is_group)?,
         }
         match local {
@@ -194,7 +199,12 @@ impl Matcher {
     }
 
     /// Opens and closes the kernel's flows by what it sends.
-    fn follow_kernel(&mut self, packet: Packet<'_>, is_group: bool) -> Result<(), DropReason> {
+    pub(crate) fn follow_kernel(
+        &mut self,
+        packet: Packet<'_>,
+        is_group: bool,
+        is_exempt: bool,
+    ) -> Result<(), DropReason> {
         let now = packet.context.now;
         if let Some(Dhcp::Request(number)) = Dhcp::parse(&packet.frame) {
             let transaction = (packet.frame.layout().version(), number);
@@ -217,12 +227,15 @@ impl Matcher {
         };
         let (key, port) = (FlowKey::new(site, &tuple), self.table.port(site, &tuple));
         let flow = self.tracker.flows.find(key, seconds(now));
-        let is_exposed = packet.kind == Kind::NotIcmp && port.sender(StackId::KERNEL).is_some();
         let is_request = packet.frame.tcp_flags().is_request();
+        // Only a flow can say that a connection to a peer's port is exempt from the shield.
+        let is_exposed = packet.kind == Kind::NotIcmp
+            && port.sender(StackId::KERNEL).is_some()
+            && !(is_exempt && is_request);
         let holder = match flow.filter(|flow| flow.holder.is_kernel()) {
             // This may be the last word of a connection from before a service claimed the port.
             Some(flow) if packet.frame.is(TCP) && !is_request => flow.holder,
-            _ => Holder::kernel(port.service()),
+            _ => Holder::kernel(port.service()).exempt_if(is_exempt),
         };
         if is_request
             && let Some(claim) = self.tracker.last_abandoned(&self.table, tuple.local_port)

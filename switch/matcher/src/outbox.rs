@@ -79,6 +79,16 @@ impl Outbox {
         action
     }
 
+    pub(crate) fn frame_mut(&mut self) -> &mut [u8] {
+        &mut self.frame
+    }
+
+    /// Gives the frame to `stack` alone.
+    pub(crate) fn redirect(&mut self, stack: StackId) {
+        self.stacks.clear();
+        self.stacks.push(stack);
+    }
+
     /// Addresses a frame that stays on this host to `mac`.
     pub(crate) fn address_locally(&mut self, mac: Mac) {
         if self.wire.is_empty() {

@@ -66,6 +66,8 @@ reasons! {
     StackGone "stack_gone" "The frame's stack left, or gave up the port, while the frame was on its way.",
     WorkerBusy "worker_busy" "Another worker is too far behind; give it a core.",
     UnknownLink "unknown_link" "The frame names a link that the switch does not have.",
+    NoShield "no_shield" "The kernel's TCP is cut off until the shield runs again; see the log.",
+    BadInnerForm "bad_inner_form" "The shield sent the kernel a frame that is not of the fixed form; please report this.",
 }
 
 impl DropReason {

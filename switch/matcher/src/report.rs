@@ -22,6 +22,18 @@ pub struct Connection {
     pub remote: SocketAddr,
 }
 
+impl From<&Connection> for Tuple {
+    fn from(connection: &Connection) -> Self {
+        Self {
+            protocol: connection.protocol,
+            local: connection.local.ip().into(),
+            local_port: connection.local.port(),
+            remote: connection.remote.ip().into(),
+            remote_port: connection.remote.port(),
+        }
+    }
+}
+
 /// A rule, with its counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,6 +62,8 @@ pub struct FlowInfo {
     pub state: FlowState,
     /// The whole seconds since its stack last sent on it, or the kernel listed it.
     pub idle: Duration,
+    /// Whether an [`Exemption`](crate::Exemption) keeps it out of the shield.
+    pub is_exempt: bool,
 }
 
 /// How full the tables are.
@@ -77,18 +91,13 @@ impl Matcher {
     /// lets them idle for ever. Sockets that do not use the switch are skipped.
     pub fn keep_kernel_flows(&mut self, sockets: &[Connection], now: Duration) {
         for socket in sockets.iter().filter(|socket| has_ports(socket.protocol)) {
-            let tuple = Tuple {
-                protocol: socket.protocol,
-                local: socket.local.ip().into(),
-                local_port: socket.local.port(),
-                remote: socket.remote.ip().into(),
-                remote_port: socket.remote.port(),
-            };
+            let tuple = Tuple::from(socket);
             if let Some(site) = self.table.site(tuple.local).filter(|site| site.is_shared())
                 && tuple.remote.is_unicast()
                 && !self.table.is_shared(tuple.remote)
             {
                 let holder = Holder::kernel(self.table.port(site, &tuple).service());
+                let holder = holder.exempt_if(self.is_exempt(&tuple, None, now));
                 let update = Update::Listed(Opener::new(&self.table, holder, None));
                 // Over the quota the socket goes without, and its next frame is counted as a drop.
                 let _ = self.record(Change::Flow(FlowKey::new(site, &tuple), update), now);
@@ -152,6 +161,7 @@ impl Matcher {
                     remote: (remote.ip(), remote_port).into(),
                 },
                 state: flow.state,
+                is_exempt: flow.holder.is_exempt(),
                 idle: Duration::from_secs(seconds(now).saturating_sub(flow.since).into()),
             })
         })

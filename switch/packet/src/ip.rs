@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use byteorder::{BE, ByteOrder};
 
 use crate::ethernet::{self, Mac};
-use crate::layout::v4::DONT_FRAGMENT;
-use crate::{ETHERNET_LEN, IpVersion, Layout, Sum};
+use crate::layout::v4::{DONT_FRAGMENT, FRAGMENT, ID};
+use crate::{ETHERNET_LEN, IpVersion, Layout, ParsedFrame, Sum};
 
 /// The fields of an IP header that a sender chooses. Its addresses are of one version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,19 @@ impl Header {
             id: 0,
             dont_fragment: true,
         }
+    }
+
+    /// The fields of the fixed header of `frame`, with the protocol that follows any extensions.
+    pub fn of(frame: &ParsedFrame<'_>) -> Self {
+        let layout = frame.layout();
+        let mut header = Self::new(frame.source(), frame.destination(), layout.protocol());
+        header.hop_limit = frame.hop_limit();
+        header.traffic_class = frame.traffic_class();
+        if layout.version() == IpVersion::V4 {
+            header.id = BE::read_u16(&frame.bytes()[ID..]);
+            header.dont_fragment = BE::read_u16(&frame.bytes()[FRAGMENT..]) & DONT_FRAGMENT != 0;
+        }
+        header
     }
 
     /// The version of its addresses.

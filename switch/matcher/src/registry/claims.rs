@@ -229,7 +229,7 @@ impl Registry {
     /// Numbers go round, so that the flows of a claim are long gone when its number comes again.
     fn next_claim_id(&mut self) -> ClaimId {
         loop {
-            self.last_claim_id = ClaimId(self.last_claim_id.0 % (Holder::KERNEL - 1) + 1);
+            self.last_claim_id = ClaimId(self.last_claim_id.0 % Holder::MAX_CLAIM + 1);
             if self.claim_ids.insert(self.last_claim_id) {
                 return self.last_claim_id;
             }

@@ -76,6 +76,8 @@ impl Registry {
             services: Arc::default(),
             members: Arc::default(),
             counters: 0,
+            shield: None,
+            legs: Vec::new(),
         };
         let mut registry = Self {
             table: Arc::new(table),
@@ -132,6 +134,7 @@ impl Registry {
         }
         self.release_addresses(stack, &addresses);
         self.stacks.remove(&stack);
+        self.edit().remove_leg(stack);
         Arc::make_mut(&mut self.edit().services).remove(&stack);
         if let Some(mut account) = self
             .accounts
@@ -225,7 +228,7 @@ impl Registry {
         self.stacks.entry(stack).or_default().has_flows_elsewhere = true;
     }
 
-    fn edit(&mut self) -> &mut Table {
+    pub(crate) fn edit(&mut self) -> &mut Table {
         Arc::make_mut(&mut self.table)
     }
 

@@ -11,9 +11,10 @@ use std::sync::Arc;
 use slab::Slab;
 use usnet_packet::ethernet::Mac;
 
-pub(crate) use self::ports::{Claim, ClaimId, Port, Ports};
+pub(crate) use self::ports::{Claim, ClaimId, Port, Ports, share_of};
 use crate::address::{Address, Tuple};
 use crate::keyed::Keyed;
+use crate::shield::{Exemption, Legs};
 use crate::{ClosedPorts, DropReason, LinkId, Quotas, StackId};
 
 /// Who owns each address and port. It never changes: a [`Registry`](crate::Registry) makes the next.
@@ -37,6 +38,10 @@ pub struct Table {
     pub(crate) members: Arc<HashMap<Address, Vec<StackId>>>,
     /// No [`Claim::counter`] is this high.
     pub(crate) counters: usize,
+    /// If the shield is raised, what is exempt from it.
+    pub(crate) shield: Option<Arc<[Exemption]>>,
+    /// The stacks of each of the shield's threads.
+    pub(crate) legs: Vec<Legs>,
 }
 
 #[derive(Clone, Copy)]

@@ -105,7 +105,7 @@ impl Claim {
 /// Which of `count` shares a connection falls in. The hash has no secret: a connection must find
 /// its shard again after the switch restarts.
 #[expect(clippy::cast_possible_truncation, reason = "it is below `count`")]
-fn share_of(remote: Address, [local_port, remote_port]: [u16; 2], count: u16) -> u16 {
+pub(crate) fn share_of(remote: Address, [local_port, remote_port]: [u16; 2], count: u16) -> u16 {
     let ports = u64::from(remote_port) << 16 | u64::from(local_port);
     let hash = Keyed::PUBLIC.hash(remote, ports) & 0xffff_ffff;
     ((hash * u64::from(count)) >> 32) as u16

@@ -261,6 +261,7 @@ fn rules_and_flows_are_listed_with_their_counts() {
         },
         state: FlowState::Established,
         idle: Duration::from_secs(7),
+        is_exempt: false,
     };
     assert_eq!(matcher.flows(net.now).collect::<Vec<_>>(), [flow]);
 }

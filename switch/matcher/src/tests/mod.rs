@@ -10,6 +10,7 @@ mod link;
 mod properties;
 mod services;
 mod sharing;
+mod shield;
 mod workers;
 
 use std::net::{IpAddr, SocketAddr};

@@ -44,8 +44,11 @@ impl FlowKey {
 pub(crate) struct Holder(u32);
 
 impl Holder {
-    /// No [`ClaimId`] has this bit, or is zero.
-    pub(crate) const KERNEL: u32 = 1 << 31;
+    const KERNEL: u32 = 1 << 31;
+    /// The kernel has the connection itself, although the shield is raised.
+    const EXEMPT: u32 = 1 << 30;
+    /// No [`ClaimId`] is higher, or zero.
+    pub(crate) const MAX_CLAIM: u32 = Self::EXEMPT - 1;
 
     #[inline(always)]
     pub(crate) fn service(claim: &Claim) -> Self {
@@ -63,9 +66,17 @@ impl Holder {
         self.0 & Self::KERNEL != 0
     }
 
+    pub(crate) fn is_exempt(self) -> bool {
+        self.0 & Self::EXEMPT != 0
+    }
+
+    pub(crate) fn exempt_if(self, is_exempt: bool) -> Self {
+        Self(self.0 & !Self::EXEMPT | if is_exempt { Self::EXEMPT } else { 0 })
+    }
+
     #[inline(always)]
     pub(crate) fn claim(self) -> ClaimId {
-        ClaimId(self.0 & !Self::KERNEL)
+        ClaimId(self.0 & Self::MAX_CLAIM)
     }
 }
 
@@ -101,6 +112,8 @@ impl Flow {
 
     /// Only the end of a connection restarts the clock, and its timeout is the shortest.
     pub(super) fn receive(&mut self, state: Option<FlowState>, now: u32) {
+        // With its flow, a connection would lose its exemption for good to one forged reset.
+        let state = state.filter(|&state| state != FlowState::Reset || !self.holder.is_exempt());
         if let Some(state) = state.filter(|&state| state != self.state) {
             self.state = state;
             if state.has_ended() {

@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use hashbrown::HashTable;
+use hashbrown::hash_table::OccupiedEntry;
 use usnet_packet::tcp::Flags;
 
 use super::ledger::Ledger;
@@ -32,6 +33,8 @@ pub(crate) enum Update {
     Listed(Opener),
     /// A listener that shares its port has sent on it.
     Steered(Opener),
+    /// It turns out to be exempt from the shield, or not.
+    Exempt(bool),
     Closed,
 }
 
@@ -128,13 +131,22 @@ impl Flows {
                 }
                 return Ok(());
             }
+            Update::Exempt(is_exempt) => {
+                if let Some(flow) = entry.map(OccupiedEntry::into_mut) {
+                    flow.holder = flow.holder.exempt_if(is_exempt);
+                }
+                return Ok(());
+            }
             Update::Sent(opener, flags) => {
                 FlowState::after_sending(state_for(opener), key.protocol, flags).zip(Some(opener))
             }
-            Update::Listed(opener) => Some((
-                FlowState::after_listing(state_for(opener), key.protocol),
-                opener,
-            )),
+            Update::Listed(mut opener) => {
+                if let Some(flow) = live.filter(|flow| flow.holder.is_kernel()) {
+                    opener.holder = opener.holder.exempt_if(flow.holder.is_exempt());
+                }
+                let state = FlowState::after_listing(state_for(opener), key.protocol);
+                Some((state, opener))
+            }
             Update::Steered(opener) => Some((FlowState::Steered, opener)),
             Update::Closed => None,
         };
