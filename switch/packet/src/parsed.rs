@@ -144,6 +144,15 @@ impl<'a> ParsedFrame<'a> {
         Some([BE::read_u16(header), BE::read_u16(&header[2..])])
     }
 
+    /// The number that a fragment shares with the others of its packet.
+    pub fn fragment_id(&self) -> Option<u32> {
+        let is_fragment = self.layout.is_fragment();
+        is_fragment.then(|| match self.layout.version() {
+            IpVersion::V4 => BE::read_u16(&self.bytes[v4::ID..]).into(),
+            IpVersion::V6 => BE::read_u32(&self.bytes[self.layout.transport_offset() - 4..]),
+        })
+    }
+
     /// The flags of TCP. Other protocols have none set.
     #[inline(always)]
     pub fn tcp_flags(&self) -> tcp::Flags {

@@ -29,8 +29,8 @@ pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
 pub(crate) use self::port_range::PortRange;
 #[allow(unused_imports)]
 pub(crate) use self::port_rule::LocalPorts;
-pub(crate) use self::port_rule::{PortRule, protocol_name};
-pub(crate) use self::values::{Closed, Nic};
+pub(crate) use self::port_rule::{PortRule, parse_protocol, protocol_name};
+pub(crate) use self::values::{BadValue, Closed, Nic, choose};
 #[allow(unused_imports)]
 pub(crate) use self::values::{Period, Prefix};
 

@@ -144,7 +144,7 @@ fn by_service_alone(name: &str, remote: Option<&str>) -> Option<Result<PortRule,
     }
 }
 
-fn parse_protocol(name: &str) -> Result<u8, BadValue> {
+pub(crate) fn parse_protocol(name: &str) -> Result<u8, BadValue> {
     match name.to_lowercase().strip_prefix("proto").map(str::parse) {
         Some(Ok(HOP_BY_HOP | IGMP | ROUTING | FRAGMENT | DESTINATION_OPTIONS)) => {
             Err(BadValue(format!(

@@ -30,7 +30,7 @@ pub(super) fn suggest(word: &str, choices: &[&str]) -> String {
 }
 
 /// Looks `word` up among `choices`, in any letter case.
-pub(super) fn choose<T: Copy>(
+pub(crate) fn choose<T: Copy>(
     what: &str,
     word: &str,
     choices: &[(&str, T)],

@@ -19,6 +19,7 @@ pub(super) struct Attachment {
     /// The card's view of the pages. Mapping pins them all, so it waits for large frames.
     pool: Option<ForeignMemory>,
     has_had_sealer: bool,
+    is_started: bool,
 }
 
 impl Services {
@@ -56,8 +57,10 @@ impl Services {
                 channel,
                 pool: None,
                 has_had_sealer: false,
+                is_started: false,
             });
         }
+        self.unstarted.insert(id);
         Ok((shape.into(), descriptors))
     }
 
@@ -73,6 +76,7 @@ impl Services {
             return Ok(());
         };
         if attachment.channel.is_sealed() {
+            attachment.is_started = true;
             let mut ends = attachment.channel.start()?;
             if service.connection.features.contains(&Feature::Links) {
                 ends.iter_mut().for_each(SwitchEnd::carry_links);
@@ -96,9 +100,13 @@ impl Services {
 
     /// Starts the channels of services that make no request.
     pub(super) fn start_channels(&mut self) {
-        let ids: Vec<_> = self.iter().map(|(id, _)| id).collect();
-        ids.into_iter()
-            .for_each(|id| self.start_channel_or_remove(id));
+        for id in std::mem::take(&mut self.unstarted) {
+            self.start_channel_or_remove(id);
+            let attachment = self.get(id).and_then(|service| service.channel.as_ref());
+            if attachment.is_some_and(|it| !it.is_started) {
+                self.unstarted.insert(id);
+            }
+        }
     }
 }
 

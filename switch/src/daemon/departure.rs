@@ -16,7 +16,7 @@ use crate::client_fd::ClientFd;
 impl Service {
     /// Its table of connections, if its process has ended.
     fn abandoned_table(&self) -> Option<Published<'_>> {
-        let table = Published::new(self.published.as_ref()?.as_fd()).ok()?;
+        let table = self.published.as_ref()?.table()?;
         table.is_abandoned().then_some(table)
     }
 
@@ -36,7 +36,7 @@ impl Service {
 }
 
 impl Services {
-    /// Keeps the one descriptor in `passed` as a service's table, and leaves any earlier one there.
+    /// Keeps the one descriptor in `passed` as a service's table, in place of any earlier one.
     pub(super) fn publish(
         &mut self,
         id: StackId,
@@ -53,9 +53,11 @@ impl Services {
                 &"the table of connections is not locked; take F_SETLK on it",
             ));
         }
-        if let Some(service) = self.get_mut(id) {
-            let earlier = std::mem::replace(&mut service.published, passed.pop());
-            passed.extend(earlier);
+        if let (Some(service), Some(file)) = (self.table.get_mut(&id), passed.pop()) {
+            let publication = self.accounts.publish(service.who.uid, &service.name, file);
+            if let Some(earlier) = service.published.replace(publication) {
+                self.run_errand(id, move || drop(earlier));
+            }
         }
         Ok(())
     }

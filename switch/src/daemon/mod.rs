@@ -8,7 +8,10 @@ mod departure;
 mod errands;
 mod error;
 mod fabric;
+mod listing;
+mod publication;
 mod queries;
+mod readers;
 mod recorder;
 mod requests;
 mod reservation;
@@ -118,8 +121,7 @@ struct Daemon {
     lost_by_bridge: Arc<AtomicU64>,
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
-    /// Each thread that writes an answer holds a clone.
-    answering: Arc<()>,
+    readers: readers::Readers,
     link_mbps: Option<u32>,
     /// The kernel's interface could not be read, and is being repaired.
     kernel_paused: bool,

@@ -1,4 +1,4 @@
-//! Answers to `usnetd status`, `flows` and `capture`. Each is written by a thread of its own, so a
+//! Answers to `usnetd status`, `connections`, `flows` and `capture`. Each is written by a thread of its own, so a
 //! slow reader holds up nothing else.
 
 use std::collections::{BTreeSet, HashMap};
@@ -13,16 +13,15 @@ use usnet_channel::Route;
 use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
 
+use super::readers::Reader;
 use super::{Daemon, recorder};
 use crate::client_fd::ClientFd;
 use crate::config::{PortRule, protocol_name, user_name};
-use crate::inspect::report::{self, Counters, Query, Status};
+use crate::inspect::report::{self, Counters, Query, Recording, Status};
 use crate::sandbox;
 use crate::worker::{Handle, Loss, PortTraffic};
 
-/// The answers being written at once. Only the operator may use the second half.
-const MAX_ANSWERS: usize = 16;
-/// How long a reader of status or flows may stall.
+/// How long the reader of a report may stall.
 const READER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the stacks were called when a query began.
@@ -42,16 +41,14 @@ type Writer = Box<dyn FnOnce(&UnixStream) -> io::Result<()> + Send>;
 impl Daemon {
     /// Starts on the answer, and returns the stream on which it will come.
     pub(super) fn answer_query(&mut self, id: StackId, query: Query) -> Result<OwnedFd, Refusal> {
-        let is_operator = self
-            .services
-            .get(id)
-            .is_some_and(|service| self.services.is_operator(&service.who));
-        if Arc::strong_count(&self.answering) > MAX_ANSWERS / if is_operator { 1 } else { 2 } {
-            return Err(Refusal::new(
-                Code::Quota,
-                "too many reports and captures are running; stop one",
-            ));
-        }
+        let who = &(self.services.get(id))
+            .ok_or_else(|| Refusal::new(Code::Invalid, "this client has left"))?
+            .who;
+        let is_operator = self.services.is_operator(who);
+        let place = self.readers.admit(match is_operator {
+            true => Reader::Operator,
+            false => Reader::User(who.uid),
+        })?;
         let workers = self.services.fabric.workers().to_vec();
         let names = || {
             Names(
@@ -61,10 +58,29 @@ impl Daemon {
                     .collect(),
             )
         };
+        let record = |recording: Recording| -> Result<Writer, Refusal> {
+            if !is_operator {
+                let message = "a capture shows everyone's traffic; run it as root";
+                return Err(Refusal::new(Code::Denied, message));
+            }
+            let selection = recorder::select(&recording, &self.services)?;
+            Ok(Box::new(recorder::start(
+                &workers,
+                selection,
+                &recording,
+                names(),
+            )))
+        };
         let write: Writer = match query {
             Query::Status => {
-                let status = self.status();
+                let mut status = self.status();
+                let published = self
+                    .services
+                    .iter()
+                    .filter_map(|(_, it)| it.published.as_ref().map(Arc::downgrade));
+                let programs = self.services.accounts.reporter(published.collect());
                 as_report(move |out| {
+                    status.programs = programs();
                     Ok(serde_json::to_writer(out, &with_counts(status, &workers))?)
                 })
             }
@@ -72,15 +88,11 @@ impl Daemon {
                 let names = names();
                 as_report(move |out| write_flows(&workers, &names, out))
             }
-            Query::Capture { .. } if !is_operator => {
-                return Err(Refusal::new(
-                    Code::Denied,
-                    "a capture shows everyone's traffic; run it as root",
-                ));
+            Query::Connections(selection) => {
+                as_report(self.services.list_connections(who, selection))
             }
-            Query::Capture { filter, count } => {
-                Box::new(recorder::start(&workers, filter, count, names()))
-            }
+            Query::Record(recording) => record(recording)?,
+            Query::Capture { filter, count } => record(filter.into_recording(count))?,
         };
         let failed = |error| {
             Refusal::new(
@@ -89,7 +101,6 @@ impl Daemon {
             )
         };
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
-        let answering = Arc::clone(&self.answering);
         let thread = std::thread::Builder::new().name("report".into());
         // An error means that the reader has gone.
         thread
@@ -97,7 +108,7 @@ impl Daemon {
                 sandbox::confine(sandbox::Role::Report);
                 let _ = write(&ours);
                 // The reader may have sent descriptors the other way.
-                drop((ClientFd::from(ours), answering));
+                drop((ClientFd::from(ours), place));
             })
             .map_err(failed)?;
         Ok(theirs.into())
@@ -163,7 +174,7 @@ impl Daemon {
 fn as_report(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Writer {
     Box::new(|stream| {
         stream.set_write_timeout(Some(READER_PATIENCE))?;
-        let mut out = BufWriter::new(stream);
+        let mut out = BufWriter::with_capacity(64 << 10, stream);
         write(&mut out)?;
         out.flush()
     })

@@ -16,27 +16,71 @@ use pcap_file::pcapng::blocks::interface_description::{
 };
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use usnet_channel::control::{Code, Refusal};
+use usnet_matcher::StackId;
 use usnet_packet::MAX_FRAME_LEN;
 
 use super::queries::Names;
+use super::services::Services;
 use crate::cli::printable;
-use crate::worker::{Capture, Fate, Filter, Handle, Origin, Progress, Record, Target};
+use crate::config::choose;
+use crate::inspect::report::{KERNEL, Recording};
+use crate::worker::{Capture, Drops, Fate, Handle, Origin, Progress, Record, Selection, Target};
 
 /// The recorder looks for frames this often, so that no worker has to wake it.
 const INTERVAL: Duration = Duration::from_millis(10);
 
-/// Starts capturing at once, and returns what writes the capture to a stream until it has `count`
+/// Turns the names in `recording` into what a worker can compare.
+pub(super) fn select(recording: &Recording, services: &Services) -> Result<Selection, Refusal> {
+    let invalid = |message: String| Refusal::new(Code::Invalid, message);
+    let mut stacks = Vec::new();
+    for name in &recording.services {
+        let attached = services.iter().filter(|(_, it)| it.channel.is_some());
+        let named = attached.filter_map(|(id, it)| it.goes_by(id, name).then_some(id));
+        let found = match name.trim().eq_ignore_ascii_case(KERNEL) {
+            true => vec![StackId::KERNEL],
+            false => named.collect(),
+        };
+        if found.is_empty() {
+            return Err(invalid(format!(
+                "no service is called {name:?}; `usnetd status` lists them"
+            )));
+        }
+        stacks.extend(found);
+    }
+    let known = Vec::from_iter(Drops::default().iter().map(|(name, ..)| (name, name)));
+    let reasons = match &recording.reasons[..] {
+        [] if recording.dropped => Ok(known.iter().map(|&(name, _)| name).collect()),
+        names => (names.iter())
+            .map(|name| choose("reason", &name.replace('-', "_"), &known))
+            .collect(),
+    };
+    Ok(Selection {
+        hosts: recording.hosts.clone(),
+        ports: recording.ports.clone(),
+        protocols: recording.protocols.clone(),
+        stacks,
+        reasons: reasons.map_err(|error| invalid(error.to_string()))?,
+        ..Selection::default()
+    })
+}
+
+/// Starts capturing at once, and returns what writes the capture to a stream until it has enough
 /// frames or its reader shuts the stream down.
 pub(super) fn start(
     workers: &[Handle],
-    filter: Filter,
-    count: Option<u64>,
+    selection: Selection,
+    recording: &Recording,
     names: Names,
 ) -> impl FnOnce(&UnixStream) -> io::Result<()> + use<> {
     let (sender, records) = mpsc::channel();
     let progress = Arc::<Progress>::default();
+    let count = recording.count;
+    let snap_length =
+        (recording.snap_length).map_or(MAX_FRAME_LEN, |len| MAX_FRAME_LEN.min(len as usize));
     let capture = Capture {
-        filter,
+        selection,
+        snap_length,
         records: sender,
         progress: Arc::clone(&progress),
     };
@@ -57,6 +101,7 @@ pub(super) fn start(
         progress,
         names,
         epoch,
+        snap_length,
         interfaces: HashMap::new(),
     };
     move |stream| recorder.write(stream, count.unwrap_or(u64::MAX))
@@ -68,6 +113,7 @@ struct Recorder {
     names: Names,
     /// When the workers' time began, since 1970.
     epoch: Duration,
+    snap_length: usize,
     interfaces: HashMap<Origin, u32>,
 }
 
@@ -112,7 +158,7 @@ impl Recorder {
         let block = EnhancedPacketBlock {
             interface_id: self.interface(file, record.origin)?,
             timestamp: self.epoch + record.time,
-            original_len: record.bytes.len().try_into().unwrap_or(u32::MAX),
+            original_len: record.len.try_into().unwrap_or(u32::MAX),
             data: record.bytes.into(),
             options,
         };
@@ -139,7 +185,7 @@ impl Recorder {
         };
         let mut block = InterfaceDescriptionBlock::new(
             DataLink::ETHERNET,
-            MAX_FRAME_LEN.try_into().unwrap_or(0),
+            self.snap_length.try_into().unwrap_or(0),
         );
         block
             .options

@@ -1,7 +1,8 @@
 //! The services and what they hold.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::StackId;
@@ -11,12 +12,13 @@ use super::channels::Attachment;
 use super::connection::Connection;
 use super::errands::Errands;
 use super::fabric::Fabric;
+use super::publication::{Accounts, Publication};
 use super::reservation::{Proof, Registrar};
 use super::resets::Resets;
 use super::rules;
 use super::sharing::Membership;
-use crate::client_fd::ClientFd;
 use crate::config::{Grant, Quotas, Settings};
+use crate::inspect::report::label;
 
 /// The most clients at once, of all users together.
 const MAX_SERVICES: u16 = 16_384;
@@ -37,7 +39,23 @@ pub(crate) struct Service {
     pub(crate) addresses: Vec<IpAddr>,
     pub(super) membership: Membership,
     /// Its table of connections.
-    pub(super) published: Option<ClientFd>,
+    pub(super) published: Option<Arc<Publication>>,
+}
+
+impl Service {
+    /// Whether `text` is its name, its process id, or what reports call it.
+    pub(super) fn goes_by(&self, id: StackId, text: &str) -> bool {
+        /// Linux keeps this much of a process's name.
+        const KEPT_NAME_LEN: usize = 15;
+        let is_cut = self.name.len() == KEPT_NAME_LEN;
+        [text, text.trim()].contains(&&*self.name)
+            || is_cut && text.trim().starts_with(&self.name)
+            || text.trim() == label(&self.name, id.0)
+            || self
+                .who
+                .pid
+                .is_some_and(|pid| text.trim().parse() == Ok(pid))
+    }
 }
 
 pub(crate) struct Services {
@@ -46,6 +64,9 @@ pub(crate) struct Services {
     /// Those in `table` that have died, until their peers have been reset.
     pub(super) departures: BTreeMap<StackId, Resets>,
     pub(super) errands: Errands,
+    pub(super) accounts: Accounts,
+    /// Those that have a channel which the workers do not serve yet.
+    pub(super) unstarted: BTreeSet<StackId>,
     /// The address that services send from.
     pub(super) mac: Mac,
     last_id: u16,
@@ -69,6 +90,8 @@ impl Services {
             table: BTreeMap::new(),
             departures: BTreeMap::new(),
             errands,
+            accounts: Accounts::default(),
+            unstarted: BTreeSet::new(),
             mac,
             last_id: 0,
             registrar: Registrar::new()?,

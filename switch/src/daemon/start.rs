@@ -119,7 +119,7 @@ impl Daemon {
             lost_by_bridge,
             noticed,
             supervisor,
-            answering: Arc::default(),
+            readers: Default::default(),
             link_mbps: None,
             kernel_paused: false,
             grace_ends,

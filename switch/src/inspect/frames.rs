@@ -37,7 +37,8 @@ pub(super) fn print(capture: impl Read, out: &mut impl Write) -> Result<u64, Err
         }
         let first = *start.get_or_insert(packet.timestamp);
         let seconds = packet.timestamp.saturating_sub(first).as_secs_f64();
-        let (origin, summary) = (origin(&packet, state), summarize(&packet.data));
+        let summary = summarize(&packet.data, packet.original_len as usize);
+        let origin = origin(&packet, state);
         writeln!(out, "{seconds:7.3}  from {origin}  {summary}  {fate}")?;
         out.flush()?;
         frames += 1;
@@ -53,12 +54,13 @@ fn origin<'a>(packet: &EnhancedPacketBlock<'_>, state: &'a PcapNgState) -> &'a s
     }
 }
 
-fn summarize(frame: &[u8]) -> String {
-    let headers = match Layout::parse(frame, frame.len()) {
+/// `frame` is the start of one of `len` bytes.
+fn summarize(frame: &[u8], len: usize) -> String {
+    let headers = match Layout::parse(frame, len) {
         Ok(layout) => ip(frame, layout),
         Err(_) => link_layer(frame).unwrap_or_else(|| "no header".into()),
     };
-    format!("{headers}, {} bytes", frame.len())
+    format!("{headers}, {len} bytes")
 }
 
 fn ip(frame: &[u8], layout: Layout) -> String {
@@ -114,11 +116,11 @@ mod tests {
         arp[28..32].copy_from_slice(&[192, 0, 2, 2]);
         arp[38..].copy_from_slice(&[192, 0, 2, 1]);
         assert_eq!(
-            summarize(&arp),
+            summarize(&arp, 42),
             "arp 192.0.2.2 asks for 192.0.2.1, 42 bytes"
         );
         arp[12..16].copy_from_slice(&[0x81, 0, 0xe0, 7]);
-        assert_eq!(summarize(&arp), "vlan 7, 42 bytes");
+        assert_eq!(summarize(&arp, 42), "vlan 7, 42 bytes");
     }
 
     proptest! {
@@ -129,7 +131,7 @@ mod tests {
         ) {
             let frame = [&[0; 12][..], &start, &rest].concat();
             let length = format!(", {} bytes", frame.len());
-            prop_assert!(summarize(&frame).ends_with(&length));
+            prop_assert!(summarize(&frame, frame.len()).ends_with(&length));
         }
     }
 }

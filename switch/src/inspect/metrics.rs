@@ -1,126 +1,139 @@
 //! A status in Prometheus's text format.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use super::report::Status;
+use super::report::{Program, Status};
 use crate::cli::printable;
 use crate::worker::Traffic;
 
-pub(super) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
+/// How many ports have series of their own.
+const MAX_PORTS: usize = 1024;
+
+pub(crate) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
+    switch(status, out)?;
+    traffic(status, out)?;
+    programs(&status.programs, out)
+}
+
+fn switch(status: &Status, out: &mut impl Write) -> io::Result<()> {
     let mbps = status.card.link_mbps;
-    let gauges: [(&str, &str, &dyn Display); 7] = [
-        (
-            "uptime_seconds",
-            "Time since the daemon started.",
-            &status.uptime_seconds,
-        ),
-        (
-            "link_up",
-            "Whether the card has link.",
-            &u8::from(mbps.is_some()),
-        ),
-        (
-            "link_bits_per_second",
-            "The link's speed.",
-            &(u64::from(mbps.unwrap_or(0)) * 1_000_000),
-        ),
+    #[rustfmt::skip]
+    let gauges: [(&str, &str, &dyn Display); _] = [
+        ("uptime_seconds", "Time since the daemon started.", &status.uptime_seconds),
+        ("link_up", "Whether the card has link.", &u8::from(mbps.is_some())),
+        ("link_bits_per_second", "The link's speed.", &(u64::from(mbps.unwrap_or(0)) * 1_000_000)),
         ("services", "Attached services.", &status.services.len()),
         ("rules", "Claimed and exposed ports.", &status.claims),
         ("flows", "Reply flows in the tables.", &status.flows),
-        (
-            "fragment_bytes",
-            "Memory that holds unfinished datagrams.",
-            &status.fragment_bytes,
-        ),
+        ("fragment_bytes", "Memory that holds unfinished datagrams.", &status.fragment_bytes),
     ];
     for (name, help, value) in gauges {
-        family(out, name, "gauge", help, [(String::new(), value)])?;
+        Family::begin(out, name, help)?.sample(&[], value)?;
     }
-
-    let per_port = |value: fn(Traffic) -> u64| {
-        status.ports().flat_map(move |(port, counters)| {
-            [("received", counters.received), ("sent", counters.sent)].map(
-                |(direction, traffic)| {
-                    (
-                        labels(&[("port", &port), ("direction", direction)]),
-                        value(traffic),
-                    )
-                },
-            )
-        })
-    };
-    family(
-        out,
-        "packets_total",
-        "counter",
-        "Frames through each port.",
-        per_port(|traffic| traffic.packets),
+    Family::begin(out, "drops_total", "Frames dropped for each reason.")?.samples(
+        &[],
+        "reason",
+        &status.drops,
     )?;
-    family(
-        out,
-        "bytes_total",
+    Family::begin(out, "card_events_total", "The card's own counters.")?.samples(
+        &[],
         "counter",
-        "Bytes through each port.",
-        per_port(|traffic| traffic.bytes),
-    )?;
-    family(
-        out,
-        "port_drops_total",
-        "counter",
-        "Frames dropped at each port.",
-        per_port(|traffic| traffic.dropped),
-    )?;
-
-    let drops = status
-        .drops
-        .iter()
-        .map(|(reason, count)| (labels(&[("reason", reason)]), count));
-    family(
-        out,
-        "drops_total",
-        "counter",
-        "Frames dropped for each reason.",
-        drops,
-    )?;
-    let counters = status
-        .card
-        .counters
-        .iter()
-        .map(|(name, count)| (labels(&[("counter", name)]), count));
-    family(
-        out,
-        "card_events_total",
-        "counter",
-        "The card's own counters.",
-        counters,
+        &status.card.counters,
     )
 }
 
-fn family(
-    out: &mut impl Write,
-    name: &str,
-    kind: &str,
-    help: &str,
-    samples: impl IntoIterator<Item = (String, impl Display)>,
-) -> io::Result<()> {
-    writeln!(
-        out,
-        "# HELP usnet_{name} {help}\n# TYPE usnet_{name} {kind}"
-    )?;
-    samples
-        .into_iter()
-        .try_for_each(|(labels, value)| writeln!(out, "usnet_{name}{labels} {value}"))
+fn traffic(status: &Status, out: &mut impl Write) -> io::Result<()> {
+    let mut per_port = |name, help, value: fn(Traffic) -> u64| {
+        let mut family = Family::begin(out, name, help)?;
+        for (port, counters) in status.ports().take(MAX_PORTS) {
+            for (direction, traffic) in [("received", counters.received), ("sent", counters.sent)] {
+                family.sample(&[("port", &port), ("direction", direction)], value(traffic))?;
+            }
+        }
+        io::Result::Ok(())
+    };
+    per_port("packets_total", "Frames through each port.", |it| {
+        it.packets
+    })?;
+    per_port("bytes_total", "Bytes through each port.", |it| it.bytes)?;
+    per_port("port_drops_total", "Frames dropped at each port.", |it| {
+        it.dropped
+    })
 }
 
-fn labels(pairs: &[(&str, &str)]) -> String {
-    let pairs = pairs.iter().map(|(name, value)| {
-        format!(
-            "{name}=\"{}\"",
-            printable(value).replace('\\', r"\\").replace('"', "\\\"")
+fn programs(programs: &[Program], out: &mut impl Write) -> io::Result<()> {
+    let uids = programs
+        .iter()
+        .map(|it| it.uid.map_or_else(String::new, |uid| uid.to_string()));
+    let uids = Vec::from_iter(uids);
+    let labelled = (programs.iter().zip(&uids))
+        .map(|(program, uid)| (program, [("program", &*program.name), ("uid", &**uid)]));
+    let mut family = Family::begin(out, "program_stacks", "Attached stacks of each program.")?;
+    for (program, labels) in labelled.clone() {
+        family.sample(&labels, program.stacks)?;
+    }
+    let mut per_program = |name, help, label, values: fn(&Program) -> &BTreeMap<String, u64>| {
+        let mut family = Family::begin(out, name, help)?;
+        (labelled.clone()).try_for_each(|(it, labels)| family.samples(&labels, label, values(it)))
+    };
+    let help = "What has happened in each program's TCP.";
+    per_program("program_events_total", help, "event", |it| &it.events)?;
+    let help = "Packets that each program's stack has dropped.";
+    per_program("program_drops_total", help, "reason", |it| &it.drops)?;
+    let help = "What each program has now, such as connections.";
+    per_program("program_level", help, "level", |it| &it.levels)
+}
+
+/// The samples of one metric, which must stand together.
+struct Family<'a, W> {
+    out: &'a mut W,
+    name: &'static str,
+}
+
+impl<'a, W: Write> Family<'a, W> {
+    /// By Prometheus's convention, the name tells a counter from a gauge.
+    fn begin(out: &'a mut W, name: &'static str, help: &str) -> io::Result<Self> {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        writeln!(
+            out,
+            "# HELP usnet_{name} {help}\n# TYPE usnet_{name} {kind}"
+        )?;
+        Ok(Self { out, name })
+    }
+
+    fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) -> io::Result<()> {
+        write!(self.out, "usnet_{}", self.name)?;
+        for (index, (label, text)) in labels.iter().enumerate() {
+            let text = printable(text).replace('\\', r"\\").replace('"', "\\\"");
+            write!(
+                self.out,
+                "{}{label}=\"{text}\"",
+                if index == 0 { '{' } else { ',' }
+            )?;
+        }
+        writeln!(
+            self.out,
+            "{} {value}",
+            if labels.is_empty() { "" } else { "}" }
         )
-    });
-    format!("{{{}}}", pairs.collect::<Vec<_>>().join(","))
+    }
+
+    /// A sample for each of `values`, with its key as one more `label`.
+    fn samples(
+        &mut self,
+        labels: &[(&str, &str)],
+        label: &str,
+        values: &BTreeMap<String, u64>,
+    ) -> io::Result<()> {
+        (values.iter())
+            .try_for_each(|(key, value)| self.sample(&[labels, &[(label, key)]].concat(), value))
+    }
 }
 
 #[cfg(test)]

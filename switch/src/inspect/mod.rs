@@ -1,5 +1,7 @@
 //! The commands that look into a running daemon.
 
+mod capture;
+mod connections;
 mod frames;
 mod metrics;
 mod recording;
@@ -7,25 +9,16 @@ pub(crate) mod report;
 mod tables;
 mod top;
 
-use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
-use std::net::{IpAddr, Shutdown};
 use std::num::NonZeroU64;
-use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use usnet_channel::control::{self, Client};
 
 use self::report::Query;
-use crate::worker::Filter;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -47,6 +40,8 @@ pub(crate) enum Error {
 pub(crate) enum Command {
     /// Show the card, its link and counters, each service with its ports, and drops by reason
     Status(Format),
+    /// List the TCP connections of services and the shield, with their queues, round trips and windows
+    Connections(connections::Options),
     /// List rules and flows with their owners
     Flows(Format),
     /// Show live rates per port and service
@@ -58,22 +53,7 @@ pub(crate) enum Command {
         daemon: Daemon,
     },
     /// Show frames with the verdict on each, or record them as pcapng
-    Capture {
-        /// Write pcapng to this file, or with - to standard output
-        #[arg(short, long, value_name = "FILE")]
-        write: Option<PathBuf>,
-        /// Stop after this many frames
-        #[arg(short, long)]
-        count: Option<NonZeroU64>,
-        /// Only frames from or to this TCP or UDP port
-        #[arg(long)]
-        port: Option<u16>,
-        /// Only frames from or to this address
-        #[arg(long, value_name = "IP")]
-        host: Option<IpAddr>,
-        #[command(flatten)]
-        daemon: Daemon,
-    },
+    Capture(capture::Options),
     /// Print the counters in Prometheus's text format
     Metrics(Daemon),
 }
@@ -124,25 +104,8 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
             top::run(|| daemon.ask(&Query::Status), iterations, out)?
         }
         Command::Metrics(daemon) => metrics::write(&daemon.ask(&Query::Status)?, out)?,
-        Command::Capture {
-            write,
-            count,
-            port,
-            host,
-            daemon,
-        } => {
-            let (filter, count) = (Filter { port, host }, count.map(NonZeroU64::get));
-            let capture = daemon.open(&Query::Capture { filter, count })?;
-            let file = write.as_deref().map(create).transpose()?;
-            let interrupted = finish_on_signal(&capture)?;
-            let captured = match file {
-                Some(file) => recording::save(capture, file)?,
-                None => frames::print(capture, out)?,
-            };
-            if count != Some(captured) && !interrupted.load(Ordering::SeqCst) {
-                return Err(Error::CaptureCutShort);
-            }
-        }
+        Command::Connections(options) => connections::run(options, out)?,
+        Command::Capture(options) => capture::run(options, out)?,
     }
     Ok(out.flush()?)
 }
@@ -159,32 +122,4 @@ fn print<T: Serialize + DeserializeOwned, W: Write>(
     }
     serde_json::to_writer_pretty(&mut *out, &report).map_err(io::Error::from)?;
     Ok(writeln!(out)?)
-}
-
-fn create(path: &Path) -> Result<File, Error> {
-    if path == "-" {
-        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
-    }
-    // Captured traffic is nobody else's to read.
-    let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o600);
-    options.open(path).map_err(|cause| Error::Create {
-        path: path.into(),
-        cause,
-    })
-}
-
-/// On a signal the daemon is asked to finish the capture, so that it ends whole.
-/// The flag tells whether that has happened.
-fn finish_on_signal(capture: &UnixStream) -> io::Result<Arc<AtomicBool>> {
-    let (mut signals, stopper) = (Signals::new([SIGINT, SIGTERM])?, capture.try_clone()?);
-    let interrupted = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&interrupted);
-    std::thread::spawn(move || {
-        signals.forever().next();
-        flag.store(true, Ordering::SeqCst);
-        stopper.shutdown(Shutdown::Write)
-    });
-    let _ = writeln!(io::stderr(), "Capturing; press Ctrl-C to stop.");
-    Ok(interrupted)
 }

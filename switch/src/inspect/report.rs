@@ -1,12 +1,14 @@
 //! What an operator's commands ask the daemon, and what it answers. `--json` prints these.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use usnet_packet::protocol::TCP;
 
-use crate::worker::{Filter, Traffic};
+use crate::worker::{Ports, Protocol, Traffic, any_of};
 
 /// A request on the control socket. The reply brings a stream, on which the answer comes.
 #[derive(Serialize, Deserialize)]
@@ -14,10 +16,133 @@ use crate::worker::{Filter, Traffic};
 pub(crate) enum Query {
     Status,
     Flows,
-    Capture { filter: Filter, count: Option<u64> },
+    Connections(Selection),
+    Record(Recording),
+    /// What earlier versions send in place of `Record`.
+    Capture {
+        filter: PortAndHost,
+        count: Option<u64>,
+    },
+}
+
+/// Which connections to list. Each must fit one entry of every list that is not empty.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Selection {
+    pub(crate) ports: Vec<Ports>,
+    pub(crate) peers: Vec<IpNet>,
+    pub(crate) processes: Vec<String>,
+    /// Listeners are listed only if this names them.
+    pub(crate) states: Vec<String>,
+}
+
+impl Selection {
+    pub(crate) fn admits_state(&self, state: &str) -> bool {
+        match self.states.is_empty() {
+            true => state != LISTEN,
+            false => self.states.iter().any(|wanted| wanted == state),
+        }
+    }
+
+    /// Whether it fits all but `processes`.
+    pub(crate) fn admits(&self, connection: &Connection) -> bool {
+        let Connection { local, remote, .. } = connection;
+        self.admits_state(&connection.state)
+            && any_of(&self.ports, |it| {
+                it.meet(TCP, [local.port(), remote.port()])
+            })
+            && any_of(&self.peers, |net| net.contains(&remote.ip()))
+    }
+}
+
+/// The state of a listener.
+pub(crate) const LISTEN: &str = "listen";
+
+/// A connection or a listener. Queues and windows are in bytes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Connection {
+    pub(crate) state: Cow<'static, str>,
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+    /// What has arrived and is not read.
+    pub(crate) receive_queue: u32,
+    /// What was written and is not acknowledged.
+    pub(crate) send_queue: u32,
+    pub(crate) rtt_ms: Option<f64>,
+    pub(crate) rtt_variance_ms: Option<f64>,
+    pub(crate) send_window: u32,
+    pub(crate) receive_window: u32,
+    pub(crate) congestion_window: u32,
+    pub(crate) mss: u16,
+    pub(crate) retransmissions: u32,
+    /// The [`Service::id`].
+    pub(crate) service: u16,
+    pub(crate) process: String,
+    pub(crate) pid: Option<u32>,
+    pub(crate) uid: u32,
+    pub(crate) user: Option<String>,
+}
+
+impl Connection {
+    /// A listener of a service's, as yet without an address.
+    pub(crate) fn of(service: u16, process: String, pid: Option<u32>, uid: u32) -> Self {
+        let nowhere = SocketAddr::from(([0; 4], 0));
+        Self {
+            state: LISTEN.into(),
+            local: nowhere,
+            remote: nowhere,
+            receive_queue: 0,
+            send_queue: 0,
+            rtt_ms: None,
+            rtt_variance_ms: None,
+            send_window: 0,
+            receive_window: 0,
+            congestion_window: 0,
+            mss: 0,
+            retransmissions: 0,
+            service,
+            process,
+            pid,
+            uid,
+            user: None,
+        }
+    }
+}
+
+/// Which frames to capture, and how. Each must fit one entry of every list that is not empty.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Recording {
+    pub(crate) hosts: Vec<IpNet>,
+    pub(crate) ports: Vec<Ports>,
+    pub(crate) protocols: Vec<Protocol>,
+    pub(crate) services: Vec<String>,
+    /// Without `reasons`, it stands for all of them.
+    pub(crate) dropped: bool,
+    pub(crate) reasons: Vec<String>,
+    pub(crate) snap_length: Option<u32>,
+    pub(crate) count: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PortAndHost {
+    port: Option<u16>,
+    host: Option<IpAddr>,
+}
+
+impl PortAndHost {
+    pub(crate) fn into_recording(self, count: Option<u64>) -> Recording {
+        Recording {
+            ports: Vec::from_iter(self.port.map(Ports::from)),
+            hosts: Vec::from_iter(self.host.map(IpNet::from)),
+            count,
+            ..Recording::default()
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Status {
     pub(crate) uptime_seconds: f64,
     pub(crate) workers: usize,
@@ -26,6 +151,7 @@ pub(crate) struct Status {
     pub(crate) wire: Counters,
     pub(crate) kernel: Kernel,
     pub(crate) services: Vec<Service>,
+    pub(crate) programs: Vec<Program>,
     pub(crate) claims: usize,
     pub(crate) flows: usize,
     pub(crate) fragment_bytes: usize,
@@ -78,6 +204,19 @@ pub(crate) struct Service {
     pub(crate) addresses: Vec<IpAddr>,
     #[serde(flatten)]
     pub(crate) counters: Counters,
+}
+
+/// What the processes of one user and name have published since the daemon started, summed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub(crate) name: String,
+    /// None for the one that stands for all beyond the limit.
+    pub(crate) uid: Option<u32>,
+    /// How many are attached now.
+    pub(crate) stacks: usize,
+    pub(crate) events: BTreeMap<String, u64>,
+    pub(crate) drops: BTreeMap<String, u64>,
+    pub(crate) levels: BTreeMap<String, u64>,
 }
 
 impl Status {

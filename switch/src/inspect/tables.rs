@@ -1,11 +1,12 @@
 //! Reports as aligned text.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
 
-use super::report::{ABANDONED, Flows, KERNEL, Status, label};
+use super::report::{ABANDONED, Flows, KERNEL, Program, Status, label};
 use crate::cli::printable;
 use crate::worker::Drops;
 
@@ -16,6 +17,8 @@ const MOST_SHOWN: usize = 6;
 pub(super) struct Table {
     header: &'static [&'static str],
     rows: Vec<Vec<String>>,
+    /// Those of the rows written so far.
+    widths: Vec<usize>,
 }
 
 impl Table {
@@ -26,6 +29,7 @@ impl Table {
         Self {
             header,
             rows: vec![headings.collect()],
+            widths: vec![0; header.len()],
         }
     }
 
@@ -38,35 +42,33 @@ impl Table {
         );
     }
 
-    pub(super) fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let width = |column: usize| {
-            self.rows
-                .iter()
-                .map(|row| row[column].width())
-                .max()
-                .unwrap_or(0)
-        };
-        let widths: Vec<usize> = (0..self.header.len()).map(width).collect();
+    /// Writes the rows, and forgets them. Any that follow are at least as wide.
+    pub(super) fn write(&mut self, out: &mut impl Write) -> io::Result<()> {
         for row in &self.rows {
-            let cells = row
-                .iter()
-                .zip(&widths)
-                .zip(self.header)
-                .map(|((cell, width), heading)| {
-                    let padding = " ".repeat(width - cell.width());
-                    if heading.starts_with('>') {
-                        padding + cell
-                    } else {
-                        cell.clone() + &padding
-                    }
-                });
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.width().max(*width);
+            }
+        }
+        for row in self.rows.drain(..) {
+            let cells =
+                row.iter()
+                    .zip(&self.widths)
+                    .zip(self.header)
+                    .map(|((cell, width), heading)| {
+                        let padding = " ".repeat(width - cell.width());
+                        if heading.starts_with('>') {
+                            padding + cell
+                        } else {
+                            cell.clone() + &padding
+                        }
+                    });
             writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
         }
         Ok(())
     }
 
     /// Writes it after a blank line, unless it has no rows.
-    fn write_if_any(&self, out: &mut impl Write) -> io::Result<()> {
+    fn write_if_any(&mut self, out: &mut impl Write) -> io::Result<()> {
         if self.rows.len() == 1 {
             return Ok(());
         }
@@ -177,11 +179,39 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
     }
     drops.write_if_any(out)?;
 
+    programs(&status.programs, out)?;
+
     let mut counters = Table::new(&["CARD COUNTER", ">VALUE"]);
     for (name, value) in card.counters.iter().filter(|(_, value)| **value > 0) {
         counters.push(&[name, value]);
     }
     counters.write_if_any(out)
+}
+
+/// The counters of the services' own stacks that are not zero.
+fn programs(programs: &[Program], out: &mut impl Write) -> io::Result<()> {
+    let mut table = Table::new(&[
+        "PROGRAM",
+        ">UID",
+        ">CONNECTIONS",
+        "TCP EVENTS",
+        "DROPPED AS",
+    ]);
+    let counts = |totals: &BTreeMap<String, u64>| {
+        let occurred = totals.iter().filter(|(_, count)| **count > 0);
+        let counts = Vec::from_iter(occurred.map(|(name, count)| format!("{name} {count}")));
+        list(counts.iter(), MOST_SHOWN)
+    };
+    for program in programs.iter().filter(|program| program.stacks > 0) {
+        table.push(&[
+            &program.name,
+            &program.uid.map_or("-".into(), |uid| uid.to_string()),
+            program.levels.get("connections").unwrap_or(&0),
+            &counts(&program.events),
+            &counts(&program.drops),
+        ]);
+    }
+    table.write_if_any(out)
 }
 
 pub(super) fn flows(report: &Flows, out: &mut impl Write) -> io::Result<()> {

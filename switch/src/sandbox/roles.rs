@@ -69,13 +69,13 @@ impl Role {
             Self::Worker => &[wait, forward],
             Self::Card => &[wait, drive_card],
             // It looks up the names of users.
-            Self::Report => &[wait, talk, read_files, interrupt_closing],
+            Self::Report => &[wait, talk, read_files, read_tables, interrupt_closing],
             Self::Bridge => &[
                 wait, talk, start_threads, make_channels, ask_kernel, watch_clients,
                 interrupt_closing,
             ],
             Self::LegacyStack | Self::Endpoint => &[wait, talk, start_threads, interrupt_closing],
-            Self::Closer => &[wait, talk, interrupt_closing, seal_files],
+            Self::Closer => &[wait, talk, interrupt_closing, seal_files, read_tables],
         };
         let mut calls = Calls::default();
         exist(&mut calls);
@@ -192,6 +192,12 @@ fn ask_kernel(calls: &mut Calls) {
 /// The timer that ends a socket's lingering.
 fn interrupt_closing(calls: &mut Calls) {
     calls.allow(&[SYS_timer_create, SYS_timer_settime, SYS_timer_delete]);
+}
+
+/// Reading what services publish.
+fn read_tables(calls: &mut Calls) {
+    calls.allow(&[SYS_pread64]);
+    allow_fcntl(calls, &[F_GET_SEALS]);
 }
 
 fn seal_files(calls: &mut Calls) {

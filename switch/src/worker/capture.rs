@@ -1,52 +1,18 @@
 //! Copies of frames for `usnetd capture`. When the recorder falls behind, frames are missed; the
 //! worker never waits for it.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use usnet_matcher::StackId;
-use usnet_packet::{ParsedFrame, arp, ethernet};
 
-use super::Fate;
+use super::{Fate, Selection};
 use crate::nic::Frame;
 
 /// How much memory the frames that wait for one recorder may take.
 const MAX_BACKLOG: usize = 16 << 20;
-
-/// Which frames to record.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Filter {
-    pub(crate) port: Option<u16>,
-    pub(crate) host: Option<IpAddr>,
-}
-
-impl Filter {
-    fn admits(self, frame: &Frame<'_>) -> bool {
-        let head = frame.head();
-        let Some(layout) = frame.layout() else {
-            return self.port.is_none() && self.host.is_none_or(|host| is_arp_about(head, host));
-        };
-        let parsed = ParsedFrame::new(head, layout);
-        self.host
-            .is_none_or(|host| [parsed.source(), parsed.destination()].contains(&host))
-            && self.port.is_none_or(|port| {
-                parsed
-                    .ports()
-                    .or(parsed.first_fragment_ports())
-                    .is_some_and(|ports| ports.contains(&port))
-            })
-    }
-}
-
-fn is_arp_about(frame: &[u8], host: IpAddr) -> bool {
-    let is_arp = ethernet::Header::parse(frame).is_some_and(|it| it.ether_type == ethernet::ARP);
-    let message = arp::Message::parse(frame).filter(|_| is_arp);
-    message.is_some_and(|it| host == it.sender || host == it.target)
-}
 
 /// Where a frame entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +28,8 @@ pub(crate) struct Record {
     pub(crate) time: Duration,
     pub(crate) origin: Origin,
     pub(crate) fate: Fate,
+    /// Of the whole frame, of which `bytes` are the start.
+    pub(crate) len: usize,
     pub(crate) bytes: Vec<u8>,
 }
 
@@ -83,7 +51,8 @@ pub(crate) struct Progress {
 /// A worker's line to one recorder.
 #[derive(Clone)]
 pub(crate) struct Capture {
-    pub(crate) filter: Filter,
+    pub(crate) selection: Selection,
+    pub(crate) snap_length: usize,
     pub(crate) records: Sender<Record>,
     pub(crate) progress: Arc<Progress>,
 }
@@ -93,15 +62,24 @@ impl Capture {
         self.progress.ended.load(Relaxed)
     }
 
-    pub(super) fn record(&self, time: Duration, origin: Origin, frame: &Frame<'_>, fate: Fate) {
-        if !self.filter.admits(frame) {
+    /// `copies` are the fates of the frame's copies, if it went to several receivers.
+    pub(super) fn record(
+        &mut self,
+        time: Duration,
+        origin: Origin,
+        frame: &Frame<'_>,
+        fate: Fate,
+        copies: &[Fate],
+    ) {
+        let fates = copies.iter().copied().chain([fate]);
+        if !self.selection.admits(origin, frame, fates) {
             return;
         }
         if self.progress.backlog.load(Relaxed) > MAX_BACKLOG {
             self.progress.missed.fetch_add(1, Relaxed);
             return;
         }
-        let mut bytes = vec![0; frame.len()];
+        let mut bytes = vec![0; frame.len().min(self.snap_length)];
         frame.copy_to(0, &mut bytes);
         self.progress
             .backlog
@@ -110,6 +88,7 @@ impl Capture {
             time,
             origin,
             fate,
+            len: frame.len(),
             bytes,
         });
     }

@@ -69,6 +69,8 @@ pub(super) struct Exits {
     pub(super) captures: Vec<Capture>,
     /// What the switch built from the current frame, to be captured after it.
     built: Vec<(Vec<u8>, Fate)>,
+    /// What became of each copy of the current frame, while there are captures.
+    copies: Vec<Fate>,
     /// The time of this turn.
     pub(super) now: Duration,
 }
@@ -80,6 +82,7 @@ impl Forwarder {
             drops: Drops::default(),
             captures: Vec::new(),
             built: Vec::new(),
+            copies: Vec::new(),
             now: Duration::ZERO,
         };
         Self {
@@ -245,8 +248,11 @@ impl Forwarder {
                 _ => self.exits.send(target, &Frame::private(bytes, offload)),
             };
             self.exits.count(fate);
-            if outbox.is_built() && !self.exits.captures.is_empty() {
-                self.exits.built.push((bytes.to_vec(), fate));
+            if !self.exits.captures.is_empty() {
+                match outbox.is_built() {
+                    true => self.exits.built.push((bytes.to_vec(), fate)),
+                    false => self.exits.copies.push(fate),
+                }
             }
         }
         match outbox.refused() {
@@ -316,17 +322,19 @@ impl Exits {
     #[cold]
     fn capture(&mut self, origin: Origin, frame: Frame<'_>, fate: Fate) {
         self.captures.retain(|capture| !capture.has_ended());
-        for capture in &self.captures {
-            capture.record(self.now, origin, &frame, fate);
+        for capture in &mut self.captures {
+            capture.record(self.now, origin, &frame, fate, &self.copies);
             for (bytes, fate) in &self.built {
                 capture.record(
                     self.now,
                     Origin::Switch,
                     &Frame::private(bytes, Offload::NONE),
                     *fate,
+                    &[],
                 );
             }
         }
         self.built.clear();
+        self.copies.clear();
     }
 }

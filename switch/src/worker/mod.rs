@@ -8,6 +8,7 @@ mod counters;
 mod forwarder;
 mod inlet;
 mod outlets;
+mod selection;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -26,7 +27,7 @@ use usnet_matcher::{Matcher, StackId, Table};
 use self::by_stack::ByStack;
 pub(crate) use self::calls::Handle;
 use self::calls::{Alarm, Call};
-pub(crate) use self::capture::{Capture, Filter, Origin, Progress, Record};
+pub(crate) use self::capture::{Capture, Origin, Progress, Record};
 pub(crate) use self::counters::{Drops, Loss, PortTraffic, Traffic};
 pub(crate) use self::forwarder::Fate;
 use self::forwarder::Forwarder;
@@ -34,6 +35,7 @@ pub(crate) use self::inlet::Source;
 use self::inlet::{Inlet, Stop};
 use self::outlets::Outlets;
 pub(crate) use self::outlets::{Sink, Target};
+pub(crate) use self::selection::{Ports, Protocol, Selection, any_of};
 use crate::nic::{FRAMES_PER_TURN, QueuePair, Receiver};
 
 /// The turns that a departing service gets for what it sent last; enough to empty any ring.

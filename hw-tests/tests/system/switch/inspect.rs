@@ -43,14 +43,6 @@ fn start_capture(net: &Network, arguments: &str) -> Process {
     capture
 }
 
-fn has_row(table: &str, cells: &[&str]) -> bool {
-    table.lines().any(|line| {
-        cells
-            .iter()
-            .all(|cell| line.split_whitespace().any(|word| word == *cell))
-    })
-}
-
 #[test]
 fn every_report_shows_a_service_its_traffic_and_the_drops() {
     isolated(|| {
@@ -147,6 +139,92 @@ fn a_capture_gives_each_frames_port_and_fate() {
             .map(|(port, _)| port)
             .collect();
         assert_eq!(ports, ["wire", "switch"]);
+    });
+}
+
+/// A packet from the server that did not get through, as a router tells of it.
+fn unreachable(quoted: &[u8]) -> Vec<u8> {
+    let frame = to_client([0; 6], quoted);
+    let frame = usnet_packet::ParsedFrame::parse(&frame).unwrap();
+    usnet_packet::icmp::unreachable(&frame, CLIENT_MAC)[usnet_packet::ETHERNET_LEN..].to_vec()
+}
+
+#[test]
+fn a_capture_takes_only_what_every_filter_admits() {
+    isolated(|| {
+        let net = Network::tap().args("--closed drop").start();
+        let (mut stack, cable) = (Raw::on_udp(53), net.cable());
+        let stranger = [192, 0, 2, 9];
+        // Each frame is known by its length.
+        let udp = |from: SocketAddr, to: SocketAddr, len: usize| {
+            packet::udp(from, to, &vec![0; len - if to.is_ipv4() { 42 } else { 62 }])
+        };
+        let v4 = |port, len| udp((CLIENT_V4, 9).into(), (SERVER_V4, port).into(), len);
+        let mut packets = vec![
+            v4(54, 101),
+            udp((stranger, 9).into(), (SERVER_V4, 53).into(), 102),
+            udp((CLIENT_V6, 9).into(), (SERVER_V6, 55).into(), 103),
+            packet::ip(stranger, SERVER_V4, 47, &[0; 104 - 34]),
+            unreachable(&packet::udp((SERVER_V4, 55), (CLIENT_V4, 9), b"")),
+        ];
+        packets.extend(packet::fragments(&v4(55, 34 + 80 + 76), 1, 80));
+        packets.extend(packet::fragments(&v4(56, 34 + 88 + 77), 2, 88));
+        packets.push(v4(53, 105));
+        let cases = [
+            ("--port 54,53", &[101, 102, 105][..]),
+            ("--port udp:55", &[103, 70, 114, 110]),
+            ("--port tcp:1-100", &[]),
+            ("--host 192.0.2.8/30", &[102, 104]),
+            ("--host 192.0.2.9 --protocol UDP", &[102]),
+            ("--host 2001:db8::/32 --protocol udp", &[103]),
+            ("--protocol gre --protocol icmp", &[104, 70]),
+            (
+                &format!("--service {} --protocol udp", std::process::id()),
+                &[102, 105],
+            ),
+            ("--dropped --port 53-54", &[101]),
+            ("--reason Closed-Port --port 53-54", &[101]),
+            ("--reason service_full", &[]),
+        ];
+        let captures = cases.map(|(flags, _)| start_capture(&net, flags));
+        let snapped = start_capture(&net, "-w /run/snapped -s 40 -c 1 --port 54");
+        packets.iter().for_each(|it| cable.send(&net.frame(it)));
+        while stack.receive().len() != 105 {}
+        for (capture, (flags, expected)) in captures.iter().zip(cases) {
+            capture.signal(Signal::INT);
+            capture.finish();
+            let log = capture.log();
+            let lengths = (log.lines()).filter_map(|line| {
+                line.split_once(" bytes")?
+                    .0
+                    .rsplit(' ')
+                    .next()?
+                    .parse()
+                    .ok()
+            });
+            assert_eq!(Vec::<usize>::from_iter(lengths), expected, "{flags}: {log}");
+        }
+        snapped.finish();
+        let mut reader = PcapNgReader::new(File::open("/run/snapped").unwrap()).unwrap();
+        reader.next_block();
+        let frame = reader
+            .next_block()
+            .unwrap()
+            .unwrap()
+            .0
+            .into_enhanced_packet()
+            .unwrap();
+        assert_eq!((frame.data.len(), frame.original_len), (40, 101));
+
+        for (flags, complaint) in [
+            ("--service nobody", "no service is called"),
+            ("--reason closed_prot", "did you mean `closed_port`"),
+        ] {
+            let refused = net
+                .server
+                .output(&mut command(&format!("usnetd capture {flags}")));
+            assert!(String::from_utf8_lossy(&refused.stderr).contains(complaint));
+        }
     });
 }
 

@@ -1,6 +1,7 @@
 //! The daemon, as stacks and operators meet it: through its sockets, without the socket library.
 
 mod claims;
+mod connections;
 mod control;
 mod datagram_stacks;
 mod descriptors;
@@ -132,4 +133,12 @@ fn as_user<T: Send>(uid: u32, gid: u32, work: impl FnOnce() -> T + Send) -> T {
 fn with_config(text: &str) -> NetworkBuilder {
     std::fs::write("/run/usnetd.toml", text).unwrap();
     Network::tap().args("--config /run/usnetd.toml")
+}
+
+fn has_row(table: &str, cells: &[&str]) -> bool {
+    table.lines().any(|line| {
+        cells
+            .iter()
+            .all(|cell| line.split_whitespace().any(|word| word == *cell))
+    })
 }
