@@ -206,7 +206,7 @@ fn a_capture_takes_only_what_every_filter_admits() {
         }
         snapped.finish();
         let mut reader = PcapNgReader::new(File::open("/run/snapped").unwrap()).unwrap();
-        reader.next_block();
+        reader.next_block().unwrap().unwrap();
         let frame = reader
             .next_block()
             .unwrap()

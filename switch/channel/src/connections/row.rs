@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-pub(super) const ROW_WORDS: usize = 11;
+pub(super) const ROW_WORDS: usize = 12;
 pub(super) type Row = [u64; ROW_WORDS];
 
 /// The longest round trip that a row can state, in microseconds.
@@ -70,6 +70,8 @@ pub struct Connection {
     pub state: State,
     /// The MAC address to which its segments go.
     pub next_hop: [u8; 6],
+    /// The number of the link by which they leave.
+    pub link: u8,
     /// The oldest sequence number that the peer has not acknowledged.
     pub snd_una: u32,
     /// The sequence number after the highest that has been sent.
@@ -105,6 +107,7 @@ impl Connection {
             remote,
             state,
             next_hop: [0; 6],
+            link: 0,
             snd_una: 0,
             snd_nxt: 0,
             rcv_nxt: 0,
@@ -141,6 +144,7 @@ impl Connection {
             remote[1],
             join(self.snd_wnd, self.rcv_wnd),
             join(self.cwnd, micros(self.rtt_variance).min(MAX_RTT)),
+            self.link.into(),
         ]
     }
 
@@ -164,6 +168,7 @@ impl Connection {
             remote,
             state,
             next_hop,
+            link: row[11] as u8,
             snd_una,
             snd_nxt,
             rcv_nxt,

@@ -15,7 +15,7 @@ use crate::file;
 use crate::layout::Layout;
 use crate::region::Region;
 
-/// A table of [`MAX_ROWS`] connections, of which only the rows in use take memory: 88 bytes each.
+/// A table of [`MAX_ROWS`] connections, of which only the rows in use take memory: 96 bytes each.
 /// An update is a few stores, and no system call.
 ///
 /// The process holds a lock on the file, which Linux releases however it ends. That is how the

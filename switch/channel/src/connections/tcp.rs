@@ -5,7 +5,7 @@ use usnet_tcp::{Status, TcpState};
 use super::{Connection, State};
 
 impl Connection {
-    /// The row for a connection, unless it is over. Its `next_hop` is left for the caller.
+    /// The row for a connection, unless it is over. Its `next_hop` and `link` are left for the caller.
     #[inline]
     pub fn of(status: &Status) -> Option<Self> {
         let state = match status.state {

@@ -23,6 +23,7 @@ fn random_connection(rng: &mut Rng) -> Connection {
         remote: end(),
         state: rng.choice(State::ALL).unwrap(),
         next_hop: [(); 6].map(|()| rng.u8(..)),
+        link: rng.u8(..),
         snd_una: rng.u32(..),
         snd_nxt: rng.u32(..),
         rcv_nxt: rng.u32(..),
@@ -64,7 +65,7 @@ fn the_switch_reads_what_the_service_last_wrote() {
     }
     assert_eq!(read(&table), Vec::from_iter(model.into_values()));
     let bytes_taken = rustix::fs::fstat(&table).unwrap().st_blocks * 512;
-    assert!(bytes_taken <= 2000 * 88 + 3 * 4096);
+    assert!(bytes_taken <= 2000 * 96 + 3 * 4096);
 }
 
 /// Follows docs/protocol.md to the byte.
@@ -87,16 +88,18 @@ fn the_documented_row_is_read() {
         &mapped(2),
         &(7_u64 | 8 << 32).to_ne_bytes(),
         &(9_u64 | 10 << 32).to_ne_bytes(),
+        &11_u64.to_ne_bytes(),
     ]
     .concat();
     pwrite(&table, &0x7573_6e65_7463_0001_u64.to_ne_bytes(), 0).unwrap();
     pwrite(&table, &2_u64.to_ne_bytes(), 8).unwrap();
-    pwrite(&table, &row, 8192 + 88).unwrap();
+    pwrite(&table, &row, 8192 + 96).unwrap();
     let expected = Connection {
         local: "192.0.2.1:80".parse().unwrap(),
         remote: "192.0.2.2:4000".parse().unwrap(),
         state: State::Established,
         next_hop: [2, 0, 0, 0, 0, 9],
+        link: 11,
         snd_una: 1,
         snd_nxt: 2,
         rcv_nxt: 3,
@@ -116,7 +119,7 @@ fn the_documented_row_is_read() {
 #[test]
 fn rubbish_gives_only_connections_that_could_exist() {
     let (table, mut rng) = (Table::new().unwrap(), Rng::with_seed(2));
-    let mut rubbish = vec![0; 88 * 10_000];
+    let mut rubbish = vec![0; 96 * 10_000];
     rng.fill(&mut rubbish);
     pwrite(&table, &rubbish, 8).unwrap();
     let mut mixed = random_connection(&mut rng);
