@@ -22,6 +22,9 @@ _usnetd() {
             usnetd,capture)
                 cmd="usnetd__subcmd__capture"
                 ;;
+            usnetd,connections)
+                cmd="usnetd__subcmd__connections"
+                ;;
             usnetd,doctor)
                 cmd="usnetd__subcmd__doctor"
                 ;;
@@ -53,7 +56,7 @@ _usnetd() {
 
     case "${cmd}" in
         usnetd)
-            opts="-h -V --help --version run doctor bind self-test unbind status flows top capture metrics"
+            opts="-h -V --help --version run doctor bind self-test unbind status connections flows top capture metrics"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -85,7 +88,7 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__capture)
-            opts="-w -c -h --write --count --port --host --socket --help"
+            opts="-w -c -s -h --write --count --snap-length --port --host --protocol --service --dropped --reason --socket --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -107,12 +110,66 @@ _usnetd() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --snap-length)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -s)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --port)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --host)
                     COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --protocol)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --service)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --reason)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__connections)
+            opts="-l -a -h --port --peer --process --state --listening --all --json --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --port)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --peer)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --process)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --state)
+                    COMPREPLY=($(compgen -W "listen syn-sent syn-received established fin-wait-1 fin-wait-2 close-wait closing last-ack" -- "${cur}"))
                     return 0
                     ;;
                 --socket)

@@ -32,6 +32,7 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bind" -d 'Record a ca
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "self-test" -d 'Test a bound card with the driver, and print a report for a bug report'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove what usnetd configured, and give a card back to the kernel as it was'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "connections" -d 'List the TCP connections of services and the shield, with their queues, round trips and windows'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules and flows with their owners'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Show frames with the verdict on each, or record them as pcapng'
@@ -68,6 +69,23 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -s h -l help -d 'P
 complete -c usnetd -n "__fish_usnetd_using_subcommand status" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand status" -l json -d 'Print JSON instead of tables'
 complete -c usnetd -n "__fish_usnetd_using_subcommand status" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l port -d 'Only those with this local or remote port, such as 443, https or 8000-8099; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l peer -d 'Only those with a peer at this address or in this network; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l process -d 'Only those of the process with this name or id; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l state -d 'Only those in this state; repeatable' -r -f -a "listen\t''
+syn-sent\t''
+syn-received\t''
+established\t''
+fin-wait-1\t''
+fin-wait-2\t''
+close-wait\t''
+closing\t''
+last-ack\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s l -l listening -d 'List the listeners instead'
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s a -l all -d 'List the listeners too'
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l json -d 'Print JSON instead of tables'
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l json -d 'Print JSON instead of tables'
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -s h -l help -d 'Print help'
@@ -76,9 +94,14 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand top" -l socket -d 'The dae
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s w -l write -d 'Write pcapng to this file, or with - to standard output' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s c -l count -d 'Stop after this many frames' -r
-complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only frames from or to this TCP or UDP port' -r
-complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s s -l snap-length -d 'Write only the start of each frame; 0 is all of it' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only frames from or to this port, such as 53, tcp:443 or udp:60000-61000; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address or network; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l protocol -d 'Only frames of this protocol, such as tcp, udp, icmp, icmpv6, arp or 47; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l service -d 'Only frames from or for the service with this name or process id, or the kernel; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l reason -d 'Only frames that were dropped for this reason, as `status` names it; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l dropped -d 'Only frames that were dropped'
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -s h -l help -d 'Print help'
