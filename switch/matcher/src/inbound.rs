@@ -57,6 +57,9 @@ impl Matcher {
     /// if that is one of this host's unicast addresses.
     #[inline(always)]
     pub(crate) fn deliver(&mut self, packet: Packet<'_>, site: Option<Site>) -> Verdict {
+        if self.table.screens(&packet) {
+            self.out_of_line(move |it| it.screen(packet))?;
+        }
         let layout = packet.frame.layout();
         match site {
             _ if layout.has_options() || layout.is_fragment() => {

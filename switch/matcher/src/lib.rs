@@ -36,6 +36,7 @@
 mod address;
 mod config;
 mod deprecated;
+mod firewall;
 mod groups;
 mod inbound;
 mod keyed;
@@ -58,6 +59,7 @@ mod tracker;
 pub use config::{ClosedPorts, LinkId, Quotas, StackId};
 #[expect(deprecated, reason = "kept for earlier programs")]
 pub use deprecated::{Config, Delivery, Place, Ticket, Verdict};
+pub use firewall::{Filter, PrefixSet};
 pub use matcher::{Action, HEAD_LEN, Matcher};
 pub use outbox::Outbox;
 pub use reason::DropReason;

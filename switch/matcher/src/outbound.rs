@@ -90,6 +90,12 @@ impl Matcher {
             }
             service => self.authorize(service, packet, is_group)?,
         }
+        if self.table.bans(packet.destination)
+            && (local.is_none() && !is_group)
+            && let Some(action) = self.out_of_line(move |it| it.cut_off(packet))?
+        {
+            return Ok(action);
+        }
         match local {
             Some(_) => self.deliver(packet, local),
             None if is_ordinary => Ok(Action::Wire { layout }),
@@ -146,7 +152,8 @@ impl Matcher {
         }
         let expects_reply =
             !is_group && matches!(packet.kind, Kind::NotIcmp | Kind::EchoRequest(_));
-        if claim.is_listener() || !expects_reply {
+        if !expects_reply || claim.is_listener() && !self.table.needs_flow(&packet, flow.is_some())
+        {
             return Ok(());
         }
         self.track(packet, site, flow, holder, user)
@@ -231,7 +238,8 @@ impl Matcher {
         // Only a flow can say that a connection to a peer's port is exempt from the shield.
         let is_exposed = packet.kind == Kind::NotIcmp
             && port.sender(StackId::KERNEL).is_some()
-            && !(is_exempt && is_request);
+            && !(is_exempt && is_request)
+            && !self.table.needs_flow(&packet, false);
         let holder = match flow.filter(|flow| flow.holder.is_kernel()) {
             // This may be the last word of a connection from before a service claimed the port.
             Some(flow) if packet.frame.is(TCP) && !is_request => flow.holder,

@@ -89,6 +89,12 @@ impl Outbox {
         self.stacks.push(stack);
     }
 
+    /// Adds one finished frame for the wire, beside another that is for stacks alone.
+    pub(crate) fn add_for_wire(&mut self, frame: &[u8]) {
+        self.wire.extend_from_slice(frame);
+        self.wire_frame_len = frame.len();
+    }
+
     /// Addresses a frame that stays on this host to `mac`.
     pub(crate) fn address_locally(&mut self, mac: Mac) {
         if self.wire.is_empty() {

@@ -68,6 +68,9 @@ reasons! {
     UnknownLink "unknown_link" "The frame names a link that the switch does not have.",
     NoShield "no_shield" "The kernel's TCP is cut off until the shield runs again; see the log.",
     BadInnerForm "bad_inner_form" "The shield sent the kernel a frame that is not of the fixed form; please report this.",
+    Banned "banned" "The peer is banned; `usnetd bans` lists the bans.",
+    Filtered "filtered" "A filter's `allow` or `deny` keeps the sender from this port.",
+    RateLimited "rate_limited" "The sender has begun more connections than a filter's `new-per-second`.",
 }
 
 impl DropReason {

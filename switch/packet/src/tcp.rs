@@ -141,13 +141,42 @@ pub fn abort(
     sequence: u32,
     acknowledgement: u32,
 ) -> Vec<u8> {
+    bare_segment(from, to, RST | ACK, [sequence, acknowledgement])
+}
+
+/// The reset by which the sender of `segment` would abort its connection in place of sending it.
+pub fn abort_instead(segment: &ParsedFrame<'_>) -> Vec<u8> {
+    let (header, [ours, theirs]) = (segment.transport(), segment.ports().unwrap_or_default());
+    abort(
+        (segment.source_mac(), (segment.source(), ours).into()),
+        (
+            segment.destination_mac(),
+            (segment.destination(), theirs).into(),
+        ),
+        BE::read_u32(&header[SEQUENCE..]),
+        BE::read_u32(&header[ACKNOWLEDGEMENT..]),
+    )
+}
+
+/// A segment that makes the end `to` of an open connection send an acknowledgement, whatever its
+/// sequence numbers are, and changes nothing else: a SYN (RFC 5961 4.2).
+pub fn provocation(from: (Mac, SocketAddr), to: (Mac, SocketAddr)) -> Vec<u8> {
+    bare_segment(from, to, SYN, [0, 0])
+}
+
+fn bare_segment(
+    from: (Mac, SocketAddr),
+    to: (Mac, SocketAddr),
+    flags: u8,
+    [sequence, acknowledgement]: [u32; 2],
+) -> Vec<u8> {
     let ((our_mac, local), (next_hop, remote)) = (from, to);
     let mut header = [0; OPTIONS];
     BE::write_u16_into(&[local.port(), remote.port()], &mut header[..SEQUENCE]);
     BE::write_u32(&mut header[SEQUENCE..], sequence);
     BE::write_u32(&mut header[ACKNOWLEDGEMENT..], acknowledgement);
     header[DATA_OFFSET] = 5 << 4;
-    header[FLAGS] = RST | ACK;
+    header[FLAGS] = flags;
     crate::ip::Header::new(local.ip(), remote.ip(), TCP).frame(our_mac, next_hop, &[&header])
 }
 

@@ -63,6 +63,7 @@ impl Registry {
             keyed,
             links: vec![Link { mac, mtu: 1500 }],
             closed: ClosedPorts::default(),
+            firewall: None,
             quotas: Quotas::default(),
             user_quotas: Arc::default(),
             addresses: Arc::new(Addresses {

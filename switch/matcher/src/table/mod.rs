@@ -13,6 +13,7 @@ use usnet_packet::ethernet::Mac;
 
 pub(crate) use self::ports::{Claim, ClaimId, Port, Ports, share_of};
 use crate::address::{Address, Tuple};
+use crate::firewall::Firewall;
 use crate::keyed::Keyed;
 use crate::shield::{Exemption, Legs};
 use crate::{ClosedPorts, DropReason, LinkId, Quotas, StackId};
@@ -23,6 +24,7 @@ pub struct Table {
     pub(crate) keyed: Keyed,
     pub(crate) links: Vec<Link>,
     pub(crate) closed: ClosedPorts,
+    pub(crate) firewall: Option<Arc<Firewall>>,
     pub(crate) quotas: Quotas,
     pub(crate) user_quotas: Arc<HashMap<u32, Quotas>>,
     pub(crate) addresses: Arc<Addresses>,

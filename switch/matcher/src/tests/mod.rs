@@ -1,7 +1,9 @@
 //! Scenarios on a virtual clock. Most run for both versions of IP, on one worker and on four.
 
+mod bans;
 mod claims;
 mod deprecated;
+mod filters;
 mod firewall;
 mod flows;
 mod frames;
