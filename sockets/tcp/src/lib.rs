@@ -22,6 +22,7 @@ mod counters;
 mod error;
 mod handshake;
 mod link;
+pub mod proxying;
 mod queue;
 mod receiver;
 mod segment;

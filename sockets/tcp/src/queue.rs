@@ -103,6 +103,11 @@ impl Queue {
         self.len += len;
     }
 
+    /// How far past the end [`Self::write_ahead`] has reached.
+    pub(crate) fn written_ahead(&self) -> u32 {
+        self.reach.saturating_sub(self.len)
+    }
+
     /// Forgets what was written ahead and not appended.
     pub(crate) fn drop_ahead(&mut self, pool: &mut ChunkPool) {
         self.reach = 0;

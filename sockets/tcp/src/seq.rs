@@ -7,24 +7,30 @@ use smoltcp::wire::TcpSeqNumber;
 
 /// Ordered by the shorter way round the circle. No operation panics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Seq(pub(crate) u32);
+pub struct Seq(pub u32);
 
 impl Seq {
-    pub(crate) fn max(self, other: Self) -> Self {
+    /// The later of the two.
+    #[inline]
+    pub fn max(self, other: Self) -> Self {
         if self < other { other } else { self }
     }
 
-    pub(crate) fn min(self, other: Self) -> Self {
+    /// The earlier of the two.
+    #[inline]
+    pub fn min(self, other: Self) -> Self {
         if self < other { self } else { other }
     }
 
     /// The distance from `earlier`, or 0 if that is in fact later.
-    pub(crate) fn since(self, earlier: Self) -> u32 {
+    #[inline]
+    pub fn since(self, earlier: Self) -> u32 {
         (self.0.wrapping_sub(earlier.0).cast_signed().max(0)).cast_unsigned()
     }
 
     /// Whether this lies on the way from `first` to `last`, both included.
-    pub(crate) fn is_within(self, first: Self, last: Self) -> bool {
+    #[inline]
+    pub fn is_within(self, first: Self, last: Self) -> bool {
         self.0.wrapping_sub(first.0) <= last.0.wrapping_sub(first.0)
     }
 }

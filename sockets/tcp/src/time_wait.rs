@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::Flow;
-use crate::segment::IpFields;
+use crate::segment::{Header, IpFields};
 use crate::seq::Seq;
 use crate::time::{Micros, NEVER, SECOND};
 use crate::timestamps::Timestamps;
@@ -20,6 +20,15 @@ pub(crate) struct TimeWaitRecord {
     pub(crate) rcv_nxt: Seq,
     pub(crate) timestamps: Option<Timestamps>,
     pub(crate) ip: IpFields,
+}
+
+impl TimeWaitRecord {
+    /// Whether `syn` cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
+    pub(crate) fn gives_way_to(&self, now: Micros, syn: &Header) -> bool {
+        let is_outdated = (self.timestamps).is_some_and(|stamps| stamps.rejects(now, syn));
+        let is_newer = (self.timestamps).is_some_and(|stamps| stamps.is_newer(syn));
+        is_newer || syn.seq >= self.rcv_nxt && !is_outdated
+    }
 }
 
 #[derive(Default)]

@@ -23,9 +23,11 @@ const UNSET: Timer = Timer {
     position: 0,
 };
 
+/// One timer for each of many small keys. Times are in microseconds, and `u64::MAX` is never.
+///
 /// A timer sits on the level of the highest digit in which its tick differs from the present one,
 /// and moves down when its slot comes up.
-pub(crate) struct Wheel {
+pub struct Wheel {
     tick: u64,
     /// By key.
     timers: Vec<Timer>,
@@ -36,8 +38,8 @@ pub(crate) struct Wheel {
     earliest: Micros,
 }
 
-impl Wheel {
-    pub(crate) fn new() -> Self {
+impl Default for Wheel {
+    fn default() -> Self {
         Self {
             tick: 0,
             timers: Vec::new(),
@@ -46,11 +48,13 @@ impl Wheel {
             earliest: NEVER,
         }
     }
+}
 
+impl Wheel {
     /// Makes `key` fire no later than `at`. An earlier setting stands: most deadlines only ever
     /// recede, and one needless firing is cheaper than moving the timer for every packet.
     #[inline]
-    pub(crate) fn set_by(&mut self, key: usize, at: Micros) {
+    pub fn set_by(&mut self, key: usize, at: Micros) {
         if self.timers.get(key).is_none_or(|timer| at < timer.at) {
             self.set(key, at);
         }
@@ -83,7 +87,8 @@ impl Wheel {
         };
     }
 
-    pub(crate) fn cancel(&mut self, key: usize) {
+    /// Stops the timer of `key`, if it runs.
+    pub fn cancel(&mut self, key: usize) {
         let Some(timer) = self.timers.get_mut(key).filter(|timer| timer.at != NEVER) else {
             return;
         };
@@ -100,12 +105,12 @@ impl Wheel {
     }
 
     /// When to call [`Self::pop`].
-    pub(crate) fn deadline(&self) -> Micros {
+    pub fn deadline(&self) -> Micros {
         self.earliest
     }
 
     /// Takes a timer that is due.
-    pub(crate) fn pop(&mut self, now: Micros) -> Option<usize> {
+    pub fn pop(&mut self, now: Micros) -> Option<usize> {
         while self.earliest <= now {
             let first = self.first_slot();
             self.earliest = first.map_or(NEVER, |(_, start)| start.saturating_mul(TICK));
@@ -142,7 +147,7 @@ mod tests {
     #[test]
     fn timers_fire_once_and_on_time() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut wheel, mut model, mut now) = (Wheel::new(), [NEVER; 50], 0);
+        let (mut wheel, mut model, mut now) = (Wheel::default(), [NEVER; 50], 0);
         for _ in 0..50_000 {
             let (key, scale) = (random.usize(..model.len()), random.u32(1..36));
             match random.u8(..8) {

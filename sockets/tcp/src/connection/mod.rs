@@ -5,6 +5,7 @@ mod handover;
 mod input;
 mod opening;
 mod output;
+mod proxying;
 mod timers;
 
 use std::collections::VecDeque;

@@ -17,6 +17,8 @@ pub(super) struct Opening {
     /// Whether a listener began it, so that no caller waits for the outcome.
     pub(super) is_passive: bool,
     pub(super) is_due: bool,
+    /// Whether the owner says when to repeat it, in place of the timer.
+    pub(super) is_repeated_by_owner: bool,
     pub(super) sends: u8,
     sent_at: Micros,
     pub(super) resend_at: Micros,
@@ -29,6 +31,7 @@ impl Opening {
             origin,
             is_passive: syn.ack.is_some(),
             is_due: true,
+            is_repeated_by_owner: false,
             sends: 0,
             sent_at: 0,
             resend_at: NEVER,
@@ -53,7 +56,9 @@ impl Connection {
             syn.cwr = false;
         }
         // Set first, so that a SYN which the link holds back is tried again too.
-        opening.resend_at = now + self.sender.rtt.timeout(opening.sends);
+        if !opening.is_repeated_by_owner {
+            opening.resend_at = now + self.sender.rtt.timeout(opening.sends);
+        }
         send(&Outgoing::new(&self.flow, self.options.ip_fields(), &syn, 0).without_data())?;
         opening.sends = opening.sends.saturating_add(1);
         opening.sent_at = now;
@@ -64,6 +69,7 @@ impl Connection {
     /// Sets both halves up by what the two SYNs say.
     pub(super) fn synchronize(&mut self, shared: &Shared, ours: &Header, theirs: &Header) {
         let link_mss = handshake::link_mss(&shared.config, &self.flow);
+        let link_mss = link_mss.min(ours.offer.mss.unwrap_or(link_mss));
         self.apply(&Agreement::between(ours, theirs, link_mss));
         match (&mut self.timestamps, theirs.timestamps) {
             (Some(timestamps), Some(option)) => timestamps.set_recent(shared.now, option.value),
@@ -124,7 +130,9 @@ impl Connection {
             (Control::Syn, None) => {
                 let (flow, options) = (&self.flow, &self.options.get());
                 let (now, config) = (shared.now, &shared.config);
-                let ours = handshake::syn(now, config, options, flow, opening.origin, Some(header));
+                let mut ours =
+                    handshake::syn(now, config, options, flow, opening.origin, Some(header));
+                ours.offer.mss = ours.offer.mss.min(opening.syn.offer.mss);
                 opening.syn = ours;
                 opening.is_due = true;
                 self.synchronize(shared, &ours, header);

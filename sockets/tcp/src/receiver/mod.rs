@@ -389,10 +389,22 @@ impl Receiver {
         let data = self.queue.contiguous(0);
         let (len, result) = f(data);
         assert!(len <= data.len(), "took more data than was offered");
-        self.queue.pop(pool, count(len));
-        self.buffer_size.on_read(count(len));
-        self.announce_room();
+        self.consume(pool, count(len));
         result
+    }
+
+    /// Frees the first `len` unread bytes.
+    #[inline]
+    pub(crate) fn consume(&mut self, pool: &mut ChunkPool, len: u32) {
+        self.queue.pop(pool, len);
+        self.buffer_size.on_read(len);
+        self.announce_room();
+    }
+
+    /// Up to `len` unread bytes from `offset` on, and no more than a packet holds.
+    pub(crate) fn unread_at(&self, offset: u32, len: u16) -> [&[u8]; 2] {
+        let offset = offset.min(self.unread());
+        (self.queue).get(offset, (self.unread() - offset).min(len.into()))
     }
 
     /// Makes a window update due if the window would double.

@@ -3,6 +3,7 @@
 mod cubic;
 mod hystart;
 mod path;
+mod proxying;
 mod recovery;
 mod reordering;
 mod rtt;
@@ -436,6 +437,7 @@ impl Sender {
     }
 
     pub(crate) fn discard(&mut self, pool: &mut ChunkPool) {
+        self.queue.drop_ahead(pool);
         self.queue.pop(pool, u32::MAX);
         self.board = Scoreboard::default();
     }

@@ -29,7 +29,7 @@ pub(super) struct Timers {
     pub(super) resume_at: Micros,
     /// How often in a row the three have fired.
     pub(super) loss_probes: u8,
-    timeouts: u8,
+    pub(super) timeouts: u8,
     window_probes: u8,
     /// The timeouts, and whether there was a loss probe, since the round trip was last measured.
     /// Until it is again, the timer stays backed off (RFC 6298, 5) and no new flight is probed

@@ -205,12 +205,15 @@ impl<T: Default> Tcp<T> {
         }
     }
 
-    fn get(&self, id: ConnectionId) -> Option<&Connection> {
+    pub(super) fn get(&self, id: ConnectionId) -> Option<&Connection> {
         self.entry(id).map(|entry| &entry.connection)
     }
 
     /// The connection, unless its owner has closed it.
-    fn held(&mut self, id: ConnectionId) -> Result<(&mut Connection, &mut Shared), Error> {
+    pub(super) fn held(
+        &mut self,
+        id: ConnectionId,
+    ) -> Result<(&mut Connection, &mut Shared), Error> {
         match self.entries.get_mut(id.index) {
             Some(entry) if entry.serial == id.serial && !entry.connection.is_orphan() => {
                 Ok((&mut entry.connection, &mut self.shared))
@@ -219,7 +222,7 @@ impl<T: Default> Tcp<T> {
         }
     }
 
-    fn reading<R>(
+    pub(super) fn reading<R>(
         &mut self,
         id: ConnectionId,
         f: impl FnOnce(&mut Connection, &mut Shared) -> Result<R, Error>,
@@ -233,7 +236,7 @@ impl<T: Default> Tcp<T> {
         Ok(result)
     }
 
-    fn writing<R>(
+    pub(super) fn writing<R>(
         &mut self,
         id: ConnectionId,
         f: impl FnOnce(&mut Connection, &mut Shared) -> Result<R, Error>,

@@ -69,7 +69,7 @@ impl<T: Default> Tcp<T> {
         }
     }
 
-    fn find(&mut self, flow: &Flow) -> Option<usize> {
+    pub(super) fn find(&mut self, flow: &Flow) -> Option<usize> {
         let recent = self.entries.get(self.recent);
         if !recent.is_some_and(|entry| entry.is_routed && entry.connection.flow == *flow) {
             self.recent = *self.flows.get(flow)?;
@@ -92,13 +92,16 @@ impl<T: Default> Tcp<T> {
     }
 
     /// RFC 9293, 3.10.7.4, for TIME-WAIT.
-    fn on_time_wait(&mut self, flow: &Flow, mut record: TimeWaitRecord, segment: &Segment<'_>) {
+    pub(super) fn on_time_wait(
+        &mut self,
+        flow: &Flow,
+        mut record: TimeWaitRecord,
+        segment: &Segment<'_>,
+    ) {
         let (header, now) = (&segment.header, self.shared.now);
-        let is_outdated = (record.timestamps).is_some_and(|stamps| stamps.rejects(now, header));
         let is_newer = (record.timestamps).is_some_and(|stamps| stamps.is_newer(header));
         let repeats_fin = header.control == Control::Fin && segment.span().end == record.rcv_nxt;
-        // Such a SYN cannot be from the old connection (RFC 1122, 4.2.2.13; RFC 6191, 2).
-        let is_new = is_newer || header.seq >= record.rcv_nxt && !is_outdated;
+        let is_new = record.gives_way_to(now, header);
         match (header.control, header.ack) {
             (Control::Syn, None) if is_new && self.listeners.find(flow.local).is_some() => {
                 return self.on_unknown_flow(flow, segment, Some(record));
@@ -173,16 +176,7 @@ impl<T: Default> Tcp<T> {
         } else if listener.needs_cookie() {
             listener.cookies_until = now + COOKIE_LIFETIME;
             let options = listener.options;
-            let origin = self
-                .secret
-                .cookie_origin(flow, self.secret.cookie(now, flow, syn));
-            let mut answer =
-                handshake::syn(now, &self.shared.config, &options, flow, origin, Some(syn));
-            // A cookie has no bit left to recall ECN.
-            answer.ece = false;
-            self.shared.reply(flow, options.ip_fields(), answer);
-            self.shared.counters.cookies_sent += 1;
-            self.time_wait.take(flow);
+            self.reply_with_cookie(flow, &options, syn);
         } else {
             let origin = self.secret.origin(now, flow, last);
             self.open_half(index, flow, origin, syn);
@@ -190,6 +184,17 @@ impl<T: Default> Tcp<T> {
                 self.time_wait.take(flow);
             }
         }
+    }
+
+    pub(super) fn reply_with_cookie(&mut self, flow: &Flow, options: &Options, syn: &Header) {
+        let now = self.shared.now;
+        let origin = (self.secret).cookie_origin(flow, self.secret.cookie(now, flow, syn));
+        let mut answer = handshake::syn(now, &self.shared.config, options, flow, origin, Some(syn));
+        // A cookie has no bit left to recall ECN.
+        answer.ece = false;
+        self.shared.reply(flow, options.ip_fields(), answer);
+        self.shared.counters.cookies_sent += 1;
+        self.time_wait.take(flow);
     }
 
     fn on_cookie(&mut self, listener: usize, flow: &Flow, cookie: Seq, segment: &Segment<'_>) {

@@ -6,6 +6,7 @@ mod handover;
 mod ingress;
 mod listeners;
 mod pressure;
+mod proxying;
 mod status;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -154,7 +155,7 @@ impl<T: Default> Tcp<T> {
             listeners: Listeners::default(),
             shared_ports: BTreeSet::new(),
             time_wait: TimeWait::default(),
-            timers: Wheel::new(),
+            timers: Wheel::default(),
             relieve_at: 0,
             dirty: VecDeque::new(),
             unresolved: Vec::new(),
