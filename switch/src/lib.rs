@@ -6,6 +6,7 @@
 //! are served by the `bridge`, which is a client like any other.
 
 mod allowance;
+mod bond;
 mod bridge;
 mod cli;
 mod client_fd;

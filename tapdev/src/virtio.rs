@@ -77,9 +77,10 @@ pub(crate) fn encode(head: &[u8], offload: Offload, transport: Transport) -> Hea
         Checksum::Verified => (DATA_VALID, Transport::default()),
         Checksum::Pending => (NEEDS_CHECKSUM, transport),
     };
-    let gso_type = match (offload.segment_size, head.get(12..14)) {
+    let gso_type = match (offload.segment_size, head.get(12..)) {
         (0, _) => GSO_NONE,
-        (_, Some([0x86, 0xdd])) => GSO_TCPV6,
+        // The second is behind a VLAN's tag.
+        (_, Some([0x86, 0xdd, ..] | [0x81, 0x00, _, _, 0x86, 0xdd, ..])) => GSO_TCPV6,
         _ => GSO_TCPV4,
     };
     let fields = [

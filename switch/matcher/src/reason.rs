@@ -39,7 +39,7 @@ macro_rules! reasons {
 reasons! {
     Malformed "malformed" "A header is cut short, or its lengths disagree with the frame's.",
     OtherHost "other_host" "The destination MAC or IP address is not one of this host's.",
-    Vlan "vlan" "The frame is tagged for a VLAN; only untagged frames are carried.",
+    Vlan "vlan" "The frame is tagged for a VLAN that no [[link]] names, or a service tagged it itself.",
     EtherType "ether_type" "The frame is neither IPv4, IPv6 nor ARP.",
     BadSource "bad_source" "The source address is loopback, multicast, broadcast or this host's own.",
     BadDestination "bad_destination" "A service sent to an address that this packet cannot have on a wire.",
@@ -71,6 +71,8 @@ reasons! {
     Banned "banned" "The peer is banned; `usnetd bans` lists the bans.",
     Filtered "filtered" "A filter's `allow` or `deny` keeps the sender from this port.",
     RateLimited "rate_limited" "The sender has begun more connections than a filter's `new-per-second`.",
+    Standby "standby" "The frame came by a card that its bond is not using. That is normal for broadcasts.",
+    BadLacp "bad_lacp" "An LACP or marker message is malformed, or one of too many.",
 }
 
 impl DropReason {

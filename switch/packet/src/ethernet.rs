@@ -17,6 +17,12 @@ pub const ARP: u16 = 0x0806;
 /// The EtherType of IPv6.
 pub const IPV6: u16 = 0x86dd;
 
+/// The EtherType that begins a VLAN's tag (IEEE 802.1Q).
+pub const VLAN: u16 = 0x8100;
+/// The length of that tag, which stands between the addresses and the EtherType.
+pub const TAG_LEN: usize = 4;
+
+const ADDRESSES_LEN: usize = 12;
 const VLAN_ID: u16 = 0x0fff;
 
 /// An Ethernet header without a VLAN tag.
@@ -75,6 +81,33 @@ pub fn without_priority_tag(frame: &[u8]) -> Option<Vec<u8>> {
     let is_priority_tag =
         Header::parse(frame)?.is_tagged() && u16::from_be_bytes(*control) & VLAN_ID == 0;
     is_priority_tag.then(|| [&frame[..12], rest].concat())
+}
+
+/// The VLAN that `frame` is tagged for, and the two parts that make the frame without its tag.
+/// A tag before that one which only gives a priority is left out too.
+#[inline]
+pub fn split_at_tag(frame: &[u8]) -> Option<(u16, [&[u8]; 2])> {
+    let (addresses, mut rest) = frame.split_at_checked(ADDRESSES_LEN)?;
+    for _ in 0..2 {
+        let (&[a, b, c, d], inner) = rest.split_first_chunk()?;
+        match (
+            u16::from_be_bytes([a, b]),
+            u16::from_be_bytes([c, d]) & VLAN_ID,
+        ) {
+            (VLAN, id @ 1..) => return Some((id, [addresses, inner])),
+            (VLAN | 0x88a8, 0) => rest = inner,
+            _ => break,
+        }
+    }
+    None
+}
+
+/// Tags for `vlan` the frame that begins [`TAG_LEN`] bytes into `buffer`, so that it fills it.
+#[inline]
+pub fn insert_tag(buffer: &mut [u8], vlan: u16) {
+    buffer.copy_within(TAG_LEN..TAG_LEN + ADDRESSES_LEN, 0);
+    let tag = [VLAN, vlan & VLAN_ID].map(u16::to_be_bytes);
+    buffer[ADDRESSES_LEN..][..TAG_LEN].copy_from_slice(tag.as_flattened());
 }
 
 /// Whether `mac` is a multicast or the broadcast address.

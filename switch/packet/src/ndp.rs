@@ -135,6 +135,23 @@ pub fn advertisement(mac: Mac, target: Ipv6Addr, asker: Option<(Mac, Ipv6Addr)>)
     )
 }
 
+/// The frame that tells all nodes, unasked, that `target` is at `mac`.
+pub fn announcement(mac: Mac, target: Ipv6Addr, is_router: bool) -> Vec<u8> {
+    const ROUTER: u8 = 0x80;
+    let flags = if is_router {
+        OVERRIDE | ROUTER
+    } else {
+        OVERRIDE
+    };
+    let everyone = (ethernet::multicast_mac(ALL_NODES.into()), ALL_NODES);
+    build(
+        [ADVERTISEMENT, flags, TARGET_MAC],
+        (mac, target),
+        everyone,
+        target,
+    )
+}
+
 fn build(
     [kind, flags, option]: [u8; 3],
     (source_mac, source): (Mac, Ipv6Addr),

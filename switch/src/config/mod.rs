@@ -22,7 +22,7 @@ use std::{fmt, io};
 pub(crate) use self::accounts::{Account, user_name};
 use self::conflicts::Conflict;
 use self::file::Source;
-pub(crate) use self::link::{DEFAULT_MTU, Link, LinkKind};
+pub(crate) use self::link::{BondMode, DEFAULT_MTU, Link, LinkKind};
 use self::link_conflicts::LinkConflict;
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};

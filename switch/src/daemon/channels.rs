@@ -4,20 +4,20 @@ use std::io;
 
 use usnet_channel::control::{Code, Feature, Refusal};
 use usnet_channel::{Broken, Channel, MAX_RING_SETS, Shape, SwitchEnd};
-use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::StackId;
 
 use super::Daemon;
 use super::claims::refusal;
 use super::requests::Answer;
 use super::services::Services;
+use crate::worker::Pools;
 
 /// A service's channel. It outlasts the workers' ends, so that this thread, and not a worker,
 /// spends the time that unmapping takes.
 pub(super) struct Attachment {
     channel: Channel,
-    /// The card's view of the pages. Mapping pins them all, so it waits for large frames.
-    pool: Option<ForeignMemory>,
+    /// The cards' view of the pages. Mapping pins them all, so it waits for large frames.
+    pools: Pools,
     has_had_sealer: bool,
     is_started: bool,
 }
@@ -55,7 +55,7 @@ impl Services {
         if let Some(service) = self.get_mut(id) {
             service.channel = Some(Attachment {
                 channel,
-                pool: None,
+                pools: Pools::new(),
                 has_had_sealer: false,
                 is_started: false,
             });
@@ -117,12 +117,9 @@ impl Daemon {
             return;
         };
         let (file, len) = attachment.channel.memory();
-        attachment.pool = self.card.map_pool(file, len);
-        if let Some(pool) = attachment.pool.clone() {
-            self.services
-                .fabric
-                .home(id)
-                .call(move |worker| worker.set_pool(id, pool));
-        }
+        let pools = self.links.map_pool(file, len);
+        attachment.pools.clone_from(&pools);
+        let home = self.services.fabric.home(id);
+        home.call(move |worker| worker.set_pools(id, pools));
     }
 }

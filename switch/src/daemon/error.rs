@@ -23,6 +23,10 @@ pub(crate) enum Error {
     Bridge(#[from] crate::bridge::Error),
     #[error("{card} has failed: {cause}")]
     CardFailed { card: String, cause: String },
+    #[error(
+        "{0} is a virtual function, which carries no tags; on its host, run `ip link set DEVICE vf N vlan ID` instead"
+    )]
+    VlanOnVirtualFunction(usnet_vfio::PciAddress),
     #[error("a forwarding thread has crashed; please report the message above")]
     WorkerCrashed,
     #[error(transparent)]

@@ -9,13 +9,12 @@ use std::time::Instant;
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use usnet_channel::{Inlet, SwitchEnd};
-use usnet_matcher::{ClaimError, Connection, Registry, StackId, Table};
+use usnet_matcher::{ClaimError, Connection, LinkId, Registry, StackId, Table};
 use usnet_tapdev::SocketState;
 
 use super::Error;
+use super::links::Wiring;
 use crate::config::Settings;
-use crate::kernel;
-use crate::nic::QueuePair;
 use crate::nic::tap::TapWriter;
 use crate::sandbox::{self, Role};
 use crate::worker::{Handle, Notifier, Sink, Source, Worker};
@@ -35,12 +34,11 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    /// Starts a worker for each of the card's queue pairs, with one of the `kernel`'s queues.
+    /// Starts the workers, each with its queues of the cards and of the kernel's interfaces.
     pub(super) fn start(
         settings: &Settings,
         registry: Registry,
-        queues: Vec<QueuePair>,
-        kernel: Vec<kernel::Queue>,
+        wiring: Wiring,
         notifier: &Notifier,
     ) -> Result<Self, Error> {
         let mut fabric = Self {
@@ -52,22 +50,24 @@ impl Fabric {
             epoch: Instant::now(),
         };
         let workers = Worker::for_queues(
-            queues,
+            wiring.card_queues,
+            &wiring.trunks,
             &fabric.table,
             notifier,
             fabric.epoch,
             settings.busy_poll,
         )?;
-        for (number, ((mut worker, handle), queue)) in workers.into_iter().zip(kernel).enumerate() {
-            let tap = Arc::new(queue.tap);
-            worker.add_outlet(
-                StackId::KERNEL,
-                None,
-                Sink::Kernel(TapWriter::new(Arc::clone(&tap))),
-            );
-            if queue.is_reader {
-                worker.add_inlet(StackId::KERNEL, None, Source::kernel(tap))?;
+        let workers = workers.into_iter().zip(wiring.kernel_queues);
+        for (number, ((mut worker, handle), queues)) in workers.enumerate() {
+            let mut writers = Vec::new();
+            for (link, queue) in (0..).map(LinkId).zip(queues) {
+                let tap = Arc::new(queue.tap);
+                writers.push(TapWriter::new(Arc::clone(&tap)));
+                if queue.is_reader {
+                    worker.add_inlet(StackId::KERNEL, None, Source::kernel(link, tap))?;
+                }
             }
+            worker.add_outlet(StackId::KERNEL, None, Sink::Kernel(writers));
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             let run = move || {
                 sandbox::confine(Role::Worker);
@@ -171,7 +171,7 @@ impl Fabric {
 
     /// Has the workers read the kernel's interface again, after they failed to.
     pub(super) fn resume_kernel(&self) {
-        self.call_all(|worker| worker.resume(StackId::KERNEL));
+        self.call_all(Worker::resume_kernel);
     }
 
     /// The worker that takes what a service sends.

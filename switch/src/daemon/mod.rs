@@ -8,6 +8,7 @@ mod departure;
 mod errands;
 mod error;
 mod fabric;
+mod links;
 mod listing;
 mod publication;
 mod queries;
@@ -35,20 +36,20 @@ use mio::{Events, Interest, Poll, Token};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::SIGHUP;
 use signal_hook_mio::v1_0::Signals;
-use usnet_matcher::{LinkId, StackId};
+use usnet_matcher::StackId;
 
 pub(crate) use self::error::Error;
+use self::links::Links;
 use self::services::Services;
 use self::socket_file::SocketFile;
 use crate::bridge;
 use crate::client_fd::ClientFd;
 use crate::config::Settings;
-use crate::kernel::{Kernel, Takeover};
-use crate::nic::{Control, Nic};
+use crate::nic::Nic;
 use crate::notify::Supervisor;
 use crate::worker::Notice;
 
-/// How often the card's link is looked at.
+/// How often the cards' links are looked at.
 const TICK: Duration = Duration::from_millis(100);
 /// How long after a restart a packet for a closed port is dropped, not refused.
 const GRACE: Duration = Duration::from_secs(5);
@@ -108,9 +109,7 @@ impl From<Token> for Source {
 struct Daemon {
     _socket_files: Vec<SocketFile>,
     services: Services,
-    card: Box<dyn Control>,
-    kernel: Kernel,
-    _takeover: Option<Takeover>,
+    links: Links,
     settings: Settings,
     poll: Poll,
     signals: Signals,
@@ -122,7 +121,6 @@ struct Daemon {
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
     readers: readers::Readers,
-    link_mbps: Option<u32>,
     /// The kernel's interface could not be read, and is being repaired.
     kernel_paused: bool,
     grace_ends: Option<Instant>,
@@ -156,14 +154,14 @@ impl Daemon {
                 // Accepting may have failed for want of descriptors, and no new edge will say so.
                 ready.insert(Source::Listener);
             }
-            if now >= self.kernel.deadline() {
+            if now >= self.links.deadline() {
                 ready.insert(Source::Kernel);
             }
             self.resume_clients(now, &mut ready);
             let deadline = if !ready.is_empty() {
                 now
             } else if self.services.departures.is_empty() {
-                self.next_tick.min(self.kernel.deadline())
+                self.next_tick.min(self.links.deadline())
             } else {
                 now + resets::INTERVAL
             };
@@ -239,6 +237,9 @@ impl Daemon {
             Ok(Notice::Failed(StackId::KERNEL, _)) => self.kernel_paused = true,
             Ok(Notice::Failed(id, cause)) => self.services.detach(id, &cause),
             Ok(Notice::WantsPool(id)) => self.map_pool(id),
+            Ok(Notice::Lacp(card, message)) => {
+                self.links.receive(card, message, &self.services.fabric)
+            }
             Ok(Notice::Ended) => return Err(Error::WorkerCrashed),
             Err(_) => return Ok(false),
         }
@@ -259,13 +260,8 @@ impl Daemon {
     }
 
     fn follow_kernel(&mut self) {
-        if self.kernel.poll(Instant::now()) {
-            let mtu = self.kernel.network().mtu;
-            self.card.set_mtu(mtu);
-            self.services.fabric.edit(|registry| {
-                registry.set_addresses(self.kernel.all_addresses());
-                registry.set_mtu(LinkId::FIRST, mtu);
-            });
+        if self.links.follow_kernel(Instant::now()) {
+            (self.services.fabric).edit(|registry| self.links.update(registry));
             self.announce_network(true);
         }
     }
@@ -275,20 +271,13 @@ impl Daemon {
         if self.is_open {
             self.supervisor.tick(now);
         }
-        let status = self.card.status();
-        if let Some(cause) = status.failure {
-            return Err(Error::CardFailed {
-                card: status.description,
-                cause,
-            });
-        }
-        if std::mem::replace(&mut self.link_mbps, status.link_mbps) != status.link_mbps {
-            match status.link_mbps {
-                Some(mbps) => log::info!("link up, {mbps} Mbit/s"),
-                None => log::warn!("link down"),
-            }
-        }
-        self.kernel.set_carrier(self.link_mbps.is_some());
+        let own = || {
+            self.services
+                .iter()
+                .flat_map(|(_, it)| it.addresses.clone())
+                .collect()
+        };
+        self.links.tend(now, &self.services.fabric, own)?;
         self.announce_network(false);
         self.services.announce_shared_ports();
         self.services.start_channels();

@@ -116,7 +116,8 @@ impl Daemon {
 
     /// The part of the status that the control thread knows.
     fn status(&self) -> Status {
-        let (card, network) = (self.card.status(), self.kernel.network());
+        let (links, network) = (self.links.report(), self.links.network());
+        let mut cards = links.iter().flat_map(|link| &link.cards);
         let services = self
             .services
             .iter()
@@ -140,14 +141,9 @@ impl Daemon {
         let lost_by_bridge = self.lost_by_bridge.load(Ordering::Relaxed);
         Status {
             card: report::Card {
-                description: card.description,
-                mac: network.mac.map(|byte| format!("{byte:02x}")).join(":"),
-                link_mbps: card.link_mbps,
-                counters: card
-                    .counters
-                    .into_iter()
-                    .map(|(name, count)| (name.into(), count))
-                    .collect(),
+                mac: links[0].mac.clone(),
+                link_mbps: links[0].link_mbps,
+                ..cards.next().map(|it| it.card.clone()).unwrap_or_default()
             },
             interface: report::Interface {
                 name: network.interface.clone(),
@@ -164,6 +160,7 @@ impl Daemon {
                     .collect(),
                 counters: Counters::default(),
             },
+            links,
             services: services.collect(),
             drops: [(service_gone.into(), lost_by_bridge)].into(),
             ..Status::default()
@@ -236,8 +233,12 @@ fn with_counts(mut status: Status, workers: &[Handle]) -> Status {
         };
         status.workers += 1;
         status.uptime_seconds = now.as_secs_f64();
-        status.wire.received += wire.taken;
-        status.wire.sent += wire.given;
+        for (link, traffic) in status.links.iter_mut().zip(wire) {
+            for counters in [&mut link.counters, &mut status.wire] {
+                counters.received += traffic.taken;
+                counters.sent += traffic.given;
+            }
+        }
         status.claims = usage.rules;
         status.flows = usage.flows;
         status.fragment_bytes = usage.fragment_bytes;

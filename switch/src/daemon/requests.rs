@@ -218,7 +218,7 @@ impl Daemon {
     }
 
     fn network(&self) -> Network {
-        let mut network = self.kernel.network().clone();
+        let mut network = self.links.network();
         network.drops_closed = self.settings.closed == Closed::Drop;
         network
     }

@@ -8,17 +8,18 @@ use rustix::process::{Resource, getegid, geteuid, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 use socket2::Type;
-use usnet_matcher::{ClosedPorts, LinkId, Registry};
-use usnet_tapdev::{Credentials, Tap, TapOptions};
+use usnet_matcher::ClosedPorts;
+use usnet_tapdev::Credentials;
 
 use super::errands::Errands;
 use super::fabric::{Fabric, random_secret};
+use super::links::Links;
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
 use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, rules};
-use crate::config::{self, Settings};
-use crate::kernel::{Kernel, Plan, Takeover};
-use crate::nic::{Nic, card, tap};
+use crate::config::Settings;
+use crate::kernel::Kernel;
+use crate::nic::Nic;
 use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
 use crate::{bridge, client_fd, notify, sandbox};
@@ -65,10 +66,7 @@ impl Daemon {
             .map(|endpoint| bind(&endpoint.path, Type::DGRAM, endpoint.uid, None));
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
-        let (takeover, plan, nic) = open_nic(&settings, given)?;
-        let (mut kernel, kernel_queues) = Kernel::set_up(plan, nic.mac, nic.queues.len())?;
-        kernel.set_carrier(nic.control.status().link_mbps.is_some());
-        kernel.poll(Instant::now());
+        let (links, wiring) = Links::open(&settings, given)?;
 
         // The control socket goes last, since its appearing says that all is ready. Clients wait in
         // its backlog for the moment that the rest takes, and the sandbox may not allow the renaming.
@@ -79,7 +77,8 @@ impl Daemon {
         sandbox::enter(&settings)?;
 
         // Services of an earlier daemon are on their way back, so their ports are not closed yet.
-        let grace_ends = kernel.resumed().then(|| Instant::now() + GRACE);
+        let is_restart = links.kernels().iter().any(Kernel::resumed);
+        let grace_ends = is_restart.then(|| Instant::now() + GRACE);
         let (notices, noticed) = mpsc::channel();
         let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Threads.into())?);
         let (events, bridge_events) = mpsc::channel();
@@ -91,25 +90,28 @@ impl Daemon {
         };
         let errands = Errands::new(Arc::clone(&waker));
         let notifier = Notifier { notices, waker };
-        let mut registry = Registry::new(nic.mac, random_secret()?);
-        registry.set_addresses(kernel.all_addresses());
-        registry.set_mtu(LinkId::FIRST, kernel.network().mtu);
+        let mut registry = links.new_registry(random_secret()?);
         registry.set_closed_ports(
             grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
         );
         registry.expose(&rules::for_kernel(&settings.kernel_ports))?;
-        let fabric = Fabric::start(&settings, registry, nic.queues, kernel_queues, &notifier)?;
-        let services = Services::new(fabric, errands, nic.mac, &settings, operator.uid)?;
+        let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
+        let first = &links.kernels()[0];
+        let services = Services::new(
+            fabric,
+            errands,
+            first.network().mac,
+            &settings,
+            operator.uid,
+        )?;
         let sockets = bridge::Sockets { legacy, endpoints };
-        bridge::start(&settings, sockets, kernel.former_name(), operator, switch)?;
+        bridge::start(&settings, sockets, first.former_name(), operator, switch)?;
 
         let now = Instant::now();
         let daemon = Self {
             _socket_files: socket_files,
             services,
-            card: nic.control,
-            kernel,
-            _takeover: takeover,
+            links,
             settings,
             poll,
             signals,
@@ -120,14 +122,15 @@ impl Daemon {
             noticed,
             supervisor,
             readers: Default::default(),
-            link_mbps: None,
             kernel_paused: false,
             grace_ends,
             next_tick: now,
             next_liveness_check: now,
             next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
         };
-        daemon.watch(Source::Kernel, &daemon.kernel)?;
+        for kernel in daemon.links.kernels() {
+            daemon.watch(Source::Kernel, kernel)?;
+        }
         // Last, or the bridge could not inherit what only it may do.
         sandbox::confine(Role::Control);
         Ok(daemon)
@@ -144,72 +147,11 @@ impl Daemon {
             Source::Signals.into(),
             Interest::READABLE,
         )?;
-        self.kernel.commit();
+        self.links.commit();
         self.is_open = true;
-        log::info!(
-            "serving {} as {}; the control socket is {}",
-            self.card.status().description,
-            self.settings.links[0].interface,
-            self.settings.socket.display(),
-        );
+        log::info!("the control socket is {}", self.settings.socket.display());
         self.supervisor.ready();
         Ok(())
-    }
-}
-
-/// Opens the card, unless one is `given`. The plan for the kernel's interface comes with it, since
-/// the card needs its MTU.
-fn open_nic(
-    settings: &Settings,
-    given: Option<Nic>,
-) -> Result<(Option<Takeover>, Plan, Nic), Error> {
-    let [
-        config::Link {
-            kind: config::LinkKind::Card(card),
-            ..
-        },
-    ] = &settings.links[..]
-    else {
-        return Err(std::io::Error::other("bonds and further links are not served yet").into());
-    };
-    let as_card = |device, mac| tap::open(device, mac, card.to_string(), settings.workers);
-    let with_plan = |open: &dyn Fn(u16) -> Result<Nic, Error>| {
-        let plan = Plan::new(settings, 0, None)?;
-        let nic = open(plan.mtu.try_into().unwrap_or(u16::MAX))?;
-        Ok((None, plan, nic))
-    };
-    if let Some(nic) = given {
-        return Ok((None, Plan::new(settings, 0, None)?, nic));
-    }
-    match card {
-        config::Nic::Pci(address) => with_plan(&|mtu| {
-            Ok(card::open_pci(
-                *address,
-                &settings.links[0].interface,
-                settings.workers,
-                mtu,
-            )?)
-        }),
-        config::Nic::Model(name) => {
-            with_plan(&|mtu| Ok(card::open_model(name, settings.workers, mtu)?))
-        }
-        config::Nic::Tap(name) => {
-            let options = TapOptions {
-                persistent: false,
-                offloads: true,
-            };
-            with_plan(&|_| Ok(as_card(Tap::open(name, options)?, tap::mac_for(name))?))
-        }
-        config::Nic::Macvtap(interface) => {
-            // The plan takes over what the interface had, so it comes second.
-            let (takeover, device, mac) =
-                Takeover::begin(interface, settings.links[0].mtu, settings)?;
-            Ok((
-                Some(takeover),
-                Plan::new(settings, 0, None)?,
-                as_card(device, mac)?,
-            ))
-        }
     }
 }
 

@@ -148,6 +148,9 @@ pub(crate) struct Status {
     pub(crate) workers: usize,
     pub(crate) card: Card,
     pub(crate) interface: Interface,
+    /// Every link. `card` and `interface` describe the first, and `wire` counts for all.
+    #[serde(default)]
+    pub(crate) links: Vec<Link>,
     pub(crate) wire: Counters,
     pub(crate) kernel: Kernel,
     pub(crate) services: Vec<Service>,
@@ -175,6 +178,51 @@ pub(crate) struct Interface {
     pub(crate) addresses: Vec<IpNet>,
     /// Those that lead through the switch, the widest first.
     pub(crate) routes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Link {
+    pub(crate) interface: String,
+    pub(crate) mac: String,
+    pub(crate) mtu: u16,
+    pub(crate) addresses: Vec<IpNet>,
+    /// Of all the cards that send for it, or none while none does.
+    pub(crate) link_mbps: Option<u32>,
+    /// The interface that carries a VLAN.
+    pub(crate) on: Option<String>,
+    pub(crate) vlan: Option<u16>,
+    pub(crate) bond: Option<String>,
+    /// A VLAN has none.
+    pub(crate) cards: Vec<Member>,
+    #[serde(flatten)]
+    pub(crate) counters: Counters,
+}
+
+/// A card, with what it does for its link.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Member {
+    /// As the settings name it.
+    pub(crate) nic: String,
+    /// `active`, `collecting`, `standby`, `down` or `failed`.
+    pub(crate) state: String,
+    pub(crate) lacp: Option<Lacp>,
+    #[serde(flatten)]
+    pub(crate) card: Card,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Lacp {
+    pub(crate) state: Vec<String>,
+    /// None unless one has been heard lately.
+    pub(crate) partner: Option<Partner>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Partner {
+    pub(crate) system: String,
+    pub(crate) key: u16,
+    pub(crate) port: u16,
+    pub(crate) state: Vec<String>,
 }
 
 /// As a stack sees them; for the wire, as the host does.

@@ -158,6 +158,13 @@ impl Kernel {
         }
     }
 
+    /// Keeps a VLAN's MTU within its parent's, from the next [`poll`](Self::poll) on.
+    pub(crate) fn limit_mtu(&mut self, limit: u16) {
+        if std::mem::replace(&mut self.plan.max_mtu, limit.into()) != u32::from(limit) {
+            self.next_look = self.last_look;
+        }
+    }
+
     /// Follows and repairs. Returns whether the network or the addresses changed.
     pub(crate) fn poll(&mut self, now: Instant) -> bool {
         if self.watcher.changed().unwrap_or(true) {
@@ -299,6 +306,21 @@ impl Drop for Kernel {
             log::error!("{error}");
         }
     }
+}
+
+/// Removes what an earlier daemon left on the cards of these links, and is none of them: it would
+/// keep its addresses and routes for good.
+pub(crate) fn remove_unplanned(kernels: &[Kernel]) -> Result<(), Error> {
+    let mut netlink = Netlink::open()?;
+    for link in netlink.links()? {
+        let mut nics = kernels.iter().flat_map(|kernel| &kernel.plan.nics);
+        let is_planned = kernels.iter().any(|kernel| kernel.index == link.index);
+        if !is_planned && nics.any(|nic| alias::rests_on(&link, nic)) {
+            log::info!("removing {}, which is no longer a link", link.name);
+            netlink.delete_link(link.index)?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes the interfaces that a daemon on `nic` left behind, and says whether there were any.

@@ -1,13 +1,15 @@
 //! What the switch needs of a network card, whatever kind it is.
 
+pub(crate) mod absent;
 pub mod card;
 pub(crate) mod tap;
 
+use std::num::NonZeroU16;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_channel::Sent;
 use usnet_ixgbe::ForeignMemory;
-use usnet_packet::{Checksum, Layout, Offload};
+use usnet_packet::{Checksum, Layout, Offload, ethernet};
 
 /// An open card. Its queues are dropped before its control, which stops it.
 pub struct Nic {
@@ -86,7 +88,7 @@ pub struct Status {
     pub description: String,
     /// The link's speed, or none while it is down.
     pub link_mbps: Option<u32>,
-    /// Why it is gone for good, if it is. The daemon exits with this.
+    /// Why it is gone for good, if it is. The daemon exits with this if it has no other card.
     pub failure: Option<String>,
     /// Its own counters, by name.
     pub counters: Vec<(&'static str, u64)>,
@@ -103,12 +105,27 @@ pub enum SendError {
     Invalid,
 }
 
+/// The room to leave before a frame for `vlan`, which [`apply_tag`] then uses.
+#[inline]
+fn tag_len(vlan: Option<NonZeroU16>) -> usize {
+    vlan.map_or(0, |_| ethernet::TAG_LEN)
+}
+
+#[inline]
+fn apply_tag(buffer: &mut [u8], vlan: Option<NonZeroU16>) {
+    if let Some(vlan) = vlan {
+        ethernet::insert_tag(buffer, vlan.get());
+    }
+}
+
 /// A frame on its way out of the switch, in private memory or mostly still in a service's pages.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     pub(crate) bytes: Bytes<'a>,
     offload: Offload,
     layout: Option<Layout>,
+    /// The VLAN that the transmitter is to tag it for. Its bytes and layout have no tag.
+    vlan: Option<NonZeroU16>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +142,7 @@ impl<'a> Frame<'a> {
             bytes,
             offload,
             layout: None,
+            vlan: None,
         }
     }
 
@@ -135,6 +153,7 @@ impl<'a> Frame<'a> {
             bytes,
             offload,
             layout: None,
+            vlan: None,
         }
     }
 
@@ -152,6 +171,12 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub(crate) fn with_checksum(mut self, checksum: Checksum) -> Self {
         self.offload.checksum = checksum;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn on_vlan(mut self, vlan: Option<NonZeroU16>) -> Self {
+        self.vlan = vlan;
         self
     }
 

@@ -1,17 +1,17 @@
 //! A TAP or macvtap device as a card, and the two halves by which any TAP is read and written.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use rustix::event::{EventfdFlags, eventfd};
-use usnet_packet::{Checksum, Layout, MAX_FRAME_LEN};
+use usnet_packet::{Checksum, ETHERNET_LEN, Layout, MAX_FRAME_LEN};
 use usnet_tapdev::{Tap, Transport};
 
+use super::absent::Silent;
 use super::{
     Arrival, Control, FRAMES_PER_TURN, Frame, Nic, QueuePair, Receiver, SendError, Status,
-    Transmitter,
+    Transmitter, apply_tag, tag_len,
 };
 
 /// A TAP has no speed, so it reports that of the cards that it stands in for.
@@ -19,8 +19,22 @@ const NOMINAL_MBPS: u32 = 10_000;
 /// Room for the headers of any frame that is left for the kernel to finish.
 const MAX_HEADERS_LEN: usize = 512;
 
+/// When a TAP counts as having link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    Always,
+    /// While its interface is up, so that a bond can tell when to use another.
+    WhileUp,
+}
+
 /// Makes `tap` a card. It has one queue, so every worker sends on it and the first receives.
-pub(crate) fn open(tap: Tap, mac: [u8; 6], description: String, workers: usize) -> io::Result<Nic> {
+pub(crate) fn open(
+    tap: Tap,
+    mac: [u8; 6],
+    description: String,
+    workers: usize,
+    carrier: Carrier,
+) -> io::Result<Nic> {
     let (tap, health) = (Arc::new(tap), Arc::<Health>::default());
     let mut queues = Vec::new();
     for worker in 0..workers {
@@ -31,7 +45,7 @@ pub(crate) fn open(tap: Tap, mac: [u8; 6], description: String, workers: usize) 
                 drained: false,
                 health: Arc::clone(&health),
             }),
-            _ => Box::new(Silent(eventfd(0, EventfdFlags::CLOEXEC)?)),
+            _ => Box::new(Silent::new()?),
         };
         let transmitter = Box::new(TapWriter::new(Arc::clone(&tap)));
         queues.push(QueuePair {
@@ -42,6 +56,7 @@ pub(crate) fn open(tap: Tap, mac: [u8; 6], description: String, workers: usize) 
     let control = Box::new(TapControl {
         description,
         health,
+        followed: (carrier == Carrier::WhileUp).then_some(tap),
     });
     Ok(Nic {
         mac,
@@ -70,14 +85,17 @@ struct Health {
 struct TapControl {
     description: String,
     health: Arc<Health>,
+    /// For [`Carrier::WhileUp`].
+    followed: Option<Arc<Tap>>,
 }
 
 impl Control for TapControl {
     fn status(&self) -> Status {
         let failure = self.health.failure.get();
+        let is_up = self.followed.as_ref().is_none_or(|tap| tap.is_up());
         Status {
             description: self.description.clone(),
-            link_mbps: Some(NOMINAL_MBPS),
+            link_mbps: is_up.then_some(NOMINAL_MBPS),
             failure: failure.map(|cause| format!("cannot read it ({cause}); was it deleted?")),
             counters: vec![(
                 "rx_oversized",
@@ -128,25 +146,6 @@ impl AsFd for TapReceiver {
     }
 }
 
-/// The receive queue of a worker that has none.
-struct Silent(OwnedFd);
-
-impl Receiver for Silent {
-    fn receive(&mut self, _: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
-        0
-    }
-
-    fn arm(&mut self) -> bool {
-        true
-    }
-}
-
-impl AsFd for Silent {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// Writes frames to a TAP with offloads, leaving checksums and segmentation to the kernel.
 pub(crate) struct TapWriter {
     tap: Arc<Tap>,
@@ -167,22 +166,22 @@ impl Transmitter for TapWriter {
 
     fn send(&mut self, frame: &Frame<'_>) -> Result<(), SendError> {
         let (bytes, offload) = (frame.gather(&mut self.spare), frame.offload());
-        let written = if offload.checksum == Checksum::Pending {
-            let mut headers = [0; MAX_HEADERS_LEN];
-            let transport = frame
-                .layout()
-                .and_then(|layout| prepare_headers(bytes, layout, &mut headers));
-            let transport = transport.ok_or(SendError::Invalid)?;
-            let split = transport.header_len.into();
-            let parts = [
-                IoSlice::new(&headers[..split]),
-                IoSlice::new(&bytes[split..]),
-            ];
-            self.tap.send_vectored(&parts, offload, transport)
+        // Whatever has to change is copied. The rest is written from where it lies.
+        let mut headers = [0; MAX_HEADERS_LEN];
+        let room = tag_len(frame.vlan);
+        let (split, transport) = if offload.checksum == Checksum::Pending {
+            let prepare = |layout| prepare_headers(bytes, layout, &mut headers, room);
+            let transport = frame.layout().and_then(prepare).ok_or(SendError::Invalid)?;
+            (usize::from(transport.header_len) - room, transport)
         } else {
-            self.tap
-                .send_vectored(&[IoSlice::new(bytes)], offload, Transport::default())
+            let header = bytes.get(..ETHERNET_LEN).ok_or(SendError::Invalid)?;
+            headers[room..][..ETHERNET_LEN].copy_from_slice(header);
+            (ETHERNET_LEN, Transport::default())
         };
+        let headers = &mut headers[..room + split];
+        apply_tag(headers, frame.vlan);
+        let parts = [IoSlice::new(headers), IoSlice::new(&bytes[split..])];
+        let written = self.tap.send_vectored(&parts, offload, transport);
         written.map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => SendError::Full,
             io::ErrorKind::InvalidInput => SendError::Invalid,
@@ -196,14 +195,15 @@ impl Transmitter for TapWriter {
 }
 
 /// Copies the headers of `frame` with the start of the checksum in them, as the kernel expects.
-fn prepare_headers(frame: &[u8], layout: Layout, headers: &mut [u8]) -> Option<Transport> {
-    let headers = headers.get_mut(..layout.payload_offset())?;
+/// They go behind `room` for a tag, which the result allows for.
+fn prepare_headers(frame: &[u8], layout: Layout, out: &mut [u8], room: usize) -> Option<Transport> {
+    let headers = out.get_mut(room..room + layout.payload_offset())?;
     headers.copy_from_slice(&frame[..headers.len()]);
     let checksum_offset = layout.checksum_offset()?.try_into().ok()?;
     layout.prepare_checksum_offload(headers);
     Some(Transport {
-        start: layout.transport_offset().try_into().ok()?,
+        start: (room + layout.transport_offset()).try_into().ok()?,
         checksum_offset,
-        header_len: headers.len().try_into().ok()?,
+        header_len: (room + headers.len()).try_into().ok()?,
     })
 }

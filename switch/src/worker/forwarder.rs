@@ -5,19 +5,16 @@ use std::time::Duration;
 
 use slab::Slab;
 use usnet_channel::{Loan, Sent};
-use usnet_ixgbe::ForeignMemory;
 use usnet_matcher::{Action, DropReason, LinkId, Matcher, StackId};
 use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::capture::{Capture, Origin};
 use super::outlets::{Outlets, Target};
-use super::{Drops, Loss, Traffic};
+use super::own_frames::OwnFrame;
+use super::{Drops, Loss, Pools, Traffic};
 use crate::nic::{Arrival, Frame};
 
 const _: () = assert!(usnet_channel::HEAD_LEN >= usnet_matcher::HEAD_LEN);
-
-/// The link of the card, and so of every frame.
-const LINK: LinkId = LinkId::FIRST;
 
 /// From this length on, the card reads a frame from its service's pages. Below it, copying is cheaper.
 pub(super) const IN_PLACE_LEN: usize = 2 * usnet_channel::PAGE_SIZE;
@@ -27,6 +24,8 @@ pub(super) struct Sender {
     pub(super) id: StackId,
     /// None for the kernel.
     pub(super) user: Option<u32>,
+    /// The link that its latest frame is to leave by.
+    pub(super) link: LinkId,
     /// What its last frame became, as far as the wire has had no room for it: at most the fragments
     /// of one datagram. The stack's next frame waits behind them.
     pub(super) backlog: VecDeque<Vec<u8>>,
@@ -59,6 +58,7 @@ pub(super) struct Forwarder {
     pub(super) exits: Exits,
     /// The pages that the card is reading, by tag, and whose they are unless that service has left.
     pub(super) loans: Slab<Option<(StackId, Loan)>>,
+    pub(super) own_frames: Vec<OwnFrame>,
     whole: Box<[u8]>,
 }
 
@@ -89,24 +89,38 @@ impl Forwarder {
             matcher,
             exits,
             loans: Slab::new(),
+            own_frames: Vec::new(),
             whole: vec![0; MAX_FRAME_LEN].into(),
         }
     }
 
-    pub(super) fn forward_from_wire(&mut self, batch: &[Arrival<'_>]) -> Traffic {
+    #[inline(never)]
+    pub(super) fn forward_from_wire(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
+        self.exits.outlets.link = link;
         let mut traffic = Traffic::default();
         self.matcher
             .look_ahead(batch.iter().map(|&(bytes, _)| bytes));
         for &(bytes, offload) in batch {
             let frame = Frame::private(bytes, offload);
-            let fate = match self.matcher.arrive(LINK, bytes, offload, self.exits.now) {
+            let fate = match self.matcher.arrive(link, bytes, offload, self.exits.now) {
                 Err(DropReason::Vlan) => self.forward_tagged(bytes, offload),
                 verdict => self.obey(verdict, frame, None),
             };
             self.exits.account(Origin::Wire, &frame, fate);
             traffic.count_taken(bytes.len(), fate);
         }
-        traffic
+        if let Some(total) = self.exits.outlets.wires.traffic_mut(link) {
+            total.taken += traffic;
+        }
+    }
+
+    /// Accounts for a frame from the wire that has met its `fate` below the matcher.
+    pub(super) fn settle(&mut self, link: LinkId, (bytes, offload): Arrival<'_>, fate: Fate) {
+        self.exits.outlets.link = link;
+        (self.exits).account(Origin::Wire, &Frame::private(bytes, offload), fate);
+        if let Some(total) = self.exits.outlets.wires.traffic_mut(link) {
+            total.taken.count_taken(bytes.len(), fate);
+        }
     }
 
     /// A tag for VLAN 0 only gives a priority, so its frame is as good as untagged.
@@ -117,9 +131,9 @@ impl Forwarder {
         };
         // A provider's bridge may have put its own before the customer's.
         let untagged = ethernet::without_priority_tag(&once).unwrap_or(once);
-        let verdict = self
-            .matcher
-            .arrive(LINK, &untagged, offload, self.exits.now);
+        let verdict =
+            self.matcher
+                .arrive(self.exits.outlets.link, &untagged, offload, self.exits.now);
         self.obey(verdict, Frame::private(&untagged, offload), None)
     }
 
@@ -131,28 +145,32 @@ impl Forwarder {
         bytes: &mut [u8],
         offload: Offload,
     ) -> Result<Fate, Blocked> {
+        self.exits.outlets.link = sender.link;
         let (len, now) = (bytes.len(), self.exits.now);
         let verdict = self
             .matcher
-            .depart(sender.id, LINK, bytes, len, offload, now);
+            .depart(sender.id, sender.link, bytes, len, offload, now);
         let frame = Frame::private(bytes, offload);
         let fate = self.obey(verdict, frame, Some(sender));
         self.exits.account_or_wait(sender, &frame, fate)
     }
 
     /// Forwards a service's frame. Most are decided by their head, and the rest of them is copied
-    /// once, to where it is going, or not at all if the card has `pool`.
+    /// once, to where it is going, or not at all if the card has one of `pools`.
     #[inline]
     pub(super) fn forward_sent(
         &mut self,
         sender: &mut Sender,
         sent: &mut Sent<'_>,
-        pool: Option<&ForeignMemory>,
+        pools: &Pools,
     ) -> Result<Fate, Blocked> {
+        let link = LinkId(sent.link());
+        sender.link = link;
+        self.exits.outlets.link = link;
         let (len, offload, now) = (sent.len(), sent.offload(), self.exits.now);
         let verdict = self
             .matcher
-            .depart(sender.id, LINK, sent.head_mut(), len, offload, now);
+            .depart(sender.id, link, sent.head_mut(), len, offload, now);
         match verdict {
             Ok(Action::Stack { layout, .. } | Action::Wire { layout }) => {
                 sent.truncate(layout.frame_len())
@@ -161,12 +179,13 @@ impl Forwarder {
             _ => {}
         }
         let frame = Frame::shared(sent, offload);
-        let fate = match (verdict, pool) {
-            (Ok(Action::Wire { layout }), Some(pool))
+        let fate = match verdict {
+            Ok(Action::Wire { layout })
                 if len >= IN_PLACE_LEN
-                    && self.exits.outlets.send_in_place(
-                        &frame.parsed(layout),
-                        pool,
+                    && self.exits.outlets.wires.send_in_place(
+                        link,
+                        frame.parsed(layout),
+                        pools,
                         self.loans.vacant_key(),
                     ) =>
             {
@@ -189,6 +208,7 @@ impl Forwarder {
 
     /// Puts a stack's backlog on the wire, as far as there is room. Tells whether any has gone.
     pub(super) fn forward_backlog(&mut self, sender: &mut Sender) -> bool {
+        self.exits.outlets.link = sender.link;
         let before = sender.backlog.len();
         while let Some(bytes) = sender.backlog.front() {
             match self
@@ -300,7 +320,7 @@ impl Exits {
     }
 
     #[inline(always)]
-    fn account(&mut self, origin: Origin, frame: &Frame<'_>, fate: Fate) {
+    pub(super) fn account(&mut self, origin: Origin, frame: &Frame<'_>, fate: Fate) {
         self.count(fate);
         if !self.captures.is_empty() {
             self.capture(origin, *frame, fate);

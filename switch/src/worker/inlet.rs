@@ -5,17 +5,38 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use usnet_channel::Loan;
-use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::StackId;
+use usnet_channel::{Loan, MAX_LINKS};
+use usnet_matcher::{LinkId, StackId};
 use usnet_packet::{MAX_FRAME_LEN, Offload};
 use usnet_tapdev::Tap;
 
+use super::by_id::Id;
 use super::forwarder::{Blocked, Fate, Forwarder, IN_PLACE_LEN, Sender};
-use super::{Attention, Drops, FRAMES_PER_TURN, Loss, Target, Traffic};
+use super::{Attention, Drops, FRAMES_PER_TURN, Loss, Pools, Target, Traffic};
 
 /// Large frames end a turn early, so that their sender gets no more than its share.
 const BYTES_PER_TURN: u64 = 128 * 1024;
+
+/// The number of an inlet. The kernel has one for each link, and a service one for all.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct InletId(pub(super) usize);
+
+impl InletId {
+    pub(super) fn kernel(link: LinkId) -> Self {
+        Self(link.0.into())
+    }
+
+    pub(super) fn service(id: StackId) -> Self {
+        Self(MAX_LINKS + usize::from(id.0))
+    }
+}
+
+impl Id for InletId {
+    #[inline]
+    fn index(self) -> usize {
+        self.0
+    }
+}
 
 /// Where a stack's frames come from.
 #[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
@@ -25,8 +46,9 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) fn kernel(tap: Arc<Tap>) -> Self {
+    pub(crate) fn kernel(link: LinkId, tap: Arc<Tap>) -> Self {
         Self::Reader(Reader {
+            link,
             tap,
             buffer: vec![0; MAX_FRAME_LEN].into(),
             held: None,
@@ -34,8 +56,9 @@ impl Source {
     }
 }
 
-/// The kernel's interface, which gives a frame for each read.
+/// The kernel's interface on one link, which gives a frame for each read.
 pub(crate) struct Reader {
+    link: LinkId,
     tap: Arc<Tap>,
     buffer: Box<[u8]>,
     /// The frame in `buffer`, until it has been dealt with.
@@ -91,22 +114,42 @@ pub(super) struct Inlet {
     sender: Sender,
     pub(super) attention: Attention,
     pub(super) traffic: Traffic,
-    /// The service's pages, if the card may read them.
-    pub(super) pool: Option<ForeignMemory>,
+    /// The service's pages, for the cards that may read them.
+    pub(super) pools: Pools,
     asked_for_pool: bool,
 }
 
 impl Inlet {
     pub(super) fn new(id: StackId, user: Option<u32>, source: Source) -> Self {
         let backlog = VecDeque::new();
+        let link = match &source {
+            Source::Reader(reader) => reader.link,
+            Source::Channel(_) => LinkId::FIRST,
+        };
         Self {
             source,
-            sender: Sender { id, user, backlog },
+            sender: Sender {
+                id,
+                user,
+                link,
+                backlog,
+            },
             attention: Attention::Armed,
             traffic: Traffic::default(),
-            pool: None,
+            pools: Pools::new(),
             asked_for_pool: false,
         }
+    }
+
+    pub(super) fn id(&self) -> InletId {
+        match self.sender.id {
+            StackId::KERNEL => InletId::kernel(self.sender.link),
+            service => InletId::service(service),
+        }
+    }
+
+    pub(super) fn stack(&self) -> StackId {
+        self.sender.id
     }
 
     /// Tells whether any frame has moved, and why the turn has ended.
@@ -136,8 +179,7 @@ impl Inlet {
         match &mut self.source {
             Source::Channel(channel) => {
                 let mut sent = channel.peek()?.ok_or(Stop::Empty)?;
-                let fate =
-                    forwarder.forward_sent(&mut self.sender, &mut sent, self.pool.as_ref())?;
+                let fate = forwarder.forward_sent(&mut self.sender, &mut sent, &self.pools)?;
                 let len = sent.len();
                 self.traffic.count_taken(len, fate);
                 if let Fate::Lent = fate {

@@ -1,17 +1,21 @@
-//! A forwarding thread. It has a queue pair of the card, a queue of the kernel's interface, a way
-//! into every service and a matcher, so it delivers each frame that it receives.
+//! A forwarding thread. It has a queue pair of every card, a queue of each of the kernel's
+//! interfaces, a way into every service and a matcher, so it delivers each frame that it receives.
 
-mod by_stack;
+mod by_id;
 mod calls;
 mod capture;
 mod counters;
 mod forwarder;
 mod inlet;
+mod intake;
 mod outlets;
+mod own_frames;
 mod selection;
 #[cfg(test)]
 mod tests;
+mod trunk;
 mod turns;
+mod wires;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -21,10 +25,9 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Token};
-use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::{Matcher, StackId, Table};
+use usnet_matcher::{LinkId, Matcher, StackId, Table};
 
-use self::by_stack::ByStack;
+use self::by_id::ById;
 pub(crate) use self::calls::Handle;
 use self::calls::{Alarm, Call};
 pub(crate) use self::capture::{Capture, Origin, Progress, Record};
@@ -32,24 +35,33 @@ pub(crate) use self::counters::{Drops, Loss, PortTraffic, Traffic};
 pub(crate) use self::forwarder::Fate;
 use self::forwarder::Forwarder;
 pub(crate) use self::inlet::Source;
-use self::inlet::{Inlet, Stop};
+use self::inlet::{Inlet, InletId, Stop};
+use self::intake::Intake;
 use self::outlets::Outlets;
 pub(crate) use self::outlets::{Sink, Target};
 pub(crate) use self::selection::{Ports, Protocol, Selection, any_of};
-use crate::nic::{FRAMES_PER_TURN, QueuePair, Receiver};
+pub(crate) use self::trunk::Trunk;
+pub(crate) use self::wires::Pools;
+use self::wires::Wires;
+use crate::bond::Duty;
+use crate::bond::message::Lacpdu;
+use crate::nic::{FRAMES_PER_TURN, QueuePair};
 
 /// The turns that a departing service gets for what it sent last; enough to empty any ring.
 const LAST_TURNS: usize = usnet_channel::MAX_PAGES as usize / FRAMES_PER_TURN;
 
-const WIRE: Token = Token(usize::MAX);
-const ALARM: Token = Token(usize::MAX - 1);
+/// The tokens of inlets are their numbers, and those of cards theirs counted from this.
+const FIRST_CARD: usize = 1 << 20;
+const ALARM: Token = Token(usize::MAX);
 
 /// What a worker has to tell the control thread.
 pub(crate) enum Notice {
     /// A stack's port cannot be used again, for this cause.
     Failed(StackId, String),
-    /// A service would gain from [`Worker::set_pool`].
+    /// A service would gain from [`Worker::set_pools`].
     WantsPool(StackId),
+    /// The card with this number has heard from its partner.
+    Lacp(usize, Lacpdu),
     /// The worker's thread is ending.
     Ended,
 }
@@ -82,14 +94,13 @@ enum Attention {
 
 pub(crate) struct Worker {
     forwarder: Forwarder,
-    wire: Box<dyn Receiver>,
-    wire_attention: Attention,
-    wire_traffic: Traffic,
+    /// One for each card, in the order of their numbers.
+    intakes: Vec<Intake>,
     /// The stacks that send by this worker.
-    inlets: ByStack<Inlet>,
+    inlets: ById<InletId, Inlet>,
     /// The active ones, in the order of their turns.
-    queue: Vec<StackId>,
-    served: Vec<StackId>,
+    queue: Vec<InletId>,
+    served: Vec<InletId>,
     poll: Poll,
     calls: mpsc::Receiver<Call>,
     notifier: Notifier,
@@ -99,9 +110,11 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// A worker for each queue pair. All start with `table`, and count time from `epoch`.
+    /// A worker for each list of `queues`, which has a pair of every card of the `trunks`, in order.
+    /// All start with `table`, and count time from `epoch`.
     pub(crate) fn for_queues(
-        queues: Vec<QueuePair>,
+        queues: Vec<Vec<QueuePair>>,
+        trunks: &[Trunk],
         table: &Arc<Table>,
         notifier: &Notifier,
         epoch: Instant,
@@ -110,7 +123,9 @@ impl Worker {
         let (mut polls, mut alarms) = (Vec::new(), Vec::new());
         for queues in &queues {
             let poll = Poll::new()?;
-            watch(&poll, &queues.receiver, WIRE)?;
+            for (card, pair) in queues.iter().enumerate() {
+                watch(&poll, &pair.receiver, Token(FIRST_CARD + card))?;
+            }
             alarms.push(Waker::from(Arc::new(Alarm(mio::Waker::new(
                 poll.registry(),
                 ALARM,
@@ -121,15 +136,23 @@ impl Worker {
         let parts = queues.into_iter().zip(matchers).zip(polls).zip(alarms);
         let workers = parts.map(|(((queues, matcher), poll), alarm)| {
             let (sender, calls) = mpsc::channel();
+            let cards = trunks
+                .iter()
+                .flat_map(|trunk| trunk.cards.iter().map(move |card| (trunk, card)));
+            let halves = cards.zip(queues).map(|((trunk, &(card, mac)), pair)| {
+                (
+                    Intake::new(pair.receiver, trunk, card, mac),
+                    pair.transmitter,
+                )
+            });
+            let (intakes, transmitters) = halves.unzip();
             let worker = Self {
                 forwarder: Forwarder::new(
                     matcher,
-                    Outlets::new(queues.transmitter, notifier.clone()),
+                    Outlets::new(Wires::new(transmitters, trunks), notifier.clone()),
                 ),
-                wire: queues.receiver,
-                wire_attention: Attention::Paused,
-                wire_traffic: Traffic::default(),
-                inlets: ByStack::new(),
+                intakes,
+                inlets: ById::new(),
                 queue: Vec::new(),
                 served: Vec::new(),
                 poll,
@@ -152,7 +175,23 @@ impl Worker {
 
     /// Begins to take frames from the wire.
     pub(crate) fn open_wire(&mut self) {
-        self.wire_attention = Attention::Active(self.now());
+        let now = self.now();
+        for intake in &mut self.intakes {
+            intake.attention = Attention::Active(now);
+        }
+    }
+
+    /// Gives each card of a bond its duty.
+    pub(crate) fn set_duties(&mut self, trunk: &Trunk, duties: &[Duty]) {
+        self.forwarder.exits.outlets.wires.set_duties(trunk, duties);
+        for (&(card, _), &duty) in trunk.cards.iter().zip(duties) {
+            self.intakes[card].set_duty(duty);
+        }
+    }
+
+    /// Has this card of `link`'s send a finished, untagged frame, ahead of the stacks'.
+    pub(crate) fn send_own(&mut self, card: usize, link: LinkId, frame: Vec<u8>) {
+        self.forwarder.queue_own(card, link, frame);
     }
 
     pub(crate) fn matcher(&mut self) -> &mut Matcher {
@@ -181,15 +220,16 @@ impl Worker {
         source: Source,
     ) -> io::Result<()> {
         let inlet = Inlet::new(id, user, source);
-        watch(&self.poll, &inlet, Token(id.0.into()))?;
+        let id = inlet.id();
+        watch(&self.poll, &inlet, Token(id.0))?;
         self.inlets.insert(id, inlet);
         self.activate(id, self.now());
         Ok(())
     }
 
-    /// Forwards what a stack has left in its ring, and then takes no more from it.
+    /// Forwards what a service has left in its ring, and then takes no more from it.
     pub(crate) fn remove_inlet(&mut self, id: StackId) {
-        let Some(mut inlet) = self.inlets.remove(id) else {
+        let Some(mut inlet) = self.inlets.remove(InletId::service(id)) else {
             return;
         };
         for _ in 0..LAST_TURNS {
@@ -203,28 +243,28 @@ impl Worker {
             .poll
             .registry()
             .deregister(&mut SourceFd(&inlet.as_fd().as_raw_fd()));
-        self.queue.retain(|&other| other != id);
+        self.queue.retain(|&other| other != inlet.id());
         for (_, loan) in &mut self.forwarder.loans {
             loan.take_if(|(owner, _)| *owner == id);
         }
     }
 
-    /// Gives a stack turns again after [`Notice::Failed`].
-    pub(crate) fn resume(&mut self, id: StackId) {
-        if let Some(inlet) = self
-            .inlets
-            .get_mut(id)
-            .filter(|it| it.attention == Attention::Paused)
-        {
-            inlet.attention = Attention::Armed;
-            self.activate(id, self.now());
+    /// Gives the kernel's interfaces turns again after [`Notice::Failed`].
+    pub(crate) fn resume_kernel(&mut self) {
+        for id in kernel_inlets() {
+            if let Some(inlet) = self.inlets.get_mut(id)
+                && inlet.attention == Attention::Paused
+            {
+                inlet.attention = Attention::Armed;
+                self.activate(id, self.now());
+            }
         }
     }
 
-    /// From now on the card reads a service's large frames from `pool`.
-    pub(crate) fn set_pool(&mut self, id: StackId, pool: ForeignMemory) {
-        if let Some(inlet) = self.inlets.get_mut(id) {
-            inlet.pool = Some(pool);
+    /// From now on the cards read a service's large frames from `pools`.
+    pub(crate) fn set_pools(&mut self, id: StackId, pools: Pools) {
+        if let Some(inlet) = self.inlets.get_mut(InletId::service(id)) {
+            inlet.pools = pools;
         }
     }
 
@@ -240,24 +280,30 @@ impl Worker {
         &self.forwarder.exits.drops
     }
 
-    pub(crate) fn wire_traffic(&self) -> PortTraffic {
-        PortTraffic {
-            taken: self.wire_traffic,
-            given: self.forwarder.exits.outlets.wire_traffic,
-        }
+    /// This worker's part of each link's traffic on the wire, in the order of their numbers.
+    pub(crate) fn wire_traffic(&self) -> Vec<PortTraffic> {
+        self.forwarder.exits.outlets.wires.traffic().collect()
     }
 
     /// This worker's part of each stack's traffic.
     pub(crate) fn stack_traffic(&self) -> impl Iterator<Item = (StackId, PortTraffic)> {
         self.forwarder.exits.outlets.traffic().map(|(id, given)| {
-            let taken = self
-                .inlets
-                .get(id)
-                .map(|inlet| inlet.traffic)
-                .unwrap_or_default();
+            let inlets = match id {
+                StackId::KERNEL => kernel_inlets().collect(),
+                service => vec![InletId::service(service)],
+            };
+            let mut taken = Traffic::default();
+            for inlet in inlets.into_iter().filter_map(|id| self.inlets.get(id)) {
+                taken += inlet.traffic;
+            }
             (id, PortTraffic { taken, given })
         })
     }
+}
+
+fn kernel_inlets() -> impl Iterator<Item = InletId> {
+    let links = (0..).take(usnet_channel::MAX_LINKS).map(LinkId);
+    links.map(InletId::kernel)
 }
 
 impl Drop for Worker {

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use usnet_channel::DeliverError;
-use usnet_ixgbe::ForeignMemory;
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 
-use super::by_stack::ByStack;
+use super::by_id::ById;
+use super::wires::Wires;
 use super::{Loss, Notice, Notifier, Traffic};
 use crate::nic::tap::TapWriter;
 use crate::nic::{Bytes, Frame, SendError, Transmitter};
@@ -28,7 +28,8 @@ pub(crate) enum Sink {
     Channel(usnet_channel::Outlet),
     /// A channel with fewer ring sets than there are workers.
     SharedChannel(Arc<Mutex<usnet_channel::Outlet>>),
-    Kernel(TapWriter),
+    /// The interface of each link, in the order of their numbers.
+    Kernel(Vec<TapWriter>),
     /// A service that has yet to offer its first page.
     Unstarted,
     Broken,
@@ -41,24 +42,29 @@ impl Sink {
     /// All but the way into a channel is out of line, and gets a copy of `frame`, so that on that
     /// way it can stay in registers.
     #[inline(always)]
-    fn send(&mut self, frame: &Frame<'_>) -> Result<(), Failure> {
+    fn send(&mut self, link: LinkId, frame: &Frame<'_>) -> Result<(), Failure> {
         match self {
-            Self::Channel(channel) => deliver(channel, frame),
-            _ => self.send_slowly(*frame),
+            Self::Channel(channel) => deliver(channel, link, frame),
+            _ => self.send_slowly(link, *frame),
         }
     }
 
     #[inline(never)]
-    fn send_slowly(&mut self, frame: Frame<'_>) -> Result<(), Failure> {
+    fn send_slowly(&mut self, link: LinkId, frame: Frame<'_>) -> Result<(), Failure> {
         match self {
             Self::SharedChannel(channel) => deliver(
                 &mut channel.lock().unwrap_or_else(PoisonError::into_inner),
+                link,
                 &frame,
             ),
-            Self::Kernel(tap) => tap.send(&frame).map_err(|error| match error {
-                SendError::Invalid => (Loss::Unsendable, None),
-                SendError::LinkDown | SendError::Full => (Loss::KernelDown, None),
-            }),
+            Self::Kernel(taps) => taps
+                .get_mut(usize::from(link.0))
+                .ok_or((Loss::KernelDown, None))?
+                .send(&frame)
+                .map_err(|error| match error {
+                    SendError::Invalid => (Loss::Unsendable, None),
+                    SendError::LinkDown | SendError::Full => (Loss::KernelDown, None),
+                }),
             Self::Unstarted => Err((Loss::ServiceFull, None)),
             Self::Channel(_) | Self::Broken => Err((Loss::ServiceGone, None)),
         }
@@ -77,7 +83,12 @@ impl Sink {
 }
 
 #[inline(always)]
-fn deliver(channel: &mut usnet_channel::Outlet, frame: &Frame<'_>) -> Result<(), Failure> {
+fn deliver(
+    channel: &mut usnet_channel::Outlet,
+    link: LinkId,
+    frame: &Frame<'_>,
+) -> Result<(), Failure> {
+    channel.set_link(link.0);
     let delivered = match frame.bytes {
         Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
         Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
@@ -98,21 +109,21 @@ struct Outlet {
 }
 
 pub(super) struct Outlets {
-    wire: Box<dyn Transmitter>,
-    wire_needs_flush: bool,
-    pub(super) wire_traffic: Traffic,
-    stacks: ByStack<Outlet>,
+    /// The link of the frame in hand. It says which wire or interface of the kernel's the frame
+    /// and its answers go to, and is what a service is told.
+    pub(super) link: LinkId,
+    pub(super) wires: Wires,
+    stacks: ById<StackId, Outlet>,
     unflushed: Vec<StackId>,
     notifier: Notifier,
 }
 
 impl Outlets {
-    pub(super) fn new(wire: Box<dyn Transmitter>, notifier: Notifier) -> Self {
+    pub(super) fn new(wires: Wires, notifier: Notifier) -> Self {
         Self {
-            wire,
-            wire_needs_flush: false,
-            wire_traffic: Traffic::default(),
-            stacks: ByStack::new(),
+            link: LinkId::FIRST,
+            wires,
+            stacks: ById::new(),
             unflushed: Vec::new(),
             notifier,
         }
@@ -141,49 +152,14 @@ impl Outlets {
     pub(super) fn send(&mut self, target: Target, frame: &Frame<'_>) -> Result<(), Loss> {
         match target {
             Target::Stack(id) => self.send_to_stack(id, frame),
-            Target::Wire => self.send_to_wire(*frame),
+            Target::Wire => self.wires.send(self.link, *frame),
         }
-    }
-
-    #[inline(never)]
-    fn send_to_wire(&mut self, frame: Frame<'_>) -> Result<(), Loss> {
-        if !self.wire.has_room() {
-            return Err(Loss::WireFull);
-        }
-        self.wire.send(&frame).map_err(|error| match error {
-            SendError::LinkDown => Loss::LinkDown,
-            SendError::Full => Loss::WireFull,
-            SendError::Invalid => Loss::Unsendable,
-        })?;
-        self.wire_needs_flush = true;
-        self.wire_traffic.count(frame.len());
-        Ok(())
-    }
-
-    /// See [`Transmitter::send_in_place`].
-    pub(super) fn send_in_place(
-        &mut self,
-        frame: &Frame<'_>,
-        pool: &ForeignMemory,
-        tag: usize,
-    ) -> bool {
-        let queued = self.wire.send_in_place(frame, pool, tag);
-        if queued {
-            self.wire_needs_flush = true;
-            self.wire_traffic.count(frame.len());
-        }
-        queued
-    }
-
-    /// See [`Transmitter::released`].
-    pub(super) fn released(&mut self, mut each: impl FnMut(usize)) {
-        self.wire.released(&mut each);
     }
 
     #[inline(always)]
     fn send_to_stack(&mut self, id: StackId, frame: &Frame<'_>) -> Result<(), Loss> {
         let outlet = self.stacks.get_mut(id).ok_or(Loss::ServiceGone)?;
-        if let Err((loss, broken)) = outlet.sink.send(frame) {
+        if let Err((loss, broken)) = outlet.sink.send(self.link, frame) {
             if let Some(cause) = broken {
                 outlet.sink = Sink::Broken;
                 self.notifier.tell(Notice::Failed(id, cause.to_string()));
@@ -223,7 +199,11 @@ impl Outlets {
     /// Counts a frame against the port that could not take it.
     pub(super) fn blame(&mut self, target: Target) {
         match target {
-            Target::Wire => self.wire_traffic.dropped += 1,
+            Target::Wire => {
+                if let Some(traffic) = self.wires.traffic_mut(self.link) {
+                    traffic.given.dropped += 1;
+                }
+            }
             Target::Stack(id) => {
                 if let Some(outlet) = self.stacks.get_mut(id) {
                     outlet.traffic.dropped += 1;
@@ -240,7 +220,6 @@ impl Outlets {
                 outlet.sink.flush();
             }
         }
-        self.wire_needs_flush = self.wire_needs_flush && self.wire.flush();
-        self.wire_needs_flush
+        self.wires.flush()
     }
 }

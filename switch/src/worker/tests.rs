@@ -1,7 +1,6 @@
 //! A worker's turns, one at a time, on a wire that takes only what the test lets it.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use usnet_channel::{MIN_PAGES, ServiceEnd};
@@ -9,7 +8,8 @@ use usnet_matcher::{Local, Registry, Rule};
 use usnet_packet::{Checksum, Offload, ip, protocol, udp};
 
 use super::*;
-use crate::nic::{Arrival, Frame, SendError, Transmitter};
+use crate::nic::absent::Silent;
+use crate::nic::{Frame, SendError, Transmitter};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const SHARED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -40,24 +40,6 @@ impl Transmitter for Arc<Mutex<Line>> {
     }
 }
 
-struct Quiet(OwnedFd);
-
-impl AsFd for Quiet {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl Receiver for Quiet {
-    fn receive(&mut self, _: &mut dyn FnMut(&[Arrival<'_>])) -> usize {
-        0
-    }
-
-    fn arm(&mut self) -> bool {
-        true
-    }
-}
-
 struct Bench {
     registry: Registry,
     worker: Worker,
@@ -67,9 +49,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let line = Arc::<Mutex<Line>>::default();
-        let receiver = Box::new(Quiet(
-            rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap(),
-        ));
+        let receiver = Box::new(Silent::new().unwrap());
         let queues = QueuePair {
             receiver,
             transmitter: Box::new(Arc::clone(&line)),
@@ -81,8 +61,15 @@ impl Bench {
         };
         let mut registry = Registry::new(MAC, [1, 2, 3, 4]);
         registry.set_addresses(&["192.0.2.1/24".parse().unwrap()]);
+        let trunk = Trunk {
+            link: LinkId::FIRST,
+            vlans: Vec::new(),
+            bond: None,
+            cards: vec![(0, MAC)],
+        };
         let workers = Worker::for_queues(
-            vec![queues],
+            vec![vec![queues]],
+            &[trunk],
             &registry.table(),
             &notifier,
             Instant::now(),

@@ -6,11 +6,11 @@
 
 use std::time::Duration;
 
-use mio::Events;
+use mio::{Events, Token};
 use usnet_matcher::StackId;
 
-use super::inlet::Stop;
-use super::{Attention, Forwarder, Notice, WIRE, Worker};
+use super::inlet::{InletId, Stop};
+use super::{Attention, FIRST_CARD, Forwarder, Notice, Worker};
 
 /// The most calls from other threads that one turn runs.
 const CALLS_PER_TURN: usize = 8;
@@ -64,11 +64,11 @@ impl Worker {
 
     pub(super) fn turn(&mut self, now: Duration) -> Turn {
         self.forwarder.exits.now = now;
-        let worked = self.run_calls() | self.serve_wire(now) | self.serve_stacks(now);
+        let worked = self.run_calls() | self.serve_cards(now) | self.serve_stacks(now);
         let unfinished = self.forwarder.exits.outlets.flush() | self.repay_loans();
         if worked {
             Turn::Worked
-        } else if unfinished || !self.queue.is_empty() || self.wire_attention != Attention::Armed {
+        } else if unfinished || self.has_unarmed_port() || !self.forwarder.own_frames.is_empty() {
             Turn::Watching
         } else {
             Turn::Idle
@@ -81,15 +81,25 @@ impl Worker {
         let _ = self.poll.poll(events, wait);
         for event in events.iter() {
             let now = self.now();
-            match (event.token(), u16::try_from(event.token().0)) {
-                (WIRE, _) if self.wire_attention == Attention::Armed => self.open_wire(),
-                (_, Ok(id)) => self.activate(StackId(id), now),
-                _ => {}
+            let Token(number) = event.token();
+            let Some(card) = number.checked_sub(FIRST_CARD) else {
+                self.activate(InletId(number), now);
+                continue;
+            };
+            if let Some(intake) = self.intakes.get_mut(card)
+                && intake.attention == Attention::Armed
+            {
+                intake.attention = Attention::Active(now);
             }
         }
     }
 
-    pub(super) fn activate(&mut self, id: StackId, now: Duration) {
+    fn has_unarmed_port(&self) -> bool {
+        let mut cards = self.intakes.iter();
+        !self.queue.is_empty() || cards.any(|intake| intake.attention != Attention::Armed)
+    }
+
+    pub(super) fn activate(&mut self, id: InletId, now: Duration) {
         if let Some(inlet) = self.inlets.get_mut(id)
             && inlet.attention == Attention::Armed
         {
@@ -102,7 +112,7 @@ impl Worker {
     /// have overtaken. Other services keep their turns.
     pub(crate) fn catch_up(&mut self, id: StackId) {
         let now = self.now();
-        self.activate(id, now);
+        self.activate(InletId::service(id), now);
         for _ in 0..CATCH_UP_ROUNDS {
             if !self.serve_stacks(now) {
                 return;
@@ -114,9 +124,12 @@ impl Worker {
     fn repay_loans(&mut self) -> bool {
         let Forwarder { loans, exits, .. } = &mut self.forwarder;
         if !loans.is_empty() {
-            exits.outlets.released(|tag| {
+            exits.outlets.wires.released(|tag| {
                 if let Some(Some((id, loan))) = loans.try_remove(tag)
-                    && let Some(Err(cause)) = self.inlets.get_mut(id).map(|inlet| inlet.repay(loan))
+                    && let Some(Err(cause)) = self
+                        .inlets
+                        .get_mut(InletId::service(id))
+                        .map(|inlet| inlet.repay(loan))
                 {
                     self.notifier.tell(Notice::Failed(id, cause.to_string()));
                 }
@@ -135,19 +148,23 @@ impl Worker {
         true
     }
 
-    fn serve_wire(&mut self, now: Duration) -> bool {
-        let Attention::Active(since) = self.wire_attention else {
-            return false;
-        };
-        let (forwarder, traffic) = (&mut self.forwarder, &mut self.wire_traffic);
-        let count =
-            (self.wire).receive(&mut |batch| *traffic += forwarder.forward_from_wire(batch));
-        if count > 0 {
-            self.wire_attention = Attention::Active(now);
-        } else if !self.busy_poll && now > since + SPIN && self.wire.arm() {
-            self.wire_attention = Attention::Armed;
+    fn serve_cards(&mut self, now: Duration) -> bool {
+        let mut worked = false;
+        for intake in &mut self.intakes {
+            let Attention::Active(since) = intake.attention else {
+                continue;
+            };
+            if intake.take_turn(&mut self.forwarder, &self.notifier) {
+                intake.attention = Attention::Active(now);
+                worked = true;
+            } else if !self.busy_poll && now > since + SPIN && intake.arm() {
+                intake.attention = Attention::Armed;
+            }
         }
-        count > 0
+        if !self.forwarder.own_frames.is_empty() {
+            self.forwarder.send_own();
+        }
+        worked
     }
 
     /// Gives each active stack a turn. Those that moved frames go to the back of the queue, so when
@@ -159,12 +176,12 @@ impl Worker {
             };
             let (moved, stop) = inlet.take_turn(&mut self.forwarder);
             if let Stop::WantsPool = stop {
-                self.notifier.tell(Notice::WantsPool(id));
+                self.notifier.tell(Notice::WantsPool(inlet.stack()));
             }
             let quiet = !self.busy_poll
                 && matches!(inlet.attention, Attention::Active(since) if now > since + SPIN);
             let notice = match stop {
-                Stop::Failed(cause) => Notice::Failed(id, cause),
+                Stop::Failed(cause) => Notice::Failed(inlet.stack(), cause),
                 _ if moved => {
                     inlet.attention = Attention::Active(now);
                     self.served.push(id);

@@ -18,14 +18,17 @@ pub(super) struct GroupList {
     /// Opened beforehand, because the sandbox lets the card's thread open nothing.
     table: File,
     interface: String,
+    /// The card's filters, but for the groups.
+    filters: Filters,
     listed: Vec<MacAddress>,
 }
 
 impl GroupList {
-    pub(super) fn of(interface: &str) -> io::Result<Self> {
+    pub(super) fn of(interface: &str, filters: Filters) -> io::Result<Self> {
         Ok(Self {
             table: File::open(TABLE)?,
             interface: interface.into(),
+            filters,
             listed: Vec::new(),
         })
     }
@@ -38,7 +41,7 @@ impl GroupList {
         if groups == self.listed {
             return Ok(());
         }
-        let mut filters = Filters::default();
+        let mut filters = self.filters.clone();
         filters.needed_groups = groups
             .iter()
             .copied()

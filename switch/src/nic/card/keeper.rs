@@ -130,7 +130,9 @@ fn keep(mut card: Card, mut groups: Option<GroupList>, notes: &Mutex<Notes>, ala
 
         let mut notes = lock(notes);
         (notes.link, notes.stats) = (card.link(), card.stats());
-        notes.failure = failure.or(notes.failure.take());
+        // A daemon that has other cards goes on, and may see this one come back.
+        let earlier = notes.failure.take().filter(|_| card.link() == Link::Failed);
+        notes.failure = failure.or(earlier);
     }
 }
 

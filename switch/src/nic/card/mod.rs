@@ -14,7 +14,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use usnet_ixgbe::{Card, Config, Device, Model};
+use usnet_ixgbe::{Card, Config, Device, Filters, Model};
 use usnet_ixgbe_slot::{Slot, model};
 use usnet_tapdev::{Tap, TapOptions};
 use usnet_vfio::PciAddress;
@@ -43,46 +43,93 @@ pub enum Error {
     System(#[from] io::Error),
 }
 
-/// Starts the card that is bound to vfio-pci at `address`, for the kernel's `interface`.
-pub(crate) fn open_pci(
+/// How a card is to be started.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) workers: usize,
+    pub(crate) mtu: u16,
+    /// The address of the card's bond, if that is another card's.
+    pub(crate) bond_mac: Option<[u8; 6]>,
+}
+
+impl Setup {
+    fn alone(workers: usize, mtu: u16) -> Self {
+        Self {
+            workers,
+            mtu,
+            bond_mac: None,
+        }
+    }
+
+    fn filters(self) -> Filters {
+        let mut filters = Filters::default();
+        filters.unicast.extend(self.bond_mac);
+        filters
+    }
+}
+
+/// A card that is bound to vfio-pci and open, but not yet started.
+pub(crate) struct PciCard {
     address: PciAddress,
-    interface: &str,
-    workers: usize,
-    mtu: u16,
-) -> Result<Nic, Error> {
-    let device = usnet_ixgbe::open(address).map_err(Error::Open)?;
-    let is_virtual = usnet_ixgbe::identify(device.id()).is_ok_and(Model::is_virtual);
-    let groups = is_virtual.then(|| GroupList::of(interface)).transpose()?;
-    start(device, &format!("at {address}"), workers, mtu, None, groups)
+    device: Arc<dyn Device>,
+}
+
+impl PciCard {
+    /// Opens the cards in one address space, since two of one IOMMU group can be had in no other way.
+    pub(crate) fn open_all(addresses: &[PciAddress]) -> Result<Vec<Self>, Error> {
+        if addresses.is_empty() {
+            return Ok(Vec::new());
+        }
+        let devices = usnet_ixgbe::open_together(addresses).map_err(Error::Open)?;
+        let cards = addresses.iter().zip(devices);
+        Ok(cards
+            .map(|(&address, device)| Self { address, device })
+            .collect())
+    }
+
+    pub(crate) fn is_virtual(&self) -> bool {
+        usnet_ixgbe::identify(self.device.id()).is_ok_and(Model::is_virtual)
+    }
+
+    /// Starts it, for the kernel's `interface`.
+    pub(crate) fn start(self, interface: &str, setup: Setup) -> Result<Nic, Error> {
+        let groups = (self.is_virtual()).then(|| GroupList::of(interface, setup.filters()));
+        let place = format!("at {}", self.address);
+        start(self.device, &place, setup, None, groups.transpose()?)
+    }
 }
 
 /// Starts a software card whose cable is the new TAP interface `name`.
-pub(crate) fn open_model(name: &str, workers: usize, mtu: u16) -> Result<Nic, Error> {
+pub(crate) fn open_model(name: &str, setup: Setup) -> Result<Nic, Error> {
     // With no module to read bit by bit, it starts in a fraction of the time.
     let mut spec = model::Spec::new(model::Kind::Backplane);
     spec.mac = super::tap::mac_for(name);
-    open_slot(Slot::sealed(spec)?, name, workers, mtu)
+    start_slot(Slot::sealed(spec)?, name, setup)
 }
 
 /// Starts the software card in `slot`, through which a test can make things go wrong with it.
 pub fn open_slot(slot: Arc<Slot>, name: &str, workers: usize, mtu: u16) -> Result<Nic, Error> {
+    start_slot(slot, name, Setup::alone(workers, mtu))
+}
+
+fn start_slot(slot: Arc<Slot>, name: &str, setup: Setup) -> Result<Nic, Error> {
     let tap = Tap::open(name, TapOptions::default())?;
     let cable = Cable::spawn(slot.card().clone(), tap)?;
     let place = format!("in software, cabled to {name}");
-    start(slot, &place, workers, mtu, Some(cable), None)
+    start(slot, &place, setup, Some(cable), None)
 }
 
 fn start(
     device: Arc<dyn Device>,
     place: &str,
-    workers: usize,
-    mtu: u16,
+    setup: Setup,
     cable: Option<Cable>,
     groups: Option<GroupList>,
 ) -> Result<Nic, Error> {
     let mut config = Config::default();
-    config.queues = workers;
-    config.mtu = mtu.into();
+    config.queues = setup.workers;
+    config.mtu = setup.mtu.into();
+    config.filters = setup.filters();
     getrandom(&mut config.rss_key, GetRandomFlags::empty()).map_err(io::Error::from)?;
     let (card, queues) = Card::start(device, &config)?;
 

@@ -15,7 +15,14 @@ fn open(adjust: impl FnOnce(&mut model::Spec)) -> (Arc<Slot>, Nic) {
     spec.clock = model::Clock::manual();
     adjust(&mut spec);
     let slot = Slot::new(spec).unwrap();
-    let nic = start(slot.clone(), "on the bench", 1, 9000, None, None).unwrap();
+    let nic = start(
+        slot.clone(),
+        "on the bench",
+        Setup::alone(1, 9000),
+        None,
+        None,
+    )
+    .unwrap();
     (slot, nic)
 }
 

@@ -1,13 +1,14 @@
 //! Puts a worker's frames on a card's transmit queue, with the card doing what it can of the work.
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use usnet_ixgbe::{ForeignMemory, Packet, Pool, TxQueue};
-use usnet_packet::{Layout, Segment};
+use usnet_packet::{Layout, Offload, Segment};
 
 use super::work::{Work, unfinished_layout};
-use crate::nic::{Bytes, Frame, SendError, Transmitter};
+use crate::nic::{Bytes, Frame, SendError, Transmitter, apply_tag, tag_len};
 
 pub(super) struct CardTransmitter {
     queue: TxQueue,
@@ -26,6 +27,7 @@ struct Uncut {
     bytes: Vec<u8>,
     layout: Layout,
     segment_size: u16,
+    vlan: Option<NonZeroU16>,
     segments_done: usize,
 }
 
@@ -46,11 +48,15 @@ impl CardTransmitter {
             && self.batch_descriptors + TxQueue::MAX_DESCRIPTORS <= self.queue.room()
     }
 
-    /// A packet with the first `len` bytes of `frame`.
+    /// A packet with the first `len` bytes of `frame`, behind room for its tag.
     fn copy(&mut self, frame: &Frame<'_>, len: usize) -> Result<Packet, SendError> {
-        let mut packet = self.pool.take(len).ok_or(SendError::Full)?;
-        for (number, page) in packet.pages_mut().enumerate() {
-            frame.copy_to(number * Packet::PAGE_CAPACITY, page);
+        let mut room = tag_len(frame.vlan);
+        let mut packet = self.pool.take(room + len).ok_or(SendError::Full)?;
+        let mut done = 0;
+        for page in packet.pages_mut() {
+            let part = &mut page[std::mem::take(&mut room)..];
+            frame.copy_to(done, part);
+            done += part.len();
         }
         Ok(packet)
     }
@@ -62,10 +68,10 @@ impl CardTransmitter {
         };
         let work = match unfinished_layout(frame).ok()? {
             Some(layout) if layout.payload_offset() > sent.head().len() => return None,
-            Some(layout) => Some(Work::of(layout, sent.offload().segment_size)?),
+            Some(layout) => Some(Work::of(layout, sent.offload().segment_size, frame.vlan)?),
             None => None,
         };
-        let mut packet = self.pool.copy_of(sent.head())?;
+        let mut packet = self.copy(frame, sent.head().len()).ok()?;
         if let Some(work) = work {
             work.request(&mut packet);
         }
@@ -74,7 +80,8 @@ impl CardTransmitter {
             .then_some(packet)
     }
 
-    fn stage(&mut self, packet: Packet) {
+    fn stage(&mut self, mut packet: Packet, vlan: Option<NonZeroU16>) {
+        apply_tag(&mut packet, vlan);
         self.batch_descriptors += packet.descriptors();
         self.batch.push(packet);
     }
@@ -84,31 +91,32 @@ impl CardTransmitter {
         let Some(mut uncut) = self.uncut.take() else {
             return;
         };
-        let mut segments = (uncut.layout)
+        let mut done = uncut.segments_done;
+        let is_finished = (uncut.layout)
             .segments(&uncut.bytes, uncut.segment_size)
-            .skip(uncut.segments_done);
-        let is_finished = segments.all(|segment| {
-            let is_staged =
-                self.fits_any_frame() && self.stage_segment(&segment, &uncut.bytes, uncut.layout);
-            uncut.segments_done += usize::from(is_staged);
-            is_staged
-        });
-        drop(segments);
+            .skip(done)
+            .all(|segment| {
+                let is_staged = self.fits_any_frame() && self.stage_segment(&segment, &uncut);
+                done += usize::from(is_staged);
+                is_staged
+            });
+        uncut.segments_done = done;
         self.uncut = (!is_finished).then_some(uncut);
     }
 
-    fn stage_segment(&mut self, segment: &Segment<'_>, whole: &[u8], layout: Layout) -> bool {
-        let headers = layout.payload_offset();
-        let source = &whole[segment.payload().start - headers..segment.payload().end];
+    fn stage_segment(&mut self, segment: &Segment<'_>, uncut: &Uncut) -> bool {
+        let headers = uncut.layout.payload_offset();
         // What precedes the payload is overwritten by the headers.
-        let Some(mut packet) = self.pool.copy_of(source) else {
+        let source = &uncut.bytes[segment.payload().start - headers..segment.payload().end];
+        let frame = Frame::private(source, Offload::NONE).on_vlan(uncut.vlan);
+        let Ok(mut packet) = self.copy(&frame, source.len()) else {
             return false;
         };
-        let layout = segment.write_header(&mut packet);
-        if let Some(work) = Work::of(layout, 0) {
+        let layout = segment.write_header(&mut packet[tag_len(uncut.vlan)..]);
+        if let Some(work) = Work::of(layout, 0, uncut.vlan) {
             work.request(&mut packet);
         }
-        self.stage(packet);
+        self.stage(packet, uncut.vlan);
         true
     }
 
@@ -134,23 +142,24 @@ impl Transmitter for CardTransmitter {
         }
         let Some(layout) = unfinished_layout(frame)? else {
             let packet = self.copy(frame, frame.len())?;
-            self.stage(packet);
+            self.stage(packet, frame.vlan);
             return Ok(());
         };
-        match Work::of(layout, frame.offload().segment_size) {
+        match Work::of(layout, frame.offload().segment_size, frame.vlan) {
             Some(work) => {
                 let mut packet = self.copy(frame, layout.frame_len())?;
                 work.request(&mut packet);
-                self.stage(packet);
+                self.stage(packet, frame.vlan);
                 Ok(())
             }
-            None if Work::of(layout, 0).is_some() => {
+            None if Work::of(layout, 0, frame.vlan).is_some() => {
                 let mut bytes = vec![0; layout.frame_len()];
                 frame.copy_to(0, &mut bytes);
                 self.uncut = Some(Uncut {
                     bytes,
                     layout,
                     segment_size: frame.offload().segment_size,
+                    vlan: frame.vlan,
                     segments_done: 0,
                 });
                 self.cut();
@@ -165,7 +174,7 @@ impl Transmitter for CardTransmitter {
             && self.has_room()
             && let Some(packet) = self.borrow(frame, memory, tag)
         {
-            self.stage(packet);
+            self.stage(packet, frame.vlan);
             self.sent_in_place.fetch_add(1, Ordering::Relaxed);
             return true;
         }
