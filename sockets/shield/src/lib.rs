@@ -26,6 +26,8 @@ mod proxy;
 mod segment;
 mod settings;
 mod splice;
+#[cfg(test)]
+mod tests;
 mod time;
 
 pub use counters::{Counters, Reason};
