@@ -2,8 +2,8 @@
 //!
 //! - [`Tap`] carries frames to and from the kernel, or through a macvtap to a kernel-driven card.
 //! - [`Netlink`] reads and changes links, addresses and routes; a [`Watcher`] says when they changed.
-//! - [`tcp_and_udp_sockets`] tells what the kernel's own stack is waiting for, and [`translations`]
-//!   what its containers are.
+//! - [`tcp_and_udp_sockets`] tells what the kernel's own stack is waiting for, and
+//!   [`tracked_connections`] what its containers are.
 //! - [`peer_credentials`] and [`namespace_cookie`] tell whose a socket is.
 //!
 //! Everything acts on the network namespace that the calling thread was in when it was opened.
@@ -21,8 +21,8 @@ mod virtio;
 pub use deprecated::kernel_sockets;
 pub use error::{Error, Result};
 pub use netlink::{
-    Address, KernelSocket, Link, Netlink, Route, RouteKind, SocketState, Translation, Watcher,
-    tcp_and_udp_sockets, translations,
+    Address, ConnectionWatcher, KernelSocket, Link, Netlink, Route, RouteKind, SocketState,
+    TrackedConnection, Watcher, calling_sockets, tcp_and_udp_sockets, tracked_connections,
 };
 pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials};
 pub use tap::{Tap, TapOptions};

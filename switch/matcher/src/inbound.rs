@@ -10,6 +10,7 @@ use usnet_packet::udp::{self, Dhcp};
 use usnet_packet::{Checksum, Offload, ParsedFrame, ethernet};
 
 use crate::address::{Address, Direction, Tuple};
+use crate::forwarding::tracked_quote;
 use crate::matcher::Verdict;
 use crate::packet::{Context, Origin, Packet};
 use crate::table::{Claim, ClaimId, Site};
@@ -69,16 +70,17 @@ impl Matcher {
                 self.out_of_line(move |it| it.deliver_icmp_error(packet, site))
             }
             Some(site) => self.deliver_unicast(packet, site),
-            None => self.out_of_line(move |it| it.deliver_to_group(packet)),
+            None => self.out_of_line(move |it| it.deliver_elsewhere(packet)),
         }
     }
 
-    /// No stack sees a fragment or an IP option: it gets the plain packet that they amount to.
+    /// No stack sees a fragment, an IP option or what follows a datagram: it gets the plain packet
+    /// that they amount to.
     fn rebuild(&mut self, packet: Packet<'_>) -> Verdict {
         let layout = packet.frame.layout();
         DropReason::IpOptions.unless(layout.may_skip_options(packet.frame.bytes()))?;
         DropReason::BadChecksum.unless(layout.verify_header(packet.frame.bytes()))?;
-        let site = self.table.unicast_site(packet.destination);
+        let site = self.known_site(packet.destination);
         DropReason::OtherHost.unless(site.is_some() || self.table.is_group(packet.destination))?;
         let deliver = |matcher: &mut Self, plain: Packet<'_>| match plain.kind {
             // These are genuine only as they come off the link, not out of fragments (RFC 6980).
@@ -91,7 +93,13 @@ impl Matcher {
             return self.reassemble(packet, deliver);
         }
         let frame = layout.without_options(packet.frame.bytes());
-        let plain = Packet::rebuilt(&frame, packet.offload, packet.context)?;
+        // A card may have summed what follows a datagram, or its length.
+        let is_misjudged = layout.has_surplus() && packet.offload.checksum == Checksum::Verified;
+        let offload = match is_misjudged {
+            true => Offload::NONE,
+            false => packet.offload,
+        };
+        let plain = Packet::rebuilt(&frame, offload, packet.context)?;
         let action = deliver(self, plain)?;
         self.adopt(plain, action)
     }
@@ -230,13 +238,16 @@ impl Matcher {
     }
 
     fn deliver_unowned(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
-        if let Kind::EchoRequest(_) = packet.kind {
+        if matches!(packet.kind, Kind::EchoRequest(_)) && !site.is_forwarded() {
             packet.verify()?;
             let reply = icmp::echo_reply(&packet.frame, packet.context.mac);
             self.answer(&reply, packet.context, None)
-        } else if self.answers_dhcp(&packet) {
+        } else if self.answers_dhcp(&packet) || self.is_on_tracked_ports(&packet) {
             self.give_to_kernel(packet)
         } else {
+            self.keep_stray(&packet);
+            // The switch does not speak for an address that the kernel only forwards for.
+            DropReason::NoFlow.unless(!site.is_forwarded())?;
             self.refuse(packet, site)
         }
     }
@@ -261,6 +272,9 @@ impl Matcher {
             // A listener has no flows to go by, except that the kernel's connections have.
             (_, Some(claim)) if claim.stack != StackId::KERNEL || tuple.protocol != TCP => {
                 vec![claim.stack]
+            }
+            _ if self.is_kernels(&tracked_quote(&error), packet.context.now) => {
+                vec![StackId::KERNEL]
             }
             _ => return Err(DropReason::UnknownIcmpError),
         };

@@ -37,6 +37,7 @@ mod address;
 mod config;
 mod deprecated;
 mod firewall;
+mod forwarding;
 mod groups;
 mod inbound;
 mod keyed;
@@ -51,6 +52,7 @@ mod registry;
 mod report;
 mod rule;
 mod shield;
+mod strays;
 mod table;
 #[cfg(test)]
 mod tests;

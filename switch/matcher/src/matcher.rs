@@ -11,6 +11,7 @@ use crate::address::{Direction, Tuple};
 use crate::keyed::Keyed;
 use crate::packet::{Context, Origin, Packet};
 use crate::refusal::Budget;
+use crate::strays::Strays;
 use crate::table::ClaimId;
 use crate::tracker::{Change, FlowKey, Journal, Tracker};
 use crate::{DropReason, LinkId, Outbox, StackId, Table};
@@ -67,6 +68,7 @@ pub struct Matcher {
     /// The packets that this worker has let in under each claim, by `Claim::counter`.
     pub(crate) packets: Vec<(ClaimId, u64)>,
     pub(crate) outbox: Outbox,
+    pub(crate) strays: Strays,
     pub(crate) standalone: Option<Box<crate::deprecated::Standalone>>,
 }
 
@@ -106,6 +108,7 @@ impl Matcher {
             fragments_due: None,
             packets: vec![(ClaimId(0), 0); table.counters],
             outbox: Outbox::default(),
+            strays: Strays::new(),
             standalone: None,
         });
         matchers.collect()

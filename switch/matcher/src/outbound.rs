@@ -40,8 +40,16 @@ impl Matcher {
             Err(_) if header.is_tagged() => return Err(DropReason::Vlan),
             Err(error) => return Err(DropReason::unparsed(error)),
         };
+        // `packet` ends with its datagram, but what the kernel puts after that must leave too.
+        if from == StackId::KERNEL && packet.frame.layout().has_surplus() {
+            self.follow_kernel(packet, self.table.is_group(packet.destination), false)?;
+            DropReason::BadOffload.unless(offload == Offload::NONE)?;
+            DropReason::TooLong.unless(len <= ETHERNET_LEN + usize::from(context.mtu))?;
+            return self.transmit(frame, offload, context);
+        }
         let judge = |matcher: &mut Self, packet: Packet<'_>| match packet.kind {
             Kind::Neighbor => matcher.ndp_departs(from, packet),
+            _ if packet.frame.layout().has_surplus() => Err(DropReason::Malformed),
             _ => matcher.ip_departs(from, packet),
         };
         // Only a whole datagram shows whose port it is from, so it is put together and cut again.
@@ -218,9 +226,9 @@ impl Matcher {
             self.record(Change::DhcpRequested(transaction), now)?;
         }
         let site = self.table.site(packet.source);
-        let Some(site) = site.filter(|site| site.is_shared() && !is_group) else {
+        if is_group || site.is_some_and(|site| !site.is_shared()) {
             return Ok(());
-        };
+        }
         let tuple = match packet.kind {
             Kind::EchoRequest(_) => packet.tuple(Direction::Out),
             Kind::NotIcmp if packet.frame.ports().is_some() => packet.tuple(Direction::Out),
@@ -231,6 +239,9 @@ impl Matcher {
                 _ => return Ok(()),
             },
             _ => return Ok(()),
+        };
+        let Some(site) = site else {
+            return self.follow_forwarded(packet, tuple);
         };
         let (key, port) = (FlowKey::new(site, &tuple), self.table.port(site, &tuple));
         let flow = self.tracker.flows.find(key, seconds(now));

@@ -148,6 +148,7 @@ impl Matcher {
             } = flow.key;
             let local = match self.table.own_address(site) {
                 Some(own) => own.address,
+                None if site.is_forwarded() => self.tracker.flows.forwarded().address(site)?,
                 None => *self.table.addresses.shared.get(usize::from(site.0))?,
             };
             Some(FlowInfo {

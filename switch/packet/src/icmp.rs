@@ -7,7 +7,7 @@ use byteorder::{BE, ByteOrder};
 use crate::IpVersion::{self, V4, V6};
 use crate::ethernet::Mac;
 use crate::layout::{v4, v6};
-use crate::protocol::{FRAGMENT, HOP_BY_HOP, IGMP, TCP, UDP};
+use crate::protocol::{DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, IGMP, ROUTING, TCP, UDP};
 use crate::{ETHERNET_LEN, ParsedFrame, Sum, ip};
 
 const IGMP_QUERY: u8 = 0x11;
@@ -190,6 +190,13 @@ fn parse_v6(quote: &[u8]) -> Option<(ip::Header, u16, &[u8])> {
     let addresses = [8, 24].map(|at| IpAddr::V6(BE::read_u128(&fixed[at..]).into()));
     let mut header = ip::Header::new(addresses[0], addresses[1], fixed[6]);
     header.hop_limit = fixed[7];
+    // A router on the way may have added these, and the next one found the packet too big.
+    while let (HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS, &[next, words, ..]) =
+        (header.protocol, rest)
+    {
+        header.protocol = next;
+        rest = rest.get((usize::from(words) + 1) * 8..)?;
+    }
     if let (FRAGMENT, &[protocol, _, 0, 0..8, _, _, _, _, ref data @ ..]) = (header.protocol, rest)
     {
         header.protocol = protocol;
@@ -244,7 +251,7 @@ pub fn unreachable(packet: &ParsedFrame<'_>, mac: Mac) -> Vec<u8> {
 pub fn is_valid_group_query(frame: &ParsedFrame<'_>) -> bool {
     let (layout, query) = (frame.layout(), frame.transport());
     let options = &frame.bytes()[layout.version().header_end()..layout.transport_offset()];
-    // The only option that a query may have is the router alert.
+    // The only option that a query may have is the router alert, which IPv6 pads on either side.
     let is_well_formed = match frame.source() {
         IpAddr::V4(_) => {
             matches!(options, [] | [0x94, 4, 0, 0])
@@ -253,7 +260,10 @@ pub fn is_valid_group_query(frame: &ParsedFrame<'_>) -> bool {
         }
         IpAddr::V6(source) => {
             frame.bytes()[v6::NEXT_HEADER] == HOP_BY_HOP
-                && matches!(options, [_, 0, 5, 2, 0, 0, 0 | 1, 0])
+                && matches!(
+                    options,
+                    [_, 0, 5, 2, 0, 0, 0 | 1, 0] | [_, 0, 0 | 1, 0, 5, 2, 0, 0]
+                )
                 && source.is_unicast_link_local()
                 && has_query_length(query, 24, 16)
         }

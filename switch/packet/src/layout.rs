@@ -84,6 +84,8 @@ pub struct Layout {
     version: IpVersion,
     protocol: u8,
     fragment: bool,
+    /// Whether the IP packet goes on after its UDP datagram, with which `len` ends.
+    surplus: bool,
 }
 
 impl Layout {
@@ -145,8 +147,19 @@ impl Layout {
         } else if layout.fragment {
             Ok(layout)
         } else {
-            layout.with_transport(head)
+            layout.ending_with_datagram(head).with_transport(head)
         }
+    }
+
+    /// Leaves out what follows a UDP datagram in its packet, such as UDP options, as Linux does.
+    fn ending_with_datagram(mut self, head: &[u8]) -> Self {
+        let at = self.transport_offset();
+        if let (UDP, Some(len)) = (self.protocol, head.get(at + 4..at + 6)) {
+            let end = u32::from(self.transport) + u32::from(BE::read_u16(len));
+            self.surplus = end < self.len;
+            self.len = self.len.min(end);
+        }
+        self
     }
 
     fn parse_v4(head: &[u8]) -> Result<Self, ParseError> {
@@ -208,6 +221,7 @@ impl Layout {
             version,
             protocol,
             fragment: false,
+            surplus: false,
         }
     }
 
@@ -264,10 +278,16 @@ impl Layout {
         self.fragment
     }
 
-    /// Whether there are IPv4 options or IPv6 extension headers.
+    /// Whether there are IPv4 options, IPv6 extension headers, or [a surplus](Self::has_surplus).
     #[inline]
     pub fn has_options(self) -> bool {
-        self.transport_offset() != self.version.header_end()
+        self.transport_offset() != self.version.header_end() || self.surplus
+    }
+
+    /// Whether the IP packet goes on after its UDP datagram. [`Self::frame_len`] leaves that out.
+    #[inline]
+    pub fn has_surplus(self) -> bool {
+        self.surplus
     }
 
     /// The offset of the transport header.
@@ -330,7 +350,7 @@ impl Layout {
         }
     }
 
-    /// A copy of the frame without IPv4 options or IPv6 extension headers.
+    /// A copy of the frame without IPv4 options, IPv6 extension headers or a surplus.
     pub fn without_options(self, frame: &[u8]) -> Vec<u8> {
         let data = &frame[self.transport_offset()..self.frame_len()];
         let mut plain = [&frame[..self.version.header_end()], data].concat();

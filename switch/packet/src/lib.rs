@@ -50,6 +50,8 @@ pub mod protocol {
     pub const TCP: u8 = 6;
     /// UDP.
     pub const UDP: u8 = 17;
+    /// The Datagram Congestion Control Protocol.
+    pub const DCCP: u8 = 33;
     /// The IPv6 routing header.
     pub const ROUTING: u8 = 43;
     /// The IPv6 fragment header.
@@ -58,4 +60,8 @@ pub mod protocol {
     pub const ICMPV6: u8 = 58;
     /// The IPv6 destination options header.
     pub const DESTINATION_OPTIONS: u8 = 60;
+    /// The Stream Control Transmission Protocol.
+    pub const SCTP: u8 = 132;
+    /// UDP with a checksum that may cover only a part.
+    pub const UDP_LITE: u8 = 136;
 }

@@ -9,8 +9,7 @@ use std::time::Instant;
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use usnet_channel::{Inlet, SwitchEnd};
-use usnet_matcher::{ClaimError, Connection, LinkId, Registry, StackId, Table};
-use usnet_tapdev::SocketState;
+use usnet_matcher::{ClaimError, LinkId, Registry, StackId, Table};
 
 use super::Error;
 use super::links::Wiring;
@@ -18,9 +17,6 @@ use crate::config::Settings;
 use crate::nic::tap::TapWriter;
 use crate::sandbox::{self, Role};
 use crate::worker::{Handle, Notifier, Sink, Source, Worker};
-
-/// How many of the kernel's sockets a worker is given between two turns.
-const SOCKETS_PER_CALL: usize = 256;
 
 pub(crate) struct Fabric {
     registry: Registry,
@@ -30,7 +26,6 @@ pub(crate) struct Fabric {
     threads: Vec<JoinHandle<()>>,
     /// The worker that takes what each service sends.
     homes: HashMap<StackId, usize>,
-    epoch: Instant,
 }
 
 impl Fabric {
@@ -47,14 +42,13 @@ impl Fabric {
             workers: Vec::new(),
             threads: Vec::new(),
             homes: HashMap::new(),
-            epoch: Instant::now(),
         };
         let workers = Worker::for_queues(
             wiring.card_queues,
             &wiring.trunks,
             &fabric.table,
             notifier,
-            fabric.epoch,
+            Instant::now(),
             settings.busy_poll,
         )?;
         let workers = workers.into_iter().zip(wiring.kernel_queues);
@@ -80,8 +74,6 @@ impl Fabric {
             let pinned = worker.call(move |_| pin_to(cpu)).unwrap_or(Ok(()));
             pinned.map_err(|cause| Error::Pin { cpu, cause })?;
         }
-        // The connections that an earlier daemon let through carry on.
-        fabric.refresh_kernel_flows()?;
         Ok(fabric)
     }
 
@@ -179,25 +171,6 @@ impl Fabric {
         &self.workers[self.homes.get(&id).copied().unwrap_or_default()]
     }
 
-    /// Keeps the flows of the kernel's live sockets and translated connections, however long idle,
-    /// and lets the others expire.
-    pub(super) fn refresh_kernel_flows(&self) -> Result<(), Error> {
-        let began = self.epoch.elapsed();
-        // The workers take turns, so that none falls far behind the others.
-        for (sockets, worker) in kernel_connections()?
-            .chunks(SOCKETS_PER_CALL)
-            .zip(self.workers.iter().cycle())
-        {
-            let sockets = sockets.to_vec();
-            worker.call(move |worker| {
-                let now = worker.now();
-                worker.matcher().keep_kernel_flows(&sockets, now);
-            });
-        }
-        self.workers[0].call(move |worker| worker.matcher().finish_kernel_listing(began));
-        Ok(())
-    }
-
     pub(super) fn call_all(&self, call: impl Fn(&mut Worker) + Clone + Send + 'static) {
         let answers: Vec<_> = self
             .workers
@@ -233,27 +206,4 @@ fn pin_to(cpu: usize) -> io::Result<()> {
     let mut cpus = CpuSet::new();
     cpus.set(cpu);
     Ok(sched_setaffinity(None, &cpus)?)
-}
-
-fn kernel_connections() -> Result<Vec<Connection>, Error> {
-    let sockets = usnet_tapdev::tcp_and_udp_sockets()?.into_iter();
-    let live = sockets.filter(|socket| socket.state != SocketState::TimeWait);
-    let connections = live.filter_map(|socket| {
-        Some(Connection {
-            protocol: socket.protocol,
-            local: socket.local,
-            remote: socket.remote?,
-        })
-    });
-    // Sockets are still worth listing on a kernel that cannot list these.
-    let translations = usnet_tapdev::translations().inspect_err(|error| log::warn!("{error}"));
-    // Either side of a translation may face the wire. The matcher skips the one that does not.
-    let translated = translations.into_iter().flatten().flat_map(|translation| {
-        [translation.original, translation.reply].map(|[remote, local]| Connection {
-            protocol: translation.protocol,
-            local,
-            remote,
-        })
-    });
-    Ok(connections.chain(translated).collect())
 }

@@ -8,6 +8,7 @@ mod departure;
 mod errands;
 mod error;
 mod fabric;
+mod kernel_flows;
 mod links;
 mod listing;
 mod publication;
@@ -39,6 +40,7 @@ use signal_hook_mio::v1_0::Signals;
 use usnet_matcher::StackId;
 
 pub(crate) use self::error::Error;
+use self::kernel_flows::KernelFlows;
 use self::links::Links;
 use self::services::Services;
 use self::socket_file::SocketFile;
@@ -55,8 +57,6 @@ const TICK: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(5);
 /// How often services are checked for having died without hanging up.
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
-/// How often the kernel's flows are compared with its sockets.
-const KERNEL_FLOW_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Runs the switch until a signal stops it, on `nic` or else on the card that `settings` name.
 pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
@@ -73,12 +73,20 @@ enum Source {
     /// The workers, the bridge and errands, since a poll has only one waker.
     Threads,
     Kernel,
+    /// The kernel's connection tracking.
+    Connections,
     Listener,
     Service(StackId),
 }
 
 impl Source {
-    const FIXED: [Self; 4] = [Self::Signals, Self::Threads, Self::Kernel, Self::Listener];
+    const FIXED: [Self; 5] = [
+        Self::Signals,
+        Self::Threads,
+        Self::Kernel,
+        Self::Connections,
+        Self::Listener,
+    ];
 }
 
 impl From<Source> for Token {
@@ -126,7 +134,7 @@ struct Daemon {
     grace_ends: Option<Instant>,
     next_tick: Instant,
     next_liveness_check: Instant,
-    next_kernel_flows: Instant,
+    kernel_flows: KernelFlows,
 }
 
 impl Daemon {
@@ -223,8 +231,10 @@ impl Daemon {
             Source::Threads => self.heed_worker()? | self.heed_bridge()?,
             Source::Kernel => {
                 self.follow_kernel();
+                self.kernel_flows.follow(&self.links.network());
                 false
             }
+            Source::Connections => self.kernel_flows.heed_kernel(&self.services.fabric),
             Source::Listener => self.is_open && self.accept(),
             Source::Service(id) => self.serve(id),
         };
@@ -295,12 +305,7 @@ impl Daemon {
                 .fabric
                 .edit(|registry| registry.set_closed_ports(closed));
         }
-        if now >= self.next_kernel_flows {
-            self.next_kernel_flows = now + KERNEL_FLOW_INTERVAL;
-            if let Err(error) = self.services.fabric.refresh_kernel_flows() {
-                log::warn!("{error}");
-            }
-        }
+        (self.kernel_flows).tick(&self.services.fabric, self.poll.registry(), now);
         Ok(())
     }
 
@@ -310,7 +315,7 @@ impl Daemon {
             Err(error) => return log::error!("the old settings stay in force: {error}"),
         };
         // A connection on which the kernel has not spoken yet has no flow to outlive its rule.
-        if let Err(error) = self.services.fabric.refresh_kernel_flows() {
+        if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
             log::warn!("{error}");
         }
         let exposed = rules::for_kernel(&settings.kernel_ports);

@@ -13,10 +13,11 @@ use usnet_tapdev::Credentials;
 
 use super::errands::Errands;
 use super::fabric::{Fabric, random_secret};
+use super::kernel_flows::KernelFlows;
 use super::links::Links;
 use super::services::Services;
 use super::socket_file::{Access, SocketFile};
-use super::{Daemon, Error, GRACE, KERNEL_FLOW_INTERVAL, Source, rules};
+use super::{Daemon, Error, GRACE, Source, rules};
 use crate::config::Settings;
 use crate::kernel::Kernel;
 use crate::nic::Nic;
@@ -96,6 +97,7 @@ impl Daemon {
         );
         registry.expose(&rules::for_kernel(&settings.kernel_ports))?;
         let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
+        let kernel_flows = KernelFlows::start(&fabric, &links.network())?;
         let first = &links.kernels()[0];
         let services = Services::new(
             fabric,
@@ -126,7 +128,7 @@ impl Daemon {
             grace_ends,
             next_tick: now,
             next_liveness_check: now,
-            next_kernel_flows: now + KERNEL_FLOW_INTERVAL,
+            kernel_flows,
         };
         for kernel in daemon.links.kernels() {
             daemon.watch(Source::Kernel, kernel)?;

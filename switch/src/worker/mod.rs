@@ -194,6 +194,14 @@ impl Worker {
         self.forwarder.queue_own(card, link, frame);
     }
 
+    /// Forwards the replies that came before the switch had heard of their flows.
+    pub(crate) fn forward_early_replies(&mut self) {
+        let now = self.now();
+        for (link, frame, offload) in self.forwarder.matcher.early_replies(now) {
+            self.forwarder.forward_from_wire(link, &[(&frame, offload)]);
+        }
+    }
+
     pub(crate) fn matcher(&mut self) -> &mut Matcher {
         &mut self.forwarder.matcher
     }

@@ -19,10 +19,10 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustix::net::RecvFlags;
 
 pub use self::address::Address;
-pub use self::conntrack::{Translation, translations};
+pub use self::conntrack::{ConnectionWatcher, TrackedConnection, tracked_connections};
 pub use self::link::Link;
 pub use self::route::{Route, RouteKind};
-pub use self::sockets::{KernelSocket, SocketState, tcp_and_udp_sockets};
+pub use self::sockets::{KernelSocket, SocketState, calling_sockets, tcp_and_udp_sockets};
 pub use self::watcher::Watcher;
 use crate::Result;
 use crate::error::Context;

@@ -55,6 +55,16 @@ pub enum SocketState {
 
 /// Every TCP and UDP socket in this network namespace.
 pub fn tcp_and_udp_sockets() -> Result<Vec<KernelSocket>> {
+    list(StateFlags::all(), StateFlags::all())
+}
+
+/// The sockets that may be waiting for a peer's first word: those that have sent a SYN, and the
+/// connected ones of UDP.
+pub fn calling_sockets() -> Result<Vec<KernelSocket>> {
+    list(StateFlags::SYN_SENT, StateFlags::ESTABLISHED)
+}
+
+fn list(tcp: StateFlags, udp: StateFlags) -> Result<Vec<KernelSocket>> {
     let netlink = open_socket(NETLINK_SOCK_DIAG)?;
     let listings = [
         (AF_INET, TCP),
@@ -68,7 +78,7 @@ pub fn tcp_and_udp_sockets() -> Result<Vec<KernelSocket>> {
             family,
             protocol,
             extensions: ExtensionFlags::empty(),
-            states: StateFlags::all(),
+            states: if protocol == TCP { &tcp } else { &udp }.clone(),
             // All zeros, which match any socket of either family.
             socket_id: SocketId::new_v4(),
         });

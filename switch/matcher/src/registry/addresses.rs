@@ -44,6 +44,11 @@ impl Registry {
         self.reindex();
     }
 
+    /// Whether `ip` is one of the shared addresses.
+    pub fn is_shared(&self, ip: IpAddr) -> bool {
+        self.table.is_shared(ip.into())
+    }
+
     /// Gives a service an address, which only stacks of the same user can hold as well.
     ///
     /// The switch answers ARP, neighbour solicitations and ping for it. Its ports still need rules.

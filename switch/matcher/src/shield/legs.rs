@@ -100,7 +100,7 @@ impl Matcher {
     }
 
     /// Whether the peer of `tuple` may ask the kernel for that connection.
-    pub(super) fn is_exposed(&self, tuple: &Tuple) -> bool {
+    pub(crate) fn is_exposed(&self, tuple: &Tuple) -> bool {
         let site = self.table.unicast_site(tuple.local);
         let listener = site.and_then(|site| self.table.port(site, tuple).listener());
         listener.is_some_and(|claim| claim.stack == StackId::KERNEL)

@@ -68,12 +68,20 @@ pub(crate) struct Site(pub(crate) u16);
 impl Site {
     /// Shared addresses have the numbers below this, and services' addresses those from it on.
     pub(crate) const FIRST_OWN: u16 = 4096;
+    /// The addresses that the kernel forwards for have the numbers from this on. Only the tracker
+    /// knows them.
+    pub(crate) const FIRST_FORWARDED: u16 = 0x8000;
     /// Of every broadcast address.
     pub(crate) const BROADCAST: Self = Self(u16::MAX);
 
     #[inline]
     pub(crate) fn is_shared(self) -> bool {
         self.0 < Self::FIRST_OWN
+    }
+
+    #[inline]
+    pub(crate) fn is_forwarded(self) -> bool {
+        self.0 >= Self::FIRST_FORWARDED && self != Self::BROADCAST
     }
 
     #[inline]

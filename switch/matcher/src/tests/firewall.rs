@@ -172,6 +172,74 @@ fn what_routers_add_to_a_packet_is_taken_out() {
 }
 
 #[test]
+fn what_follows_a_datagram_is_taken_out() {
+    each(|net| {
+        net.expose(&[listener(UDP, 53)]);
+        net.claim(A, listener(UDP, 54)).unwrap();
+        let with_surplus = |plain: &[u8], surplus: usize| {
+            let mut frame = [plain, &vec![0xaa; surplus]].concat();
+            let (at, uncounted) = if frame[14] == 0x45 {
+                (16, 14)
+            } else {
+                (18, 54)
+            };
+            let len = be16(frame.len() - uncounted);
+            frame[at..at + 2].copy_from_slice(&len);
+            layout(plain).fill_header_checksum(&mut frame);
+            frame
+        };
+        for (stack, port) in [(KERNEL, 53), (A, 54)] {
+            let plain = udp(net.there(9), net.here(port), b"x");
+            assert_eq!(net.arrive(&with_surplus(&plain, 7)).only_to(stack), plain);
+        }
+        let damaged = corrupt(udp(net.there(9), net.here(53), b"x"));
+        let verified = Offload::unsegmented(Checksum::Verified);
+        net.arrive_with(&with_surplus(&damaged, 7), verified)
+            .silently(BadChecksum);
+
+        let query = with_surplus(&udp(net.here(40_000), net.there(9), b"?"), 7);
+        assert_eq!(net.send(KERNEL, &query).only_wire()[12..], query[12..]);
+        net.arrive(&udp(net.there(9), net.here(40_000), b"!"))
+            .only_to(KERNEL);
+        let hidden = with_surplus(&udp(net.here(54), net.there(9), b"?"), 7);
+        net.send(A, &hidden).silently(Malformed);
+    });
+}
+
+#[test]
+fn an_error_may_quote_what_routers_have_added() {
+    each(|net| {
+        let (here, there) = (net.here(40_000), net.there(443));
+        net.send(KERNEL, &udp(here, there, b"?")).only_wire();
+        let added: &[u8] = match net.shared {
+            IpAddr::V4(_) => &[7, 7, 4, 0, 0, 0, 0, 0],
+            IpAddr::V6(_) => &[0, 0, 0x31, 4, 0, 0, 0, 0],
+        };
+        let datagram = udp_bytes(here, there, b"?");
+        let quoted = ip_frame(here.ip(), there.ip(), UDP, 64, added, &datagram);
+        net.arrive(&icmp(net.router, net.shared, TOO_BIG, 1280, &quoted[14..]))
+            .only_to(KERNEL);
+    });
+}
+
+#[test]
+fn marks_of_congestion_and_class_arrive_as_they_are() {
+    each(|net| {
+        net.expose(&[listener(TCP, 22)]);
+        for flags in [SYN | 0xc0, ACK | 0x40, ACK | 0x80] {
+            let mut segment = tcp(net.there(9), net.here(22), flags);
+            let layout = layout(&segment);
+            // The traffic class or a part of it, with both bits of ECN; and accurate ECN's flag.
+            segment[15] = 0xff;
+            segment[layout.transport_offset() + 12] |= 1;
+            layout.fill_header_checksum(&mut segment);
+            layout.finish_checksum(&mut segment);
+            assert_eq!(net.arrive(&segment).only_to(KERNEL), segment);
+        }
+    });
+}
+
+#[test]
 fn the_kernel_gets_no_urgent_data_and_no_multipath() {
     each(|net| {
         let (here, there) = (net.here(40_000), net.there(443));

@@ -220,6 +220,8 @@ fn membership_queries_reach_the_kernel_alone() {
     let mld = |from, options: &[u8]| ip_frame(ip(from), ip("ff02::1"), ICMPV6, 1, options, &query);
     let alert = [0, 0, 5, 2, 0, 0, 1, 0];
     net.arrive(&mld("fe80::2", &alert)).only_to(KERNEL);
+    net.arrive(&mld("fe80::2", &[0, 0, 1, 0, 5, 2, 0, 0]))
+        .only_to(KERNEL);
     net.arrive(&mld("2001:db8::2", &alert))
         .silently(BadLinkControl);
     net.arrive(&mld("fe80::2", &[])).silently(BadLinkControl);

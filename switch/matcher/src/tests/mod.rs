@@ -6,6 +6,7 @@ mod deprecated;
 mod filters;
 mod firewall;
 mod flows;
+mod forwarding;
 mod frames;
 mod icmp;
 mod link;

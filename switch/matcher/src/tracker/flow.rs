@@ -6,6 +6,9 @@ use crate::address::{Address, Tuple};
 use crate::keyed::Keyed;
 use crate::table::{Claim, ClaimId, Site};
 
+/// The seconds for which a forwarded connection that nothing lists may be silent (RFC 5382 5).
+const UNLISTED_SILENCE: u32 = 124 * 60;
+
 /// A [`Tuple`] with the local address as its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(Rust, packed)]
@@ -48,7 +51,9 @@ impl Holder {
     /// The kernel has the connection itself, although the shield is raised.
     const EXEMPT: u32 = 1 << 30;
     /// No [`ClaimId`] is higher, or zero.
-    pub(crate) const MAX_CLAIM: u32 = Self::EXEMPT - 1;
+    pub(crate) const MAX_CLAIM: u32 = Self::EXEMPT - 2;
+    /// The kernel, which forwards the flow and has never listed it.
+    pub(crate) const UNLISTED: Self = Self(Self::KERNEL | (Self::MAX_CLAIM + 1));
 
     #[inline(always)]
     pub(crate) fn service(claim: &Claim) -> Self {
@@ -76,7 +81,7 @@ impl Holder {
 
     #[inline(always)]
     pub(crate) fn claim(self) -> ClaimId {
-        ClaimId(self.0 & Self::MAX_CLAIM)
+        ClaimId(self.0 & !(Self::KERNEL | Self::EXEMPT))
     }
 }
 
@@ -105,9 +110,13 @@ impl Flow {
     /// is older than `listed_since`.
     #[inline(always)]
     pub(super) fn is_live(&self, listed_since: u32, now: u32) -> bool {
-        let is_unlisted =
-            self.holder.is_kernel() && self.state.follows_socket() && self.since < listed_since;
-        now.saturating_sub(self.since) <= self.state.timeout() && !is_unlisted
+        let silence = now.saturating_sub(self.since);
+        let is_gone = self.holder.is_kernel()
+            && self.state.follows_socket()
+            && self.since < listed_since
+            // A kernel may forward without connection tracking.
+            && (self.holder != Holder::UNLISTED || silence > UNLISTED_SILENCE);
+        silence <= self.state.timeout() && !is_gone
     }
 
     /// Only the end of a connection restarts the clock, and its timeout is the shortest.

@@ -33,6 +33,8 @@ pub enum FlowState {
     Connected,
     /// TCP: of the services that share the port, this one has lately sent on the connection.
     Steered,
+    /// The kernel has told of the flow, as its connection tracking does.
+    Tracked,
 }
 
 impl FlowState {
@@ -50,6 +52,7 @@ impl FlowState {
             Self::Stream => "stream",
             Self::Connected => "connected",
             Self::Steered => "steered",
+            Self::Tracked => "tracked",
         }
     }
 
@@ -59,6 +62,8 @@ impl FlowState {
         match self {
             Self::Closed | Self::Reset | Self::Steered => 5,
             Self::Opening | Self::Unreplied | Self::Replied => 30,
+            // Two of the kernel's listings.
+            Self::Tracked => 70,
             Self::Stream => 180,
             Self::Established | Self::SentFin | Self::ReceivedFin | Self::Connected => 30 * 86_400,
         }
@@ -94,6 +99,7 @@ impl FlowState {
             Some(Self::ReceivedFin | Self::Closed) if flags.any(FIN) => Self::Closed,
             _ if flags.any(FIN) => Self::SentFin,
             None | Some(Self::Opening | Self::Reset | Self::Steered) => Self::Established,
+            Some(Self::Tracked) if protocol == TCP => Self::Established,
             Some(state) => state,
         })
     }
@@ -123,8 +129,17 @@ impl FlowState {
     pub(crate) fn after_listing(state: Option<Self>, protocol: u8) -> Self {
         match state {
             _ if protocol != TCP => Self::Connected,
-            None | Some(Self::Reset) => Self::Established,
+            None | Some(Self::Reset | Self::Tracked) => Self::Established,
             Some(state) => state,
+        }
+    }
+
+    /// The state once the kernel's connection tracking has listed the flow. It remembers datagrams
+    /// for longer than their socket may have lasted.
+    pub(crate) fn after_tracking(state: Option<Self>, protocol: u8) -> Self {
+        match protocol {
+            TCP => Self::after_listing(state, protocol),
+            _ => Self::Tracked,
         }
     }
 }

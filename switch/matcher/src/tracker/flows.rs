@@ -7,8 +7,10 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::OccupiedEntry;
 use usnet_packet::tcp::Flags;
 
+use super::forwarded::ForwardedSites;
 use super::ledger::Ledger;
 use super::{Flow, FlowKey, FlowState, Holder, Opener};
+use crate::address::Tuple;
 use crate::keyed::Keyed;
 use crate::table::ClaimId;
 use crate::{DropReason, Table};
@@ -31,6 +33,10 @@ pub(crate) enum Update {
     Received(Flags, bool),
     /// The kernel has a socket for it.
     Listed(Opener),
+    /// The kernel's connection tracking has it.
+    Tracked(Opener),
+    /// The kernel has begun it, perhaps by another interface.
+    Begun(Opener),
     /// A listener that shares its port has sent on it.
     Steered(Opener),
     /// It turns out to be exempt from the shield, or not.
@@ -53,7 +59,7 @@ impl Flows {
         Self {
             shards: Box::new([const { HashTable::new() }; SHARDS]),
             keyed,
-            ledger: Ledger::new(),
+            ledger: Ledger::new(keyed),
             listings: [0; 2],
             next_shard: 0,
         }
@@ -147,6 +153,13 @@ impl Flows {
                 let state = FlowState::after_listing(state_for(opener), key.protocol);
                 Some((state, opener))
             }
+            Update::Tracked(opener) => Some((
+                FlowState::after_tracking(state_for(opener), key.protocol),
+                opener,
+            )),
+            // Its first packet may have come through the switch in the meantime.
+            Update::Begun(_) if live.is_some() => return Ok(()),
+            Update::Begun(opener) => Some((FlowState::Tracked, opener)),
             Update::Steered(opener) => Some((FlowState::Steered, opener)),
             Update::Closed => None,
         };
@@ -170,6 +183,23 @@ impl Flows {
             shard.insert_unique(hash, flow, |flow| flow.key.hash(&self.keyed));
         }
         Ok(())
+    }
+
+    /// [`Self::update`] for a flow of an address that the kernel forwards for.
+    pub(super) fn update_forwarded(
+        &mut self,
+        tuple: &Tuple,
+        update: Update,
+        now: u32,
+    ) -> Result<(), DropReason> {
+        let site = self.ledger.forwarded.acquire(tuple.local)?;
+        let result = self.update(FlowKey::new(site, tuple), update, now);
+        self.ledger.forwarded.release(site);
+        result
+    }
+
+    pub(crate) fn forwarded(&self) -> &ForwardedSites {
+        &self.ledger.forwarded
     }
 
     pub(super) fn finish_listing(&mut self, began: u32) {

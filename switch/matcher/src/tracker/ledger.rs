@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use usnet_packet::protocol::TCP;
 
+use super::forwarded::ForwardedSites;
 use super::{Flow, Holder};
+use crate::keyed::Keyed;
 use crate::table::ClaimId;
 use crate::{DropReason, Table};
 
@@ -44,17 +46,19 @@ pub(super) struct Ledger {
     /// Each claim's user, and its flows.
     by_claim: HashMap<ClaimId, (u32, usize)>,
     by_user: HashMap<u32, usize>,
+    pub(super) forwarded: ForwardedSites,
     /// Whether a flow has been refused since the last sweep.
     pub(super) is_at_quota: bool,
 }
 
 impl Ledger {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(keyed: Keyed) -> Self {
         Self {
             by_port: vec![0; 1 << 16].try_into().expect("the lengths are equal"),
             by_pool: [0; 3],
             by_claim: HashMap::new(),
             by_user: HashMap::new(),
+            forwarded: ForwardedSites::new(keyed),
             is_at_quota: false,
         }
     }
@@ -89,6 +93,7 @@ impl Ledger {
         }
         self.by_pool[Self::pool_of(flow)] += 1;
         self.by_port[usize::from(flow.key.local_port)] += 1;
+        self.forwarded.retain(flow.key.site);
         if !flow.holder.is_kernel() {
             self.by_user.insert(opener.user, of_user + 1);
             self.by_claim
@@ -102,6 +107,7 @@ impl Ledger {
     pub(super) fn refund(&mut self, flow: &Flow) {
         self.by_pool[Self::pool_of(flow)] -= 1;
         self.by_port[usize::from(flow.key.local_port)] -= 1;
+        self.forwarded.release(flow.key.site);
         let claim = flow.holder.claim();
         if !flow.holder.is_kernel()
             && let Some((user, count)) = self.by_claim.remove(&claim)

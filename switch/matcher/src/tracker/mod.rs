@@ -7,6 +7,7 @@
 mod flow;
 mod flow_state;
 mod flows;
+mod forwarded;
 mod journal;
 mod ledger;
 
@@ -21,7 +22,7 @@ pub use self::flow_state::FlowState;
 pub(crate) use self::flows::{Flows, SHARDS, Update};
 pub(crate) use self::journal::Journal;
 pub(crate) use self::ledger::Opener;
-use crate::address::Address;
+use crate::address::{Address, Tuple};
 use crate::table::ClaimId;
 use crate::{DropReason, StackId, Table};
 
@@ -38,6 +39,8 @@ pub(crate) type Transaction = (IpVersion, u32);
 #[derive(Clone)]
 pub(crate) enum Change {
     Flow(FlowKey, Update),
+    /// The same for an address that the kernel forwards for, which may have no number yet.
+    Forwarded(Box<(Tuple, Update)>),
     /// The kernel's sockets have all been listed, starting at this second.
     Listed(u32),
     DhcpRequested(Transaction),
@@ -81,6 +84,10 @@ impl Tracker {
         let due = *self.next_sweep.get_or_insert(now + Duration::from_secs(1));
         match change {
             Change::Flow(key, update) => return self.flows.update(key, update, seconds(now)),
+            Change::Forwarded(change) => {
+                let (tuple, update) = *change;
+                return self.flows.update_forwarded(&tuple, update, seconds(now));
+            }
             Change::Listed(began) => self.flows.finish_listing(began),
             Change::DhcpRequested(new) => {
                 self.dhcp_requests.retain(|&(known, _)| known != new);
