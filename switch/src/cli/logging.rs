@@ -13,6 +13,9 @@ use crate::allowance::Allowance;
 const BURST: u32 = 100;
 const REFILL: Duration = Duration::from_secs(10);
 
+/// The target of the lines that say who changed the firewall. None of them is left out.
+pub(crate) const AUDIT: &str = "usnetd::audit";
+
 /// Starts logging at the level that `RUST_LOG` gives, or `info`.
 pub(super) fn init() {
     let levels = env_logger::Env::default().default_filter_or("info");
@@ -57,7 +60,7 @@ impl Log for Limited {
 
     fn log(&self, record: &Record<'_>) {
         // Whoever asks for debugging output wants all of it.
-        if record.level() > Level::Info {
+        if record.level() > Level::Info || record.target() == AUDIT {
             return self.sink.log(record);
         }
         let now = Instant::now();

@@ -13,8 +13,9 @@ use clap::error::ErrorKind;
 use clap::{Args, Parser};
 use usnet_vfio::PciAddress;
 
-pub(crate) use self::logging::printable;
+pub(crate) use self::logging::{AUDIT, printable};
 use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Settings};
+use crate::firewall;
 use crate::inspect;
 use crate::setup::{self, Machine};
 
@@ -68,6 +69,8 @@ enum Command {
     },
     #[command(flatten)]
     Inspect(inspect::Command),
+    #[command(flatten)]
+    Firewall(firewall::Command),
 }
 
 #[derive(Debug, Args)]
@@ -117,6 +120,7 @@ fn execute<E: std::error::Error + 'static>(
         Command::SelfTest { addresses } => setup::self_test(&addresses, out)?,
         Command::Unbind { nic, records } => setup::unbind(&nic, &records.state_dir, out)?,
         Command::Inspect(command) => inspect::run(command)?,
+        Command::Firewall(command) => firewall::run(command)?,
     }
     Ok(())
 }

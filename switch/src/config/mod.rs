@@ -3,16 +3,15 @@
 mod accounts;
 mod conflicts;
 mod file;
+mod filter;
 mod link;
 mod link_conflicts;
 mod options;
 mod policy;
 mod port_range;
-#[allow(dead_code)]
 mod port_rule;
 #[cfg(test)]
 mod tests;
-#[allow(dead_code)]
 mod values;
 
 use std::net::IpAddr;
@@ -22,17 +21,14 @@ use std::{fmt, io};
 pub(crate) use self::accounts::{Account, user_name};
 use self::conflicts::Conflict;
 use self::file::Source;
+pub(crate) use self::filter::Filter;
 pub(crate) use self::link::{BondMode, DEFAULT_MTU, Link, LinkKind};
 use self::link_conflicts::LinkConflict;
 pub(crate) use self::options::{DEFAULT_STATE_DIR, Options};
 pub(crate) use self::policy::{Endpoint, Grant, Quota, Quotas};
 pub(crate) use self::port_range::PortRange;
-#[allow(unused_imports)]
-pub(crate) use self::port_rule::LocalPorts;
-pub(crate) use self::port_rule::{PortRule, parse_protocol, protocol_name};
-pub(crate) use self::values::{BadValue, Closed, Nic, choose};
-#[allow(unused_imports)]
-pub(crate) use self::values::{Period, Prefix};
+pub(crate) use self::port_rule::{LocalPorts, PortRule, parse_protocol, protocol_name};
+pub(crate) use self::values::{BadValue, Closed, Nic, Period, Prefix, choose};
 
 /// The settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +57,7 @@ pub(crate) struct Settings {
     pub(crate) socket: PathBuf,
     pub(crate) legacy_socket: Option<PathBuf>,
     pub(crate) state_dir: PathBuf,
+    pub(crate) ban_dir: PathBuf,
     pub(crate) allow_group: Option<u32>,
     pub(crate) user: Option<Account>,
     pub(crate) closed: Closed,
@@ -70,6 +67,7 @@ pub(crate) struct Settings {
     /// The CPU of each worker, or nothing if they are not pinned.
     pub(crate) cpus: Vec<usize>,
     pub(crate) kernel_ports: Vec<PortRule>,
+    pub(crate) filters: Vec<Filter>,
     pub(crate) grants: Vec<Grant>,
     pub(crate) quotas: Quotas,
     pub(crate) endpoints: Vec<Endpoint>,
@@ -85,13 +83,15 @@ impl Settings {
             None => flags.clone(),
         };
         let cpus: Vec<usize> = options.cpus.iter().map(|cpu| cpu.0).collect();
+        let state_dir = (options.state_dir.clone()).unwrap_or(DEFAULT_STATE_DIR.into());
         let settings = Self {
             links: load_links(&options, &flags, file.as_ref())?,
             socket: options
                 .socket
                 .unwrap_or_else(usnet_channel::control::socket_path),
             legacy_socket: options.legacy_socket,
-            state_dir: options.state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
+            ban_dir: options.ban_dir.unwrap_or_else(|| state_dir.clone()),
+            state_dir,
             allow_group: options.allow_group.map(|group| group.0),
             user: options.user,
             closed: options.closed.unwrap_or_default(),
@@ -100,6 +100,7 @@ impl Settings {
             busy_poll: options.busy_poll.unwrap_or(false),
             cpus,
             kernel_ports: options.kernel_port,
+            filters: options.filter,
             grants: options.grant,
             quotas: Quotas::new(options.quota),
             endpoints: options.endpoint,
@@ -115,17 +116,20 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Reads the file again. Only kernel ports, grants and quotas change while the daemon runs.
+    /// Reads the file again. Only kernel ports, filters, grants and quotas change while the daemon runs.
     pub(crate) fn reload(&self) -> Result<Self, Error> {
         let fresh = Self::load(self.flags.clone())?;
         let reloaded = Self {
             kernel_ports: fresh.kernel_ports.clone(),
+            filters: fresh.filters.clone(),
             grants: fresh.grants.clone(),
             quotas: fresh.quotas.clone(),
             ..self.clone()
         };
         if reloaded != fresh {
-            log::warn!("changes to anything but kernel-port, grant and quota wait for a restart");
+            log::warn!(
+                "changes to anything but kernel-port, filter, grant and quota wait for a restart"
+            );
         }
         Ok(reloaded)
     }
@@ -138,6 +142,7 @@ impl fmt::Display for Settings {
         self.kernel_ports
             .iter()
             .try_for_each(|rule| write!(f, ", kernel port {rule}"))?;
+        (self.filters.iter()).try_for_each(|filter| write!(f, "; filter on {filter}"))?;
         let (grants, endpoints) = (self.grants.len(), self.endpoints.len());
         write!(f, "; grants: {grants}, endpoints: {endpoints}")
     }

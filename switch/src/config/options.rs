@@ -9,7 +9,7 @@ use super::file::one_or_many;
 use super::link::{BondMode, LinkEntry};
 use super::policy::QuotaEntry;
 use super::values::{Cidr, Cpu, Interface, Mtu, Unicast, Workers};
-use super::{Account, Closed, Endpoint, Grant, Nic, PortRule};
+use super::{Account, Closed, Endpoint, Filter, Grant, Nic, PortRule};
 
 /// Under `/run`, because a binding does not outlive a reboot either.
 pub(crate) const DEFAULT_STATE_DIR: &str = "/run/usnetd";
@@ -102,13 +102,20 @@ pub(crate) struct Options {
     #[serde(alias = "state_dir")]
     pub(super) state_dir: Option<PathBuf>,
 
-    /// A TOML file with any of these settings, and further links, grants, quotas and endpoints; flags win over it
+    /// Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]
+    #[arg(long, value_name = "DIR")]
+    #[serde(alias = "ban_dir")]
+    pub(super) ban_dir: Option<PathBuf>,
+
+    /// A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub(super) config: Option<PathBuf>,
 
     #[arg(skip)]
     pub(super) link: Vec<LinkEntry>,
+    #[arg(skip)]
+    pub(super) filter: Vec<Filter>,
     #[arg(skip)]
     pub(super) grant: Vec<Grant>,
     #[arg(skip)]
@@ -170,7 +177,9 @@ impl Options {
             cpus: list(self.cpus, file.cpus),
             busy_poll: self.busy_poll.or(file.busy_poll),
             state_dir: self.state_dir.or(file.state_dir),
+            ban_dir: self.ban_dir.or(file.ban_dir),
             config: self.config,
+            filter: file.filter,
             link: file.link,
             grant: file.grant,
             quota: file.quota,

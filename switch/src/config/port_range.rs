@@ -43,6 +43,16 @@ impl PortRange {
         self.first..=self.last
     }
 
+    /// The ports below `other`, and those above it.
+    pub(crate) fn without(self, other: Self) -> impl Iterator<Item = Self> {
+        let below = (other.first.checked_sub(1)).map(|last| Self { first: 0, last });
+        let above = (other.last.checked_add(1)).map(|first| Self {
+            first,
+            last: u16::MAX,
+        });
+        (below.into_iter().chain(above)).filter_map(move |rest| self.overlap(rest))
+    }
+
     /// The ports that are in both.
     pub(crate) fn overlap(self, other: Self) -> Option<Self> {
         let (first, last) = (self.first.max(other.first), self.last.min(other.last));

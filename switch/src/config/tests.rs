@@ -110,6 +110,24 @@ fn errors_name_the_line_and_the_fix() {
             "[[grant]]\nuser = 1\nport = 'tcp:80'",
             ":3: unknown key \"port\"; did you mean `ports`?",
         ),
+        (
+            "\n[[filter]]\nports = 'tcp:22'",
+            ":2: a filter needs `allow`",
+        ),
+        (
+            "[[filter]]\nports = []\ndeny = '::1'",
+            "leave it out for every port",
+        ),
+        ("[[filter]]\nports = 'gre'", ":2: gre has no ports"),
+        (
+            "[[filter]]\ndeny = [\n'192.0.2.1',\n'example.org']",
+            ":4: \"example.org\" is not an address",
+        ),
+        ("[[filter]]\nnew-per-second = 0", "from 1 to 1000000"),
+        (
+            "[[filter]]\nnew-per-sec = 1",
+            "did you mean `new-per-second`?",
+        ),
         ("[quota]\nflows = 1", "double brackets"),
         (
             "address = '192.0.2.1/25'\ngateway = '192.0.2.200'",
@@ -255,6 +273,24 @@ fn port_rules_take_remote_addresses_and_ports() {
     ] {
         assert_eq!(text.parse::<PortRule>().unwrap().to_string(), canonical);
     }
+}
+
+#[test]
+fn filters_are_read_and_reloaded() {
+    let file = NamedTempFile::new().unwrap();
+    let settings = load_file("--nic tap:a", &file).unwrap();
+    let text = "[[filter]]\nports = ['443/TCP', 'udp:1-9']\nallow = []\nnew_per_second = '20'\n\
+                [[filter]]\ndeny = '::ffff:192.0.2.66'";
+    std::fs::write(&file, text).unwrap();
+    let filters = settings.reload().unwrap().filters;
+    let expected = [
+        "tcp:443, udp:1-9: allow nobody; 20 new a second for each peer",
+        "every port: deny 192.0.2.66/32",
+    ];
+    assert_eq!(
+        Vec::from_iter(filters.iter().map(Filter::to_string)),
+        expected
+    );
 }
 
 #[test]

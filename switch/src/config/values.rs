@@ -290,6 +290,7 @@ bounded! {
     // The card spreads packets over at most 16 queues.
     Workers(usize): "the count of workers", 1..=16;
     Cpu(usize): "a CPU", 0..=1023;
+    Rate(u32): "`new-per-second`", 1..=1_000_000;
     Limit(usize): "a quota", 0..=100_000_000;
 }
 

@@ -190,6 +190,16 @@ impl KernelFlows {
     }
 }
 
+/// The connections of the kernel's sockets, and both sides of those that it translates.
+pub(super) fn all_connections() -> Result<Vec<Connection>, Error> {
+    // A listing says so if the kernel cannot list these.
+    let tracked = usnet_tapdev::tracked_connections().unwrap_or_default();
+    let translated = (tracked.iter().filter(|it| it.is_translated()))
+        .flat_map(|it| [it.original, it.reply].map(|ends| flow_of(it, ends)));
+    let sockets = connections(usnet_tapdev::tcp_and_udp_sockets()?);
+    Ok(sockets.chain(translated).collect())
+}
+
 fn is_shared(end: SocketAddr, fabric: &Fabric) -> bool {
     fabric.registry().is_shared(end.ip())
 }

@@ -8,6 +8,7 @@ mod departure;
 mod errands;
 mod error;
 mod fabric;
+mod firewall;
 mod kernel_flows;
 mod links;
 mod listing;
@@ -118,6 +119,7 @@ struct Daemon {
     _socket_files: Vec<SocketFile>,
     services: Services,
     links: Links,
+    firewall: firewall::Firewall,
     settings: Settings,
     poll: Poll,
     signals: Signals,
@@ -228,7 +230,7 @@ impl Daemon {
                 self.reload();
                 false
             }
-            Source::Threads => self.heed_worker()? | self.heed_bridge()?,
+            Source::Threads => self.heed_worker()? | self.heed_bridge()? | self.heed_bans(),
             Source::Kernel => {
                 self.follow_kernel();
                 self.kernel_flows.follow(&self.links.network());
@@ -290,6 +292,7 @@ impl Daemon {
         self.links.tend(now, &self.services.fabric, own)?;
         self.announce_network(false);
         self.services.announce_shared_ports();
+        self.tend_firewall(now);
         self.services.start_channels();
         self.services.errands.start_threads();
         if now >= self.next_liveness_check {
@@ -314,22 +317,13 @@ impl Daemon {
             Ok(settings) => settings,
             Err(error) => return log::error!("the old settings stay in force: {error}"),
         };
-        // A connection on which the kernel has not spoken yet has no flow to outlive its rule.
-        if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
-            log::warn!("{error}");
-        }
-        let exposed = rules::for_kernel(&settings.kernel_ports);
-        match self
-            .services
-            .fabric
-            .edit(|registry| registry.expose(&exposed))
-        {
+        match self.reload_firewall(&settings) {
             Ok(()) => {
                 self.services.reconfigure(&settings);
                 self.settings = settings;
                 log::info!("reloaded the settings");
             }
-            Err(error) => log::error!("the old settings stay in force: {}", Error::from(error)),
+            Err(error) => log::error!("the old settings stay in force: {error}"),
         }
     }
 }

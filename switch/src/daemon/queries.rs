@@ -22,7 +22,7 @@ use crate::sandbox;
 use crate::worker::{Handle, Loss, PortTraffic};
 
 /// How long the reader of a report may stall.
-const READER_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const READER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the stacks were called when a query began.
 pub(super) struct Names(HashMap<StackId, String>);
@@ -36,7 +36,7 @@ impl Names {
     }
 }
 
-type Writer = Box<dyn FnOnce(&UnixStream) -> io::Result<()> + Send>;
+pub(super) type Writer = Box<dyn FnOnce(&UnixStream) -> io::Result<()> + Send>;
 
 impl Daemon {
     /// Starts on the answer, and returns the stream on which it will come.
@@ -91,6 +91,7 @@ impl Daemon {
             Query::Connections(selection) => {
                 as_report(self.services.list_connections(who, selection))
             }
+            Query::Firewall(order) => self.obey(&who.clone(), order)?,
             Query::Record(recording) => record(recording)?,
             Query::Capture { filter, count } => record(filter.into_recording(count))?,
         };
@@ -153,22 +154,24 @@ impl Daemon {
             },
             kernel: report::Kernel {
                 ports: self
-                    .settings
-                    .kernel_ports
-                    .iter()
-                    .map(ToString::to_string)
+                    .firewall
+                    .kernel_ports()
+                    .map(|rule| rule.to_string())
                     .collect(),
                 counters: Counters::default(),
             },
             links,
             services: services.collect(),
+            firewall: self.firewall.summary(&self.settings),
             drops: [(service_gone.into(), lost_by_bridge)].into(),
             ..Status::default()
         }
     }
 }
 
-fn as_report(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Writer {
+pub(super) fn as_report(
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+) -> Writer {
     Box::new(|stream| {
         stream.set_write_timeout(Some(READER_PATIENCE))?;
         let mut out = BufWriter::with_capacity(64 << 10, stream);

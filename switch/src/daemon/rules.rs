@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use usnet_channel::control::Rule;
 use usnet_matcher::{ClosedPorts, Exposure, Local, Quotas, Role, Shard};
 
-use crate::config::{Closed, PortRule, Quota};
+use crate::config::{Closed, Filter, PortRule, Quota};
 
 pub(super) fn for_matcher(rule: &Rule) -> usnet_matcher::Rule {
     let local = match rule.address {
@@ -42,6 +42,18 @@ pub(super) fn for_kernel(ports: &[PortRule]) -> Vec<Exposure> {
         Exposure::new(for_matcher(&rule), given.ports.map(|ports| ports.last))
     };
     ports.iter().map(expose).collect()
+}
+
+pub(super) fn filters(filters: &[Filter]) -> Vec<usnet_matcher::Filter> {
+    let convert = |given: &Filter| {
+        let mut filter = usnet_matcher::Filter::default();
+        filter.ports = Vec::from_iter(given.ports.iter().map(|it| (it.protocol, it.ports.all())));
+        filter.allow = (given.allow.as_ref()).map(|nets| nets.iter().copied().collect());
+        filter.deny = given.deny.iter().copied().collect();
+        filter.new_per_second = given.new_per_second;
+        filter
+    };
+    filters.iter().map(convert).collect()
 }
 
 pub(super) fn closed_ports(closed: Closed) -> ClosedPorts {

@@ -13,6 +13,7 @@ use usnet_tapdev::Credentials;
 
 use super::errands::Errands;
 use super::fabric::{Fabric, random_secret};
+use super::firewall::{Firewall, Saved};
 use super::kernel_flows::KernelFlows;
 use super::links::Links;
 use super::services::Services;
@@ -67,6 +68,7 @@ impl Daemon {
             .map(|endpoint| bind(&endpoint.path, Type::DGRAM, endpoint.uid, None));
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
+        let saved = Saved::load(&settings);
         let (links, wiring) = Links::open(&settings, given)?;
 
         // The control socket goes last, since its appearing says that all is ready. Clients wait in
@@ -95,7 +97,8 @@ impl Daemon {
         registry.set_closed_ports(
             grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
         );
-        registry.expose(&rules::for_kernel(&settings.kernel_ports))?;
+        let waker = Arc::clone(&notifier.waker);
+        let firewall = Firewall::start(saved, &settings, is_restart, &mut registry, waker)?;
         let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
         let kernel_flows = KernelFlows::start(&fabric, &links.network())?;
         let first = &links.kernels()[0];
@@ -114,6 +117,7 @@ impl Daemon {
             _socket_files: socket_files,
             services,
             links,
+            firewall,
             settings,
             poll,
             signals,

@@ -27,6 +27,8 @@ fn switch(status: &Status, out: &mut impl Write) -> io::Result<()> {
         ("services", "Attached services.", &status.services.len()),
         ("rules", "Claimed and exposed ports.", &status.claims),
         ("flows", "Reply flows in the tables.", &status.flows),
+        ("bans", "Banned networks.", &status.firewall.bans),
+        ("opened_ports", "Rules that `usnetd open` has added.", &status.firewall.opened.len()),
         ("fragment_bytes", "Memory that holds unfinished datagrams.", &status.fragment_bytes),
     ];
     for (name, help, value) in gauges {

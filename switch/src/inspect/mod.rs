@@ -75,21 +75,37 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    fn open(&self, query: &Query) -> Result<UnixStream, Error> {
+    pub(crate) fn connect(&self) -> Result<Client, Error> {
         let path = self.socket.clone().unwrap_or_else(control::socket_path);
-        let stream = Client::connect(&path)?.call(query, &[])?.pop();
-        Ok(stream
-            .ok_or(control::Error::Protocol("no stream came".into()))?
-            .into())
+        Ok(Client::connect(&path)?)
     }
 
-    fn ask<T: DeserializeOwned>(&self, query: &Query) -> Result<T, Error> {
+    fn open(&self, query: &Query) -> Result<UnixStream, Error> {
+        open(&mut self.connect()?, query)
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(&self, query: &Query) -> Result<T, Error> {
         Ok(serde_json::from_reader(BufReader::new(self.open(query)?))?)
     }
 }
 
+/// The stream on which the answer to `query` comes.
+pub(crate) fn open(client: &mut Client, query: &Query) -> Result<UnixStream, Error> {
+    let stream = client.call(query, &[])?.pop();
+    Ok(stream
+        .ok_or(control::Error::Protocol("no stream came".into()))?
+        .into())
+}
+
 pub(crate) fn run(command: Command) -> Result<(), Error> {
-    match execute(command, &mut BufWriter::new(io::stdout())) {
+    to_stdout(|out| execute(command, out))
+}
+
+pub(crate) fn to_stdout(
+    write: impl FnOnce(&mut BufWriter<io::Stdout>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut out = BufWriter::new(io::stdout());
+    match write(&mut out).and_then(|()| Ok(out.flush()?)) {
         // The reader has seen enough, as `head` has.
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
@@ -107,7 +123,7 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
         Command::Connections(options) => connections::run(options, out)?,
         Command::Capture(options) => capture::run(options, out)?,
     }
-    Ok(out.flush()?)
+    Ok(())
 }
 
 fn print<T: Serialize + DeserializeOwned, W: Write>(

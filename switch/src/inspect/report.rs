@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use usnet_packet::protocol::TCP;
 
+use crate::firewall::{Order, Summary};
 use crate::worker::{Ports, Protocol, Traffic, any_of};
 
 /// A request on the control socket. The reply brings a stream, on which the answer comes.
@@ -16,6 +17,7 @@ use crate::worker::{Ports, Protocol, Traffic, any_of};
 pub(crate) enum Query {
     Status,
     Flows,
+    Firewall(Order),
     Connections(Selection),
     Record(Recording),
     /// What earlier versions send in place of `Record`.
@@ -155,6 +157,7 @@ pub(crate) struct Status {
     pub(crate) kernel: Kernel,
     pub(crate) services: Vec<Service>,
     pub(crate) programs: Vec<Program>,
+    pub(crate) firewall: Summary,
     pub(crate) claims: usize,
     pub(crate) flows: usize,
     pub(crate) fragment_bytes: usize,

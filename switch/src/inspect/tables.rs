@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use unicode_width::UnicodeWidthStr;
 
 use super::report::{ABANDONED, Flows, KERNEL, Program, Status, label};
 use crate::cli::printable;
+use crate::config::user_name;
+use crate::firewall::{Summary, for_period};
 use crate::worker::Drops;
 
 /// A service may have hundreds of ports, and a host as many routes. `--json` lists them all.
@@ -115,6 +118,8 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
         "Switch     up {uptime_seconds:.0} s, workers {workers}, rules {claims}, flows {flows}"
     )?;
 
+    firewall(&status.firewall, out)?;
+
     let mut owners = Table::new(&["STACK", ">PID", "USER", "PORTS"]);
     owners.push(&[
         &KERNEL,
@@ -212,6 +217,22 @@ fn programs(programs: &[Program], out: &mut impl Write) -> io::Result<()> {
         ]);
     }
     table.write_if_any(out)
+}
+
+fn firewall(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
+    for filter in &summary.filters {
+        writeln!(out, "Filter     {}", printable(filter))?;
+    }
+    if summary.bans > 0 {
+        writeln!(out, "Bans       {}; `usnetd bans` lists them", summary.bans)?;
+    }
+    for opened in &summary.opened {
+        let user = user_name(opened.uid).unwrap_or_else(|| opened.uid.to_string());
+        let left = for_period(opened.seconds_left.map(Duration::from_secs));
+        let line = format!("{}{left}, by {user}", opened.port);
+        writeln!(out, "Opened     {}", printable(&line))?;
+    }
+    Ok(())
 }
 
 pub(super) fn flows(report: &Flows, out: &mut impl Write) -> io::Result<()> {

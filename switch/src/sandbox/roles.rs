@@ -21,6 +21,8 @@ pub(crate) enum Role {
     Card,
     /// Writes one report or capture to its reader.
     Report,
+    /// Keeps the list of bans, and saves it.
+    Bans,
     /// Attaches endpoints, and answers on the legacy socket.
     Bridge,
     /// Copies a legacy client's frames.
@@ -33,11 +35,12 @@ pub(crate) enum Role {
 
 impl Role {
     /// In the order of their declaration.
-    pub(super) const ALL: [Self; 8] = [
+    pub(super) const ALL: [Self; 9] = [
         Self::Control,
         Self::Worker,
         Self::Card,
         Self::Report,
+        Self::Bans,
         Self::Bridge,
         Self::LegacyStack,
         Self::Endpoint,
@@ -52,9 +55,12 @@ impl Role {
             }
             // To send to a stack at a path of its own, which is often in a private folder.
             Self::Bridge | Self::Endpoint => CapabilitySet::DAC_OVERRIDE,
-            Self::Worker | Self::Card | Self::Report | Self::LegacyStack | Self::Closer => {
-                CapabilitySet::empty()
-            }
+            Self::Worker
+            | Self::Card
+            | Self::Report
+            | Self::Bans
+            | Self::LegacyStack
+            | Self::Closer => CapabilitySet::empty(),
         }
     }
 
@@ -70,6 +76,7 @@ impl Role {
             Self::Card => &[wait, drive_card],
             // It looks up the names of users.
             Self::Report => &[wait, talk, read_files, read_tables, interrupt_closing],
+            Self::Bans => &[wait, save_bans],
             Self::Bridge => &[
                 wait, talk, start_threads, make_channels, ask_kernel, watch_clients,
                 interrupt_closing,
@@ -198,6 +205,11 @@ fn interrupt_closing(calls: &mut Calls) {
 fn read_tables(calls: &mut Calls) {
     calls.allow(&[SYS_pread64]);
     allow_fcntl(calls, &[F_GET_SEALS]);
+}
+
+/// Its files are open already.
+fn save_bans(calls: &mut Calls) {
+    calls.allow(&[SYS_ftruncate, SYS_fdatasync]);
 }
 
 fn seal_files(calls: &mut Calls) {

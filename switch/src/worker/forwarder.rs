@@ -206,6 +206,13 @@ impl Forwarder {
         result
     }
 
+    pub(super) fn give(&mut self, to: StackId, link: LinkId, bytes: &[u8]) {
+        self.exits.outlets.link = link;
+        let frame = Frame::private(bytes, Offload::NONE);
+        let fate = self.exits.send(Target::Stack(to), &frame);
+        self.exits.account(Origin::Switch, &frame, fate);
+    }
+
     /// Puts a stack's backlog on the wire, as far as there is room. Tells whether any has gone.
     pub(super) fn forward_backlog(&mut self, sender: &mut Sender) -> bool {
         self.exits.outlets.link = sender.link;

@@ -202,6 +202,13 @@ impl Worker {
         }
     }
 
+    /// Gives stacks frames that the switch has built, each as if it had come by a link.
+    pub(crate) fn give(&mut self, frames: &[(StackId, LinkId, Vec<u8>)]) {
+        for (stack, link, bytes) in frames {
+            self.forwarder.give(*stack, *link, bytes);
+        }
+    }
+
     pub(crate) fn matcher(&mut self) -> &mut Matcher {
         &mut self.forwarder.matcher
     }

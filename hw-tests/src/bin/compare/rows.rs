@@ -60,6 +60,16 @@ pub(crate) const ROWS: &[Row] = &[
         peer: |effort| switch::rate(None, effort),
     },
     Row {
+        name: "switch-bans",
+        work: "switch-64 with a million banned networks",
+        peer_name: "Our own switch-64",
+        unit: Unit::PACKETS,
+        target: 0.67,
+        needs: &[],
+        ours: switch::rate_with_bans,
+        peer: |effort| switch::rate(None, effort),
+    },
+    Row {
         name: "requests",
         work: "100 connections, 64-byte requests and replies, an event loop at each end",
         peer_name: "mio's sockets over veth",

@@ -1,18 +1,20 @@
 //! The real daemon on a card that is only memory, feeding a service in another process.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
 use smoltcp::wire::IpProtocol;
 use usnet_channel::control::{Client, Rule};
 use usnet_channel::{DEFAULT_PAGES, ServiceEnd};
 use usnet_hw_tests::{
-    CLIENT_MAC, CONTROL_SOCKET, Host, SERVER_V4, command, eventually, eventually_some, hear,
-    packet, ready,
+    CLIENT_MAC, CONTROL_SOCKET, Host, Process, SERVER_V4, command, eventually, eventually_some,
+    hear, packet, ready,
 };
 use usnet_packet::{Checksum, Offload};
 use usnetd::nic::{
@@ -29,12 +31,53 @@ const FRAME_LEN: usize = 64;
 const PAYLOAD_START: usize = 42;
 /// How many peers write to a listener: the frames of one receive ring.
 const LISTENER_PEERS: u32 = 512;
+const BANS: usize = 1_000_000;
+const BAN_LIST: &str = "/run/bans.txt";
 
 /// The rate at which 64-byte datagrams reach a service: a listener, or else one that has sent to
 /// each of `flows` peers, so that the switch must find a flow for each reply.
 pub(crate) fn rate(flows: Option<u32>, effort: Effort) -> Sample {
+    rate_after(|_| {}, flows, effort)
+}
+
+/// The rate to a listener while a million networks are banned, and none of its peers.
+pub(crate) fn rate_with_bans(effort: Effort) -> Sample {
+    rate_after(ban_a_million, None, effort)
+}
+
+/// Bans networks all over IPv4, and the peers' neighbours on both sides, so that no look-up ends
+/// early. Prints what that takes.
+fn ban_a_million(daemon: &Process) {
+    let (mut random, mut networks) = (fastrand::Rng::with_seed(1), BTreeSet::new());
+    networks.extend([15, 144].map(|host| (Ipv4Addr::new(192, 0, 2, host), 32)));
+    while networks.len() < BANS {
+        let len = if random.u8(..10) == 0 { 24 } else { 32 };
+        let address = Ipv4Addr::from_bits(random.u32(1 << 24..224 << 24) & u32::MAX << (32 - len));
+        if address.octets()[..3] != [192, 0, 2] {
+            networks.insert((address, len));
+        }
+    }
+    let mut lines = Vec::from_iter(networks.iter().map(|(ip, len)| format!("{ip}/{len}\n")));
+    random.shuffle(&mut lines);
+    std::fs::write(BAN_LIST, lines.concat()).unwrap();
+    let time = |arguments: &str| {
+        let (began, mut command) = (Instant::now(), command(&format!("usnetd {arguments}")));
+        assert!(Host::here().output(&mut command).status.success());
+        began.elapsed()
+    };
+    let before = daemon.resident_bytes();
+    let (all, one) = (
+        time(&format!("ban --file {BAN_LIST}")),
+        time("ban 192.0.2.200"),
+    );
+    let mebibytes = daemon.resident_bytes().saturating_sub(before) >> 20;
+    eprintln!("{BANS} bans took {all:.2?} and {mebibytes} MiB, and one more took {one:.2?}");
+}
+
+fn rate_after(prepare: fn(&Process), flows: Option<u32>, effort: Effort) -> Sample {
     let daemon = Host::here().spawn_with(flows.unwrap_or(LISTENER_PEERS), daemon);
     let service = Host::here().spawn_with((flows, effort), service);
+    prepare(&daemon);
     let status = Host::here()
         .output(&mut command("usnetd status --json"))
         .stdout;

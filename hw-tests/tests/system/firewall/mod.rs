@@ -1,8 +1,10 @@
 //! The host behind the firewall, with default sysctls: what still works, and what never arrives.
 
+mod bans;
 mod closed;
 mod containers;
 mod craft;
+mod filters;
 mod flows;
 mod fragments;
 mod groups;
@@ -210,6 +212,15 @@ impl<'a> Probe<'a> {
 
 fn all_drops(net: &Network) -> Value {
     net.status()["drops"].take()
+}
+
+/// Sends `packet`, and waits until a frame is dropped for `reason`.
+#[track_caller]
+fn await_drop(net: &Network, reason: &str, packet: &[u8]) {
+    let count = || all_drops(net)[reason].as_u64();
+    let before = count();
+    net.cable().send(&net.frame(packet));
+    eventually(&format!("a drop as {reason}"), || count() > before);
 }
 
 /// The state of the flow from `local`, as `usnetd flows` gives it.

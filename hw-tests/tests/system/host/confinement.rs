@@ -63,6 +63,7 @@ fn check_every_thread(flags: &str) {
         "keeper",
         "cable",
         "report",
+        "bans",
         "bridge",
         "bridge-endpoint",
         "bridge-legacy",

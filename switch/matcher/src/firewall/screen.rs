@@ -143,6 +143,9 @@ impl Matcher {
 
     /// Whether a packet is on a flow that this host has begun, as far as `filter` has to care.
     fn is_reply(&self, packet: &Packet<'_>, tuple: &Tuple, filter: Option<&Filter>) -> bool {
+        if self.is_on_tracked_ports(packet) {
+            return true;
+        }
         let Some(site) = self.table.unicast_site(tuple.local) else {
             return false;
         };
