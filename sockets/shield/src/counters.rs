@@ -57,7 +57,7 @@ pub struct Counters {
     pub inner_retransmissions: u64,
     /// Segments of the kernel's that came behind a lost one.
     pub inner_out_of_order: u64,
-    /// Connections ended because the kernel no longer answered.
+    /// Connections ended because the kernel did not answer.
     pub inner_timeouts: u64,
     drops: [u64; REASONS.len()],
 }

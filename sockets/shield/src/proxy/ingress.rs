@@ -18,6 +18,8 @@ use crate::{Hop, Leg, Reason};
 /// Strangers' segments make us prod the kernel up to 100 times a second, in bursts of as many.
 const PROD_COST: Micros = 10 * MILLISECOND;
 const PROD_BURST: Micros = SECOND;
+/// Connections that came by cookie and wait for the kernel may take this fraction of all.
+const WAITING_SHARE: usize = 32;
 const WARNING_INTERVAL: Micros = 60 * SECOND;
 
 impl Proxy {
@@ -159,7 +161,17 @@ impl Proxy {
         }
         let (key, iss) = (self.splices.vacant_key(), self.inner_iss(&request.flow()));
         let splice = Splice::asking_late(&mut self.shared, key, request, hop, iss);
-        self.insert(splice.map_err(|_| Reason::TooManyConnections)?);
+        let splice = splice.map_err(|_| Reason::TooManyConnections)?;
+        self.latest_cookies.push_back((key, splice.wire));
+        self.insert(splice);
+        // Or a peer whose SYNs netfilter drops could fill the table all the same.
+        if self.latest_cookies.len() > self.max_connections.div_ceil(WAITING_SHARE)
+            && let Some((key, id)) = self.latest_cookies.pop_front()
+            && (self.splices.get(key)).is_some_and(|splice| splice.is_asking_late(id))
+        {
+            self.shared.counters.inner_timeouts += 1;
+            self.remove(key);
+        }
         Ok(())
     }
 

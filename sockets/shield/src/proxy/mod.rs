@@ -4,13 +4,13 @@ mod ingress;
 mod key_queue;
 mod poll;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::BuildHasher;
 use std::time::Duration;
 
 use slab::Slab;
 use usnet_tcp::proxying::{Seq, Wheel};
-use usnet_tcp::{Config, Ecn, Flow, Tcp};
+use usnet_tcp::{Config, ConnectionId, Ecn, Flow, Tcp};
 
 use self::key_queue::KeyQueue;
 use crate::admission::Admission;
@@ -36,6 +36,8 @@ pub struct Proxy {
     recent: usize,
     /// The hops of flows that have no splice, for as long as the wire leg may owe them a segment.
     parting: HashMap<Flow, Hop>,
+    /// The splices that the latest cookies opened, oldest first.
+    latest_cookies: VecDeque<(usize, Option<ConnectionId>)>,
     timers: Wheel,
     /// The splices that need a turn, and those that [`Self::next_change`] has yet to report.
     dirty: KeyQueue,
@@ -69,6 +71,7 @@ impl Proxy {
             flows: HashMap::new(),
             recent: 0,
             parting: HashMap::new(),
+            latest_cookies: VecDeque::new(),
             timers: Wheel::default(),
             dirty: KeyQueue::default(),
             changed: KeyQueue::default(),

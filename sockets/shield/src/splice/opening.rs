@@ -45,14 +45,23 @@ impl Splice {
         hop: Hop,
         iss: Seq,
     ) -> Result<Self, Error> {
-        let (now, mtu, options) = (shared.now, shared.mtu(hop.link), Marks::default().options());
+        let (now, mtu) = (shared.now, shared.mtu(hop.link));
+        let mut options = Marks::default().options();
         let id = (shared.tcp).admit(shared.time(), request, mtu, options, key)?;
+        // Netfilter may yet turn this peer away, so it gets no window beyond the cookie's.
+        options.receive_buffer = Some(0);
+        shared.tcp.set_options(id, options);
         Ok(Self {
             wire: Some(id),
             phase_until: now + HANDSHAKE_LIMIT,
             syn_at: now,
             ..Self::new(now, request.flow(), hop, iss, Phase::AskingLate)
         })
+    }
+
+    /// Whether its wire leg is `id`, which came by cookie and still waits for the kernel.
+    pub(crate) fn is_asking_late(&self, id: Option<ConnectionId>) -> bool {
+        self.wire == id && matches!(self.phase, Phase::AskingLate)
     }
 
     /// For the kernel's `syn`. Data on it is not taken: the kernel sends that again.
@@ -196,6 +205,7 @@ impl Splice {
             }
         } else if let Some(id) = self.wire {
             shared.tcp.lower_mtu(id, mtu);
+            shared.tcp.set_options(id, self.marks.options());
             self.open_incoming(shared);
         }
     }

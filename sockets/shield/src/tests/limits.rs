@@ -73,6 +73,23 @@ fn a_flooded_port_that_is_closed_still_refuses() {
 }
 
 #[test]
+fn peers_that_netfilter_drops_cannot_fill_the_table_by_cookies() {
+    let mut world = World::with(settings(|it| it.max_connections = 320), false);
+    world.loses = Box::new(|frame| frame.is_to(End::Kernel));
+    for _ in 0..500 {
+        let flow = world.flow(End::Peer, PORT);
+        let id = world.dial(End::Peer, flow);
+        world.run_for(ms(2));
+        let _ = world.stack(End::Peer).write(id, &vec![0; 200_000]);
+    }
+    world.run_for(ms(100));
+    assert_eq!(world.proxy.connections(), 64 + 10);
+    assert!(world.proxy.memory_used() <= 10 << 16);
+    world.loses = Box::new(|_| false);
+    world.connect(End::Kernel);
+}
+
+#[test]
 fn one_syn_repeated_without_end_reaches_the_kernel_seldom() {
     let mut world = World::new();
     world.loses = Box::new(|frame| frame.is_to(End::Kernel));
