@@ -36,7 +36,7 @@ pub use network::{
 };
 pub use path::{FAR_V4, FAR_V6, Faults, Path, Tally};
 pub use pattern::{Pattern, check_echo, expect_pattern, send_pattern};
-pub use process::{Process, command};
+pub use process::{Process, command, signal};
 pub use programs::is_installed;
 pub use rustix::process::Signal;
 pub use service::{hear, ready, tell};

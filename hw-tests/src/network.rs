@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus};
 use smoltcp::wire::EthernetProtocol;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{Host, Process, Signal, Wire, command, eventually, packet};
+use crate::{Host, Process, Signal, Wire, command, eventually, eventually_some, packet, signal};
 
 /// The address that the server's kernel and services share, in a /24.
 pub const SERVER_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -28,6 +28,7 @@ pub const CONTROL_SOCKET: &str = "/run/usnetd/control";
 
 /// Holds a burst while the daemon waits for a processor.
 const CABLE_QUEUE: u32 = 16_384;
+const SHIELD_FLAG: &str = "--shield";
 
 /// A server whose card belongs to `usnetd`, and a client at the other end of the cable.
 pub struct Network {
@@ -59,6 +60,11 @@ impl NetworkBuilder {
     pub fn args(mut self, flags: &str) -> Self {
         self.command.args(flags.split_whitespace());
         self
+    }
+
+    /// Adds `--shield`. The network then waits for the shield whenever it starts a daemon.
+    pub fn shield(self) -> Self {
+        self.args(SHIELD_FLAG)
     }
 
     /// Sets a variable in the daemon's environment.
@@ -153,6 +159,21 @@ impl Network {
         serde_json::from_str(&self.cli("status --json")).unwrap()
     }
 
+    /// Waits until a shield is running, and returns its process ID.
+    #[track_caller]
+    pub fn shield_pid(&self) -> u32 {
+        let pid = eventually_some("the shield", || self.status()["shield"]["pid"].as_u64());
+        pid.try_into().unwrap()
+    }
+
+    /// Sends a signal to the running shield, and returns its process ID.
+    #[track_caller]
+    pub fn signal_shield(&self, which: Signal) -> u32 {
+        let pid = self.shield_pid();
+        signal(pid, which);
+        pid
+    }
+
     /// The card's MAC address.
     pub fn server_mac(&self) -> [u8; 6] {
         self.mac
@@ -210,6 +231,9 @@ impl Network {
         self.set_cable(true);
         eventually("link", || self.server.link(KERNEL_INTERFACE).carrier);
         self.mac = self.server.link(KERNEL_INTERFACE).mac.unwrap();
+        if self.command.get_args().any(|flag| flag == SHIELD_FLAG) {
+            self.shield_pid();
+        }
     }
 }
 

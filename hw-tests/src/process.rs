@@ -33,6 +33,13 @@ pub fn command(line: &str) -> Command {
     command
 }
 
+/// Sends a signal to a process that one of the test's own has started.
+#[track_caller]
+pub fn signal(pid: u32, signal: Signal) {
+    let pid = Pid::from_raw(pid.cast_signed()).expect("not a process ID");
+    rustix::process::kill_process(pid, signal).unwrap();
+}
+
 /// A program or service that a [`Host`](crate::Host) started. Dropping it kills it.
 #[must_use = "dropping a process kills it"]
 pub struct Process {

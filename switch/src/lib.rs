@@ -15,6 +15,7 @@ mod daemon;
 mod firewall;
 mod inspect;
 mod kernel;
+mod launcher;
 #[doc(hidden)]
 pub mod nic;
 mod notify;

@@ -11,12 +11,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use clap::builder::styling::{AnsiColor, Style};
+use smoltcp::wire::TcpPacket;
 use usnet_hw_tests::{
-    CABLE, CLIENT_V4, Host, KERNEL_INTERFACE, Network, PATIENCE, SERVER_V4, isolated_main, ready,
+    CABLE, CLIENT_V4, Host, KERNEL_INTERFACE, Network, PATIENCE, SERVER_V4, Wire, isolated_main,
+    ready,
 };
+use usnet_packet::{ParsedFrame, tcp};
 
 const WEB_PORT: u16 = 80;
 const SSH_PORT: u16 = 22;
+const SHIELDED_PORT: u16 = 8080;
 const GREETING: &str = "Hello from usnet";
 const TUN: &str = "/dev/net/tun";
 
@@ -35,7 +39,7 @@ struct Options {
 /// Does one thing, and returns the lines that say what was seen.
 type Step = fn(&Network) -> Result<Vec<String>>;
 
-const STEPS: [(&str, Step); 4] = [
+const STEPS: [(&str, Step); 5] = [
     (
         "The service answers, and the kernel sees none of it",
         serve_a_request,
@@ -49,6 +53,10 @@ const STEPS: [(&str, Step); 4] = [
         knock_on_the_kernel,
     ),
     ("Local programs reach the service as usual", call_locally),
+    (
+        "An unmodified server is exposed, and the shield writes all of its TCP",
+        go_through_the_shield,
+    ),
 ];
 
 fn main() -> ExitCode {
@@ -74,13 +82,15 @@ fn demo(options: &Options) -> ExitCode {
   {bold}client{bold:#} {CLIENT_V4}     {dim}┆{dim:#}  {bold}server{bold:#} {SERVER_V4}
                        {dim}┆{dim:#}                    ┌─ rings ─── web service, port {WEB_PORT}
   Linux ──── cable ────── 82599 ─── {bold}usnetd{bold:#} ─┤           {dim}its own TCP, in Rust{dim:#}
-                       {dim}┆  software  driver{dim:#}  └─ usnet0 ── Linux, port {SSH_PORT}
-                       {dim}┆  model     switch               gets only replies{dim:#}
+                       {dim}┆  software  driver{dim:#}  └─ shield ── Linux, ports {SSH_PORT} and {SHIELDED_PORT}
+                       {dim}┆  model     switch               gets only the TCP that we write{dim:#}
 "
     );
 
     let net = Network::model()
         .args(&format!("--workers {}", options.workers))
+        .args(&format!("--kernel-port tcp:{SHIELDED_PORT}"))
+        .shield()
         .start();
     let service = net.server.spawn(web_service);
     let _sshd = net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, SSH_PORT)).unwrap();
@@ -187,6 +197,49 @@ fn call_locally(net: &Network) -> Result<Vec<String>> {
         .map(call)
         .into_iter()
         .collect()
+}
+
+/// The server is std's own `TcpListener`, which knows nothing of usnet.
+fn go_through_the_shield(net: &Network) -> Result<Vec<String>> {
+    let listener = net::TcpListener::bind((SERVER_V4, SHIELDED_PORT))?;
+    let (on_the_wire, in_the_kernel) = (net.cable(), net.usnet0());
+    let mut client = connect(&net.client, listener.local_addr()?)?;
+    let (mut server, from) = listener.accept()?;
+    ensure!(from == client.local_addr()?, "the server saw {from}");
+    server.write_all(b"welcome")?;
+    drop(server);
+    let reply = io::read_to_string(&mut client)?;
+    ensure!(reply == "welcome", "the client received {reply:?}");
+
+    // The client's own SYN cannot be captured here, but the answer shows what it had.
+    let handshake = |wire: &Wire| {
+        let frame = wire.expect("a SYN", |frame| {
+            ParsedFrame::parse(frame).is_ok_and(|it| it.tcp_flags().any(tcp::SYN))
+        });
+        let segment = ParsedFrame::parse(&frame)?.transport().to_vec();
+        anyhow::Ok(TcpPacket::new_checked(segment)?)
+    };
+    let (answer, request) = (handshake(&on_the_wire)?, handshake(&in_the_kernel)?);
+    let has_sack = [&answer, &request].map(|it| it.selective_ack_permitted() == Ok(true));
+    ensure!(
+        has_sack == [true, false],
+        "SACK on the two legs: {has_sack:?}"
+    );
+    let numbers = [answer.ack_number() - 1, request.seq_number()].map(|it| it.0.cast_unsigned());
+    Ok(vec![
+        format!(
+            "client: connect {}  →  {reply:?}; the server sees {from}",
+            listener.local_addr()?
+        ),
+        format!(
+            "the client's SYN: sequence number {}, with SACK",
+            numbers[0]
+        ),
+        format!(
+            "the kernel gets:  sequence number {}, without SACK",
+            numbers[1]
+        ),
+    ])
 }
 
 /// Runs `action`, which must not move the kernel's packet counter, and describes the counter.

@@ -7,6 +7,7 @@ mod firewall;
 mod host;
 mod restarts;
 mod sharing;
+mod shield;
 mod soak;
 mod switch;
 mod test_network;

@@ -1,9 +1,11 @@
 //! Everything goes wrong at once, again and again, beside transfers that must not notice.
 //!
 //! A round restarts the daemon, flaps the link, and kills up to 500 services among floods and
-//! scribbled rings. `USNET_TEST_SOAK_KILLS` asks for more kills than the usual 50.
+//! scribbled rings. `USNET_TEST_SOAK_KILLS` asks for more kills than the usual 50, and has the
+//! shield killed once for every 25.
 
 use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -21,6 +23,7 @@ use usnet_packet::Offload;
 const USUAL_KILLS: u32 = 50;
 const MAX_KILLS_PER_ROUND: u32 = 500;
 const KILLS_BETWEEN_FLOODS: u32 = 50;
+const KILLS_PER_SHIELD: u32 = 25;
 const SURVIVOR_PORT: u16 = 7001;
 /// The services on these are killed side by side.
 const VICTIM_PORTS: [u16; 5] = [7010, 7011, 7012, 7013, 7014];
@@ -40,11 +43,60 @@ fn transfers_outlast_every_kind_of_trouble_on_four_workers() {
     soak(4);
 }
 
-fn soak(workers: usize) {
-    let kills = env::var("USNET_TEST_SOAK_KILLS").map_or(USUAL_KILLS, |kills| {
+/// The kernel's transfers outlast all trouble but the shield's own death, and then end in a reset.
+#[test]
+fn the_shield_is_among_the_things_killed() {
+    let rounds = (kills() / KILLS_PER_SHIELD).max(2);
+    isolated_for(Duration::from_secs(120 + 10 * u64::from(rounds)), || {
+        let mut net = Network::model()
+            .args(&format!("--workers 2 --kernel-port tcp:{KERNEL_PORT}"))
+            .shield()
+            .start();
+        let _survivor = net.echo_service(SURVIVOR_PORT);
+        let exposed = net.server.kernel_echo((SERVER_V4, KERNEL_PORT));
+        let remote = net.client.kernel_echo((CLIENT_V4, 7));
+        let usnet0 = net.usnet0();
+        let activities = [
+            Activity::transfer(net.client.connect((SERVER_V4, SURVIVOR_PORT))),
+            Activity::repeat(move |_| expect_the_shields_segment(&usnet0)),
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for round in 0..rounds {
+            eprintln!("round {round}");
+            let streams = [net.client.connect(exposed), net.server.connect(remote)];
+            streams.iter().for_each(|stream| check_echo(stream, 0, 1));
+            let transfers = streams.map(Activity::transfer_until_reset);
+            let all_go_on =
+                || (activities.iter().chain(&transfers)).for_each(Activity::expect_progress);
+            all_go_on();
+            net.kill_daemon();
+            net.start_daemon();
+            flood(&net, &mut random);
+            kill_in_mid_transfer(&net, VICTIM_PORTS[0], random.u64(..));
+            all_go_on();
+
+            let baseline = Holdings::of(&net);
+            let pid = net.signal_shield(Signal::KILL);
+            transfers.into_iter().for_each(Activity::expect_reset);
+            eventually("another shield", || net.shield_pid() != pid);
+            // The flows have ended with their connections.
+            eventually("the baseline", || {
+                Holdings::now(&net).counts[..4] == baseline.counts[..4]
+            });
+            assert_eq!(net.status()["drops"]["bad_inner_form"], 0);
+        }
+    });
+}
+
+fn kills() -> u32 {
+    env::var("USNET_TEST_SOAK_KILLS").map_or(USUAL_KILLS, |kills| {
         let kills = kills.trim().parse();
         kills.expect("USNET_TEST_SOAK_KILLS must be a number")
-    });
+    })
+}
+
+fn soak(workers: usize) {
+    let kills = kills();
     let rounds = kills.div_ceil(MAX_KILLS_PER_ROUND).max(2);
     isolated_for(Duration::from_secs(120 + u64::from(kills)), || {
         let mut net = Network::model()
@@ -123,6 +175,30 @@ impl Activity {
         })
     }
 
+    /// Like [`Self::transfer`], until the connection is reset. No byte before that may be wrong.
+    fn transfer_until_reset(mut stream: TcpStream) -> Self {
+        let count = Arc::new(AtomicU64::new(0));
+        let counter = Arc::clone(&count);
+        let thread = thread::spawn(move || {
+            let (mut pattern, mut sent, mut echoed) = (Pattern::new(1), [0; 8000], [0; 8000]);
+            let error = loop {
+                pattern.fill(&mut sent);
+                match (stream.write_all(&sent)).and_then(|()| stream.read_exact(&mut echoed)) {
+                    Ok(()) => assert_eq!(sent, echoed),
+                    Err(error) => break error,
+                }
+                counter.fetch_add(1, Ordering::Relaxed);
+                thread::sleep(Duration::from_millis(10));
+            };
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        });
+        Self { count, thread }
+    }
+
+    fn expect_reset(self) {
+        self.thread.join().unwrap();
+    }
+
     /// Waits until the action has been done once from start to end.
     fn expect_progress(&self) {
         let before = self.count.load(Ordering::Relaxed);
@@ -147,6 +223,18 @@ fn expect_a_reply(usnet0: &Wire, remote: SocketAddr) {
             .into()
     });
     assert_eq!(source, Some(remote), "the kernel got {frame:02x?}");
+}
+
+/// The next IP packet that the kernel gets must be TCP whose only options are the shield's.
+fn expect_the_shields_segment(usnet0: &Wire) {
+    let frame = usnet0.expect("a segment", |frame| !packet::is_link_upkeep(frame));
+    let ip = Ipv4Packet::new_checked(&frame[14..]).unwrap();
+    let header = (ip.next_header(), ip.ident(), ip.header_len());
+    assert_eq!(header, (IpProtocol::Tcp, 0, 20), "{frame:02x?}");
+    let segment = TcpPacket::new_checked(ip.payload()).unwrap();
+    let has_sack = segment.selective_ack_permitted().unwrap()
+        || segment.selective_ack_ranges().unwrap()[0].is_some();
+    assert!(!has_sack, "{frame:02x?}");
 }
 
 /// What the daemon holds on behalf of services.

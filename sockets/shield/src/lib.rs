@@ -10,6 +10,8 @@
 //! 2. [`Proxy::poll`], which runs the timers and is the only call that sends;
 //! 3. sleep, until a frame arrives or the time that `poll` returned has come.
 //!
+//! [`process`] is that owner, as `usnetd` runs it.
+//!
 //! # Inside
 //!
 //! `segment` has the fixed form of inner frames, and `inner` the two halves of the inner leg.
@@ -22,6 +24,7 @@ mod admission;
 mod counters;
 mod inner;
 mod legs;
+pub mod process;
 mod proxy;
 mod segment;
 mod settings;

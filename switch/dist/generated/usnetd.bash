@@ -234,7 +234,7 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__run)
-            opts="-h --nic --bond --address --gateway --kernel-port --closed --interface --mtu --socket --legacy-socket --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --config --check --help"
+            opts="-h --nic --bond --address --gateway --kernel-port --shield --shield-except --closed --interface --mtu --socket --legacy-socket --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --config --check --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -257,6 +257,14 @@ _usnetd() {
                     return 0
                     ;;
                 --kernel-port)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --shield)
+                    COMPREPLY=($(compgen -W "true false" -- "${cur}"))
+                    return 0
+                    ;;
+                --shield-except)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

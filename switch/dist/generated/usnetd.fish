@@ -42,6 +42,9 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l bond -d 'Make a bo
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l gateway -d 'The default router; once for IPv4 and once for IPv6' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, 443/tcp, udp:60000-61000, tcp:ssh:192.0.2.0/24 or gre; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l shield -d 'End the kernel\'s TCP connections in a process of our own, so that Linux sees no header that a peer wrote; turning this on or off resets open connections' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l shield-except -d 'A listening port, this host\'s or a peer\'s, whose connections stay out of the shield, such as tcp:179 or tcp:179:192.0.2.0/24; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l closed -d 'What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing) [default: reject]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l interface -d 'The name of the kernel\'s interface [default: usnet0]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l mtu -d 'The MTU, up to 9000 [default: what the interface had, or 1500]' -r

@@ -17,6 +17,7 @@ pub(crate) use self::logging::{AUDIT, printable};
 use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Settings};
 use crate::firewall;
 use crate::inspect;
+use crate::launcher::{self, ShieldSocket};
 use crate::setup::{self, Machine};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -85,13 +86,22 @@ pub(crate) fn main<E: std::error::Error + 'static>(
     args: impl IntoIterator<Item = OsString>,
     daemon: impl FnOnce(Settings) -> Result<(), E>,
 ) -> ExitCode {
+    let args = Vec::from_iter(args);
+    if let Some(child) = launcher::run_if_asked(&args) {
+        logging::init();
+        return conclude(child());
+    }
     let command = match Command::try_parse_from(args) {
         Ok(command) => command,
         Err(error) if is_help(&error) => error.exit(),
         Err(error) => return fail(&summarize(&error), ExitCode::from(USAGE)),
     };
     logging::init();
-    match execute(command, daemon) {
+    conclude(execute(command, daemon))
+}
+
+fn conclude(outcome: Outcome) -> ExitCode {
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(&error.to_string(), ExitCode::FAILURE),
     }
@@ -118,7 +128,13 @@ fn execute<E: std::error::Error + 'static>(
             records,
         } => setup::bind(address, force, &records.state_dir, out)?,
         Command::SelfTest { addresses } => setup::self_test(&addresses, out)?,
-        Command::Unbind { nic, records } => setup::unbind(&nic, &records.state_dir, out)?,
+        Command::Unbind { nic, records } => {
+            setup::unbind(&nic, &records.state_dir, out)?;
+            let cleared = ShieldSocket::clear(&records.state_dir, &nic);
+            if cleared.map_err(|error| format!("cannot stop the shield: {error}; run as root"))? {
+                writeln!(out, "Stopped the shield, whose connections have ended.")?;
+            }
+        }
         Command::Inspect(command) => inspect::run(command)?,
         Command::Firewall(command) => firewall::run(command)?,
     }

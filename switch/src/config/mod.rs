@@ -2,6 +2,7 @@
 
 mod accounts;
 mod conflicts;
+mod exemption;
 mod file;
 mod filter;
 mod link;
@@ -20,6 +21,7 @@ use std::{fmt, io};
 
 pub(crate) use self::accounts::{Account, user_name};
 use self::conflicts::Conflict;
+pub(crate) use self::exemption::Exemption;
 use self::file::Source;
 pub(crate) use self::filter::Filter;
 pub(crate) use self::link::{BondMode, DEFAULT_MTU, Link, LinkKind};
@@ -67,6 +69,8 @@ pub(crate) struct Settings {
     /// The CPU of each worker, or nothing if they are not pinned.
     pub(crate) cpus: Vec<usize>,
     pub(crate) kernel_ports: Vec<PortRule>,
+    pub(crate) shield: bool,
+    pub(crate) shield_exemptions: Vec<Exemption>,
     pub(crate) filters: Vec<Filter>,
     pub(crate) grants: Vec<Grant>,
     pub(crate) quotas: Quotas,
@@ -100,6 +104,8 @@ impl Settings {
             busy_poll: options.busy_poll.unwrap_or(false),
             cpus,
             kernel_ports: options.kernel_port,
+            shield: options.shield.unwrap_or(false),
+            shield_exemptions: options.shield_except,
             filters: options.filter,
             grants: options.grant,
             quotas: Quotas::new(options.quota),
@@ -142,6 +148,10 @@ impl fmt::Display for Settings {
         self.kernel_ports
             .iter()
             .try_for_each(|rule| write!(f, ", kernel port {rule}"))?;
+        if self.shield {
+            f.write_str(", shield")?;
+            (self.shield_exemptions.iter()).try_for_each(|ports| write!(f, " except {ports}"))?;
+        }
         (self.filters.iter()).try_for_each(|filter| write!(f, "; filter on {filter}"))?;
         let (grants, endpoints) = (self.grants.len(), self.endpoints.len());
         write!(f, "; grants: {grants}, endpoints: {endpoints}")

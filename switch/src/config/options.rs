@@ -9,7 +9,7 @@ use super::file::one_or_many;
 use super::link::{BondMode, LinkEntry};
 use super::policy::QuotaEntry;
 use super::values::{Cidr, Cpu, Interface, Mtu, Unicast, Workers};
-use super::{Account, Closed, Endpoint, Filter, Grant, Nic, PortRule};
+use super::{Account, Closed, Endpoint, Exemption, Filter, Grant, Nic, PortRule};
 
 /// Under `/run`, because a binding does not outlive a reboot either.
 pub(crate) const DEFAULT_STATE_DIR: &str = "/run/usnetd";
@@ -44,6 +44,18 @@ pub(crate) struct Options {
     #[arg(long, value_name = "PROTOCOL:PORT[:REMOTE_CIDR]")]
     #[serde(alias = "kernel_port", deserialize_with = "one_or_many")]
     pub(super) kernel_port: Vec<PortRule>,
+
+    /// End the kernel's TCP connections in a process of our own, so that Linux sees no header that
+    /// a peer wrote; turning this on or off resets open connections
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", hide_possible_values = true)]
+    pub(super) shield: Option<bool>,
+
+    /// A listening port, this host's or a peer's, whose connections stay out of the shield, such as
+    /// tcp:179 or tcp:179:192.0.2.0/24; repeatable
+    #[arg(long, value_name = "tcp:PORT[:PEER_CIDR]")]
+    #[serde(alias = "shield_except", deserialize_with = "one_or_many")]
+    pub(super) shield_except: Vec<Exemption>,
 
     /// What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing)
     /// [default: reject]
@@ -165,6 +177,8 @@ impl Options {
             address: list(self.address, file.address),
             gateway: list(self.gateway, file.gateway),
             kernel_port: list(self.kernel_port, file.kernel_port),
+            shield: self.shield.or(file.shield),
+            shield_except: list(self.shield_except, file.shield_except),
             closed: self.closed.or(file.closed),
             interface: self.interface.or(file.interface),
             mtu: self.mtu.or(file.mtu),

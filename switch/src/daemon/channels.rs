@@ -11,6 +11,7 @@ use super::claims::refusal;
 use super::requests::Answer;
 use super::services::Services;
 use crate::worker::Pools;
+use crate::worker::SHIELD_USER;
 
 /// A service's channel. It outlasts the workers' ends, so that this thread, and not a worker,
 /// spends the time that unmapping takes.
@@ -32,13 +33,15 @@ impl Services {
                 "this client has a channel; connect again for another",
             )
         })?;
-        let user = service.who.uid;
+        let user = service.account();
         log::debug!("service {} is {:?}, of user {user}", id.0, service.name);
         let ring_sets = match service.connection.features.contains(&Feature::RingSets) {
             true => self.fabric.workers().len().min(MAX_RING_SETS),
             false => 1,
         };
-        self.apply_quota(user);
+        if user != SHIELD_USER {
+            self.apply_quota(user);
+        }
         let home = self.fabric.add(id, user).map_err(refusal)?;
         let made = Shape::new(pages, ring_sets, home % ring_sets)
             .and_then(|shape| Ok((shape, Channel::new(shape)?)));
@@ -70,7 +73,7 @@ impl Services {
         let Some(service) = self.table.get_mut(&id) else {
             return Ok(());
         };
-        let user = service.who.uid;
+        let user = service.account();
         let Some(attachment) = (service.channel.as_mut()).filter(|it| it.channel.awaits_start())
         else {
             return Ok(());

@@ -27,6 +27,8 @@ pub(crate) enum Error {
         "{0} is a virtual function, which carries no tags; on its host, run `ip link set DEVICE vf N vlan ID` instead"
     )]
     VlanOnVirtualFunction(usnet_vfio::PciAddress),
+    #[error("the process that starts usnetd's children is not running ({0}); start usnetd again")]
+    Launcher(io::Error),
     #[error("a forwarding thread has crashed; please report the message above")]
     WorkerCrashed,
     #[error(transparent)]

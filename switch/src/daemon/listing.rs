@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use usnet_channel::connections;
 use usnet_channel::control::Rule;
-use usnet_matcher::StackId;
+use usnet_matcher::{Leg, StackId};
 use usnet_packet::protocol::TCP;
 use usnet_tapdev::Credentials;
 
@@ -39,6 +39,8 @@ impl Services {
         let sees_all = self.is_operator(reader);
         let names = &selection.processes;
         let sources: Vec<Source> = (self.iter())
+            // The inner leg has the same connections as the wire leg, from the other side.
+            .filter(|(_, service)| service.leg != Some(Leg::Inner))
             .filter(|(_, service)| sees_all || service.who.uid == reader.uid)
             .filter(|&(id, it)| names.is_empty() || names.iter().any(|name| it.goes_by(id, name)))
             .map(|(id, service)| Source::new(id, service, selection.admits_state(LISTEN)))

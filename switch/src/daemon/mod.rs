@@ -22,6 +22,7 @@ mod resets;
 mod rules;
 mod services;
 mod sharing;
+mod shield;
 mod socket_file;
 mod start;
 
@@ -44,10 +45,12 @@ pub(crate) use self::error::Error;
 use self::kernel_flows::KernelFlows;
 use self::links::Links;
 use self::services::Services;
+use self::shield::Shield;
 use self::socket_file::SocketFile;
 use crate::bridge;
 use crate::client_fd::ClientFd;
 use crate::config::Settings;
+use crate::launcher::Launcher;
 use crate::nic::Nic;
 use crate::notify::Supervisor;
 use crate::worker::Notice;
@@ -64,6 +67,9 @@ pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
     let mut daemon = Daemon::start(settings, nic)?;
     let result = daemon.serve_until_stopped();
     daemon.supervisor.stopping();
+    if daemon.settings.cleanup_on_exit {
+        daemon.dismiss_shield();
+    }
     result
 }
 
@@ -77,16 +83,18 @@ enum Source {
     /// The kernel's connection tracking.
     Connections,
     Listener,
+    Shield,
     Service(StackId),
 }
 
 impl Source {
-    const FIXED: [Self; 5] = [
+    const FIXED: [Self; 6] = [
         Self::Signals,
         Self::Threads,
         Self::Kernel,
         Self::Connections,
         Self::Listener,
+        Self::Shield,
     ];
 }
 
@@ -130,6 +138,9 @@ struct Daemon {
     lost_by_bridge: Arc<AtomicU64>,
     noticed: mpsc::Receiver<Notice>,
     supervisor: Supervisor,
+    /// If any child is needed.
+    launcher: Option<Launcher>,
+    shield: Option<Shield>,
     readers: readers::Readers,
     /// The kernel's interface could not be read, and is being repaired.
     kernel_paused: bool,
@@ -238,6 +249,7 @@ impl Daemon {
             }
             Source::Connections => self.kernel_flows.heed_kernel(&self.services.fabric),
             Source::Listener => self.is_open && self.accept(),
+            Source::Shield => self.heed_shield(),
             Source::Service(id) => self.serve(id),
         };
         Ok(ControlFlow::Continue(more))
@@ -282,6 +294,7 @@ impl Daemon {
         self.next_tick = now + TICK;
         if self.is_open {
             self.supervisor.tick(now);
+            self.tend_shield(now)?;
         }
         let own = || {
             self.services

@@ -161,6 +161,10 @@ impl Daemon {
                 counters: Counters::default(),
             },
             links,
+            shield: self
+                .shield
+                .as_ref()
+                .and_then(|it| it.report(&self.settings)),
             services: services.collect(),
             firewall: self.firewall.summary(&self.settings),
             drops: [(service_gone.into(), lost_by_bridge)].into(),

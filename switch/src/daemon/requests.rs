@@ -13,7 +13,7 @@ use usnet_tapdev::Credentials;
 use super::connection::{Connection, Message};
 use super::reservation::Proof;
 use super::services::process_name;
-use super::{Daemon, has_room, resets};
+use super::{Daemon, has_room, resets, shield};
 use crate::client_fd::ClientFd;
 use crate::config::Closed;
 
@@ -146,6 +146,9 @@ impl Daemon {
     }
 
     fn answer(&mut self, id: StackId, request: &[u8], passed: &mut Vec<ClientFd>) -> Answer {
+        if self.services.get(id).is_some_and(|it| it.leg.is_some()) {
+            shield::may_ask(request)?;
+        }
         let greeted = self
             .connection(id)
             .is_some_and(|connection| connection.greeted);

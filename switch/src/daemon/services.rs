@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use usnet_channel::control::{Code, Refusal, Rule};
-use usnet_matcher::StackId;
+use usnet_matcher::{Leg, StackId};
 use usnet_tapdev::{Credentials, Mac};
 
 use super::channels::Attachment;
@@ -19,6 +19,7 @@ use super::rules;
 use super::sharing::Membership;
 use crate::config::{Grant, Quotas, Settings};
 use crate::inspect::report::label;
+use crate::worker::SHIELD_USER;
 
 /// The most clients at once, of all users together.
 const MAX_SERVICES: u16 = 16_384;
@@ -38,11 +39,18 @@ pub(crate) struct Service {
     pub(super) proofs: usize,
     pub(crate) addresses: Vec<IpAddr>,
     pub(super) membership: Membership,
+    /// Which side of the shield it is, if the daemon has admitted it as one.
+    pub(super) leg: Option<Leg>,
     /// Its table of connections.
     pub(super) published: Option<Arc<Publication>>,
 }
 
 impl Service {
+    /// The user whose quotas it counts against.
+    pub(super) fn account(&self) -> u32 {
+        self.leg.map_or(self.who.uid, |_| SHIELD_USER)
+    }
+
     /// Whether `text` is its name, its process id, or what reports call it.
     pub(super) fn goes_by(&self, id: StackId, text: &str) -> bool {
         /// Linux keeps this much of a process's name.
@@ -186,6 +194,7 @@ impl Services {
             proofs: 0,
             addresses: Vec::new(),
             membership: Membership::default(),
+            leg: None,
             published: None,
         };
         self.table.insert(id, service);

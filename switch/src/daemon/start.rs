@@ -17,10 +17,12 @@ use super::firewall::{Firewall, Saved};
 use super::kernel_flows::KernelFlows;
 use super::links::Links;
 use super::services::Services;
+use super::shield::{self, Shield};
 use super::socket_file::{Access, SocketFile};
 use super::{Daemon, Error, GRACE, Source, rules};
 use crate::config::Settings;
 use crate::kernel::Kernel;
+use crate::launcher::Launcher;
 use crate::nic::Nic;
 use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
@@ -68,6 +70,10 @@ impl Daemon {
             .map(|endpoint| bind(&endpoint.path, Type::DGRAM, endpoint.uid, None));
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
+        let (shield, earlier_shield) = Shield::prepare(&settings)?;
+        let launcher = (shield.is_some()).then(|| Launcher::start(settings.user, earlier_shield));
+        let launcher = launcher.transpose().map_err(Error::Launcher)?;
+
         let saved = Saved::load(&settings);
         let (links, wiring) = Links::open(&settings, given)?;
 
@@ -97,6 +103,7 @@ impl Daemon {
         registry.set_closed_ports(
             grace_ends.map_or(rules::closed_ports(settings.closed), |_| ClosedPorts::Drop),
         );
+        shield::configure(&mut registry, &settings);
         let waker = Arc::clone(&notifier.waker);
         let firewall = Firewall::start(saved, &settings, is_restart, &mut registry, waker)?;
         let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
@@ -127,6 +134,8 @@ impl Daemon {
             lost_by_bridge,
             noticed,
             supervisor,
+            launcher,
+            shield,
             readers: Default::default(),
             kernel_paused: false,
             grace_ends,
@@ -155,6 +164,8 @@ impl Daemon {
         )?;
         self.links.commit();
         self.is_open = true;
+        self.watch_shield()?;
+        self.tend_shield(Instant::now())?;
         log::info!("the control socket is {}", self.settings.socket.display());
         self.supervisor.ready();
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use super::report::{Program, Status};
+use super::report::{Program, Shield, Status};
 use crate::cli::printable;
 use crate::worker::Traffic;
 
@@ -13,6 +13,7 @@ const MAX_PORTS: usize = 1024;
 
 pub(crate) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
     switch(status, out)?;
+    status.shield.iter().try_for_each(|it| shield(it, out))?;
     traffic(status, out)?;
     programs(&status.programs, out)
 }
@@ -44,6 +45,13 @@ fn switch(status: &Status, out: &mut impl Write) -> io::Result<()> {
         "counter",
         &status.card.counters,
     )
+}
+
+fn shield(shield: &Shield, out: &mut impl Write) -> io::Result<()> {
+    let help = "Whether the shield runs. If not, the kernel's TCP is cut off.";
+    Family::begin(out, "shield_up", help)?.sample(&[], u8::from(shield.running))?;
+    let help = "Shields that have died, hung or been of no use.";
+    Family::begin(out, "shield_failures_total", help)?.sample(&[], shield.failures)
 }
 
 fn traffic(status: &Status, out: &mut impl Write) -> io::Result<()> {

@@ -155,6 +155,8 @@ pub(crate) struct Status {
     pub(crate) links: Vec<Link>,
     pub(crate) wire: Counters,
     pub(crate) kernel: Kernel,
+    /// None without `--shield`.
+    pub(crate) shield: Option<Shield>,
     pub(crate) services: Vec<Service>,
     pub(crate) programs: Vec<Program>,
     pub(crate) firewall: Summary,
@@ -241,6 +243,18 @@ pub(crate) struct Kernel {
     pub(crate) ports: Vec<String>,
     #[serde(flatten)]
     pub(crate) counters: Counters,
+}
+
+/// Its legs are among the services, and its statistics among the programs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Shield {
+    /// If not, the kernel's TCP is cut off.
+    pub(crate) running: bool,
+    pub(crate) pid: Option<u32>,
+    pub(crate) threads: usize,
+    /// How often one has had to be replaced.
+    pub(crate) failures: u64,
+    pub(crate) exemptions: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

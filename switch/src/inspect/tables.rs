@@ -117,6 +117,17 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
         out,
         "Switch     up {uptime_seconds:.0} s, workers {workers}, rules {claims}, flows {flows}"
     )?;
+    if let Some(shield) = &status.shield {
+        let state = match shield.pid {
+            Some(pid) => format!("up, process {pid}, threads {}", shield.threads),
+            None => "DOWN, so the kernel's TCP is cut off".into(),
+        };
+        let (failures, exempt) = (shield.failures, list(shield.exemptions.iter(), usize::MAX));
+        writeln!(
+            out,
+            "Shield     {state}, failures {failures}, except {exempt}"
+        )?;
+    }
 
     firewall(&status.firewall, out)?;
 

@@ -11,6 +11,7 @@ mod sys;
 mod tests;
 
 use std::cell::Cell;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ use seccompiler::BpfProgram;
 use self::filter::Calls;
 pub(crate) use self::roles::Role;
 use crate::config::{Account, Settings};
+use crate::launcher::Child;
 
 /// How long a thread that is older than the sandbox may take to confine itself.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -55,11 +57,42 @@ pub(crate) enum Error {
 
 /// Confines the whole process, and the threads that have called [`confine`] already.
 pub(crate) fn enter(settings: &Settings) -> Result<(), Error> {
-    if let Some(account) = settings.user {
-        let uid = account.uid;
-        become_user(account).map_err(|cause| Error::User { uid, cause })?;
-    }
+    change_user(settings.user)?;
     restrict_process()
+}
+
+/// Leaves the launcher as `user`, with no capability and no way for a child to gain one.
+pub(crate) fn drop_privileges(user: Option<Account>) -> Result<(), Error> {
+    change_user(user)?;
+    keep_only(CapabilitySet::empty())?;
+    rustix::thread::set_no_new_privs(true).map_err(|cause| Error::Capabilities(cause.into()))
+}
+
+/// Leaves a child of the launcher, which must still have one thread, only the calls of its kind.
+pub(crate) fn enter_child(child: Child) -> Result<(), Error> {
+    let filter = roles::of_child(child).compile();
+    // rustix asks the kernel for this, and for the way to its clock, when it first needs either.
+    std::hint::black_box(rustix::param::page_size());
+    keep_only(CapabilitySet::empty())?;
+    sys::handle_signals(confine_early_thread);
+    install(
+        &filter.map_err(seccompiler::Error::from)?,
+        seccompiler::apply_filter,
+    )
+}
+
+/// Makes `log` the standard error. Without one that becomes the standard output, which leads
+/// nowhere in a child, so that whoever reads a daemon's log sees it end with the daemon.
+pub(crate) fn log_to(log: Option<OwnedFd>) {
+    let nowhere = io::stdout();
+    sys::replace_stderr(log.as_ref().map_or(nowhere.as_fd(), AsFd::as_fd));
+}
+
+fn change_user(user: Option<Account>) -> Result<(), Error> {
+    user.map_or(Ok(()), |account| {
+        let uid = account.uid;
+        become_user(account).map_err(|cause| Error::User { uid, cause })
+    })
 }
 
 /// Leaves the calling thread, and those that it starts, only what `role` needs.

@@ -9,6 +9,7 @@ use libc::*;
 use rustix::thread::CapabilitySet;
 
 use super::filter::{Calls, Test};
+use crate::launcher::Child;
 
 /// What a thread is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +92,23 @@ impl Role {
         }
         calls
     }
+}
+
+/// What all threads of a child may call. Like a [`Role`], it cannot reach beyond its descriptors.
+pub(super) fn of_child(child: Child) -> Calls {
+    let mut calls = Calls::default();
+    exist(&mut calls);
+    match child {
+        // It makes no socket and opens no file: a daemon passes it all that it has.
+        Child::Shield { .. } => {
+            wait(&mut calls);
+            talk(&mut calls);
+            start_threads(&mut calls);
+            calls.allow(&[SYS_accept4, SYS_dup3, SYS_fstat, SYS_fstatfs, SYS_pread64]);
+            allow_fcntl(&mut calls, &[F_GET_SEALS, F_ADD_SEALS]);
+        }
+    }
+    calls
 }
 
 const VFIO_IOCTLS: u32 = 0x3b00;

@@ -1,7 +1,8 @@
-//! What the sandbox needs of the C library: a change of identity, and signals.
+//! What the sandbox needs of the C library: a change of identity or of the log, and signals.
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::thread::Pid;
 
@@ -17,6 +18,11 @@ pub(super) fn set_identity(Account { uid, gid }: Account) -> io::Result<()> {
             && libc::setresuid(uid, uid, uid) == 0
     };
     changed.then_some(()).ok_or_else(io::Error::last_os_error)
+}
+
+pub(super) fn replace_stderr(with: BorrowedFd<'_>) {
+    // SAFETY: the arguments are integers, and the standard error stays an open descriptor.
+    unsafe { libc::dup3(with.as_raw_fd(), libc::STDERR_FILENO, 0) };
 }
 
 /// Makes [`interrupt`] run `on_interrupt`, which must neither allocate nor lock, and makes a

@@ -38,7 +38,7 @@ pub(crate) use self::inlet::Source;
 use self::inlet::{Inlet, InletId, Stop};
 use self::intake::Intake;
 use self::outlets::Outlets;
-pub(crate) use self::outlets::{Sink, Target};
+pub(crate) use self::outlets::{SHIELD_USER, Sink, Target};
 pub(crate) use self::selection::{Ports, Protocol, Selection, any_of};
 pub(crate) use self::trunk::Trunk;
 pub(crate) use self::wires::Pools;

@@ -16,6 +16,10 @@ use crate::nic::{Bytes, Frame, SendError, Transmitter};
 /// scarce the receiver may simply not be running, and TCP would take a loss for congestion.
 const PATIENCE: Duration = Duration::from_millis(10);
 
+/// Stands for the user of the shield's legs, and is no user's number. The kernel waits for them as
+/// services of one user wait for each other.
+pub(crate) const SHIELD_USER: u32 = u32::MAX;
+
 /// Where a frame is to go.
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
@@ -189,7 +193,8 @@ impl Outlets {
             (_, Loss::WireFull) => true,
             (Target::Stack(id), Loss::ServiceFull) => {
                 self.stacks.get_mut(id).is_some_and(|outlet| {
-                    outlet.user == user && now < *outlet.full_since.get_or_insert(now) + PATIENCE
+                    outlet.user == user.or(Some(SHIELD_USER))
+                        && now < *outlet.full_since.get_or_insert(now) + PATIENCE
                 })
             }
             _ => false,

@@ -40,6 +40,53 @@ fn route_to_container(net: &Network) {
     run(&net.client, routes);
 }
 
+/// No socket of the host's stands for these, so only the shield's own table can tell their ends.
+#[test]
+#[ignore = "needs iproute2 and nftables"]
+fn shielded_connections_outlive_the_daemon_and_are_reset_with_the_shield() {
+    isolated(|| {
+        let builder = Network::model().args("--kernel-port tcp:8080");
+        let mut net = builder.shield().start();
+        let container = start_masqueraded(&net);
+        let remote = net.client.kernel_echo(V4.client(443));
+        container.kernel_echo((CONTAINER, 80));
+        let streams = [
+            container.connect(remote),
+            net.client.connect(V4.server(8080)),
+        ];
+        streams.iter().for_each(|it| check_echo(it, 1, 100_000));
+        net.kill_daemon();
+        net.start_daemon();
+        streams.iter().for_each(|it| check_echo(it, 2, 100_000));
+        net.signal_shield(Signal::KILL);
+        for mut stream in streams {
+            let error = stream.read(&mut [0]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2 and nftables"]
+fn a_routed_container_is_behind_the_shield_too() {
+    isolated(|| {
+        let mut net = Network::model().shield().start();
+        let container = start_container(&net);
+        route_to_container(&net);
+        let streams =
+            [V4, V6].map(|family| container.connect(net.client.kernel_echo(family.client(443))));
+        streams.iter().for_each(|it| check_echo(it, 1, 100_000));
+        net.kill_daemon();
+        net.start_daemon();
+        streams.iter().for_each(|it| check_echo(it, 2, 100_000));
+        net.signal_shield(Signal::KILL);
+        for mut stream in streams {
+            let error = stream.read(&mut [0]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        }
+    });
+}
+
 /// A new daemon knows only the flows that it lists, as does one whose flows have long been idle.
 #[test]
 #[ignore = "needs iproute2 and nftables"]

@@ -13,6 +13,7 @@ mod icmp;
 mod ipv6;
 mod other_ways;
 mod sanitized;
+mod shielded;
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};

@@ -1,0 +1,56 @@
+//! What a daemon and the shield say on the socket that joins them: one JSON message a packet.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// A daemon adopts only a shield of its own version, and replaces any other.
+///
+/// It covers these messages, the fixed form, and the hash by which the switch picks a thread.
+pub const VERSION: u32 = 1;
+/// The most threads, so that the descriptors of their legs fit one message.
+pub const MAX_THREADS: usize = 32;
+
+/// From the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Order {
+    /// Comes with the daemon's log, and then for each thread the control connections of its wire
+    /// leg and its inner leg. The answer is [`Report::Attached`].
+    Attach,
+    /// The switch now takes those clients for the shield. It comes with a file that lists
+    /// [`Leftover`]s in JSON. The answer is [`Report::Alive`].
+    Begin,
+    /// The answer is [`Report::Alive`].
+    Check,
+}
+
+/// From the shield.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Report {
+    /// Opens the conversation, in every version.
+    Hello {
+        /// The shield's [`VERSION`].
+        version: u32,
+        /// How many threads it has.
+        threads: usize,
+        /// Its process.
+        pid: u32,
+    },
+    /// Every leg has its channel, and has published its connections.
+    Attached,
+    /// Every thread has taken a turn since the order came.
+    Alive,
+}
+
+/// A connection of the kernel's that is older than the shield, and so cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leftover {
+    /// The kernel's end.
+    pub local: SocketAddr,
+    /// The peer's end.
+    pub remote: SocketAddr,
+}

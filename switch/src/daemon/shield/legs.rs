@@ -1,0 +1,150 @@
+//! Takes a shield's legs on as clients, and makes them known to the matcher.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufWriter, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use socket2::{Domain, Socket, Type};
+use usnet_channel::control::{Code, Refusal, Request};
+use usnet_matcher::{Connection, FLOW_PARTS, Leg, StackId};
+use usnet_packet::protocol::TCP;
+use usnet_shield::process::tether::{Leftover, Order};
+use usnet_tapdev::Credentials;
+
+use super::Process;
+use crate::daemon::Daemon;
+use crate::daemon::connection::Connection as ControlConnection;
+use crate::worker::SHIELD_USER;
+
+/// Refuses a leg all but its channel and its table. It runs as the operator's user, but reads what
+/// peers send, so it must not be able to do as the operator does.
+pub(in crate::daemon) fn may_ask(request: &[u8]) -> Result<(), Refusal> {
+    use Request::{Attach, Negotiate, Publish, Start};
+    match serde_json::from_slice(request) {
+        Ok(Negotiate { .. } | Attach { .. } | Start | Publish) => Ok(()),
+        _ => Err(Refusal::new(Code::Denied, "the shield may only attach")),
+    }
+}
+
+impl Daemon {
+    /// Gives each of the shield's `threads` its two connections to the switch.
+    pub(super) fn attach_shield(&mut self, threads: usize, pid: u32) -> io::Result<()> {
+        let mut passed = vec![io::stderr().as_fd().try_clone_to_owned()?];
+        for _ in 0..threads {
+            let wire = self.admit_leg(Leg::Wire, pid, &mut passed)?;
+            let inner = self.admit_leg(Leg::Inner, pid, &mut passed)?;
+            if let Some(shield) = &mut self.shield {
+                shield.legs.push([wire, inner]);
+            }
+        }
+        self.shield_process()?.order(Order::Attach, &passed)
+    }
+
+    fn admit_leg(&mut self, leg: Leg, pid: u32, passed: &mut Vec<OwnedFd>) -> io::Result<StackId> {
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
+        ours.set_nonblocking(true)?;
+        let id = self.services.admit(SHIELD_USER).map_err(io::Error::other)?;
+        self.watch_service(id, &ours)?;
+        let who = Credentials {
+            pid: Some(pid),
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
+            groups: Vec::new(),
+        };
+        let name = match leg {
+            Leg::Wire => "shield",
+            Leg::Inner => "shield-inner",
+        };
+        let connection = ControlConnection::new(ours);
+        self.services.insert(id, who, name.into(), connection);
+        if let Some(service) = self.services.get_mut(id) {
+            service.leg = Some(leg);
+        }
+        passed.push(theirs.into());
+        Ok(id)
+    }
+
+    /// Lets a shield that has attached carry the kernel's TCP, or dismisses it if none is wanted.
+    pub(super) fn begin_shield(&mut self) -> io::Result<()> {
+        let Some(shield) = &self.shield else {
+            return Ok(());
+        };
+        let (legs, is_wanted) = (shield.legs.clone(), shield.is_wanted);
+        if legs
+            .as_flattened()
+            .iter()
+            .any(|&leg| self.services.get(leg).is_none())
+        {
+            return Err(io::Error::other("it has left the switch"));
+        }
+        let is_adopted = self.shield_process()?.is_adopted;
+        let mut leftovers = Vec::new();
+        if is_wanted && is_adopted {
+            log::info!("the shield carries on");
+            self.recover_exemptions(&legs);
+        } else if is_wanted {
+            log::info!("the shield has started");
+            leftovers = self.leftovers();
+        }
+        self.services.fabric.edit(|it| it.set_legs(&legs));
+        if !is_wanted {
+            log::warn!("the shield is turned off, which resets its connections");
+            self.end_shield(None);
+            return Ok(());
+        }
+        let mut list = File::from(memfd_create("usnet-leftovers", MemfdFlags::CLOEXEC)?);
+        serde_json::to_writer(BufWriter::new(&list), &leftovers)?;
+        list.rewind()?;
+        self.shield_process()?.order(Order::Begin, &[list])
+    }
+
+    fn shield_process(&self) -> io::Result<&Process> {
+        let process = self.shield.as_ref().and_then(|it| it.process.as_ref());
+        process.ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// Tells the matcher which connections an adopted shield has. Its inner legs speak as the peers.
+    fn recover_exemptions(&self, legs: &[[StackId; 2]]) {
+        if self.settings.shield_exemptions.is_empty() {
+            return;
+        }
+        let publications = legs
+            .iter()
+            .filter_map(|&[_, inner]| self.services.get(inner)?.published.as_ref()?.table());
+        let rows = publications.flat_map(|table| table.read(0..table.rows()));
+        let shielded = Arc::new(HashSet::from_iter(rows.map(|row| Connection {
+            protocol: TCP,
+            local: row.remote,
+            remote: row.local,
+        })));
+        let theirs = Arc::clone(&shielded);
+        self.services.fabric.workers()[0].call(move |worker| {
+            let now = worker.now();
+            worker.matcher().recover_exemptions(&theirs, now);
+        });
+    }
+
+    /// The kernel's connections, which a new shield cannot carry on.
+    fn leftovers(&mut self) -> Vec<Leftover> {
+        if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
+            log::warn!("{error}");
+        }
+        let parts = (0..FLOW_PARTS).filter_map(|part| {
+            self.services.fabric.workers()[0].call(move |worker| {
+                let now = worker.now();
+                worker.matcher().expire(now);
+                Vec::from_iter(worker.matcher().flows_in(part, now))
+            })
+        });
+        let kernels = parts.flatten().filter(|flow| {
+            flow.stack == StackId::KERNEL && flow.connection.protocol == TCP && !flow.is_exempt
+        });
+        Vec::from_iter(kernels.map(|flow| Leftover {
+            local: flow.connection.local,
+            remote: flow.connection.remote,
+        }))
+    }
+}
