@@ -37,6 +37,11 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Show frames with the verdict on each, or record them as pcapng'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print the counters in Prometheus\'s text format'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "ban" -d 'Keep addresses and networks from this host, and end their connections'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unban" -d 'Lift the bans of addresses and networks, and of all within them'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bans" -d 'List the bans, in a form that `usnetd ban --file` reads'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "open" -d 'Open ports of the kernel\'s to the wire, until they are closed or usnetd restarts'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "close" -d 'Close ports of the kernel\'s to new connections; a reload opens those of `kernel-port` again'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE; repeatable, for a bond' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l bond -d 'Make a bond of the cards: lacp (all at once, as agreed with the switch) or active-backup' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
@@ -59,7 +64,8 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cpus -d 'Pin the f
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
 false\t''"
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and further links, grants, quotas and endpoints; flags win over it' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check the flags and the file, and exit'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand doctor" -s h -l help -d 'Print help'
@@ -108,3 +114,21 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l dropped -d 'On
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand ban" -s f -l file -d 'A list with one to a line, or - for standard input; repeatable' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand ban" -l for -d 'Lift the ban after this long, such as 10m or 7d [default: never]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand ban" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand ban" -l force -d 'Go ahead although this takes in the address that you are logged in from'
+complete -c usnetd -n "__fish_usnetd_using_subcommand ban" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand unban" -s f -l file -d 'A list with one to a line, or - for standard input; repeatable' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand unban" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand unban" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bans" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand bans" -l json -d 'Print JSON instead'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bans" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand open" -l from -d 'Only for this address or network; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand open" -l for -d 'Close them after this long, such as 90s or 2h' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand open" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand open" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand close" -l from -d 'Only for this address or network; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand close" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand close" -s h -l help -d 'Print help'
