@@ -87,7 +87,24 @@ fn read_text(path: &Path) -> io::Result<String> {
     {
         return Err(io::Error::other("it is longer than 1 MiB"));
     }
-    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text; save it as such"))
+    let text = String::from_utf8(bytes);
+    let text = text.map_err(|_| io::Error::other("it is not UTF-8 text; save it as such"))?;
+    Ok(tidy(&text))
+}
+
+/// Takes out what TOML has no meaning for, and keeps the lines' numbers: a carriage return that ends
+/// a line alone, and the fences of a block that was copied from a manual.
+fn tidy(text: &str) -> String {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let lines = text.split(['\r', '\n']);
+    let lines = lines.map(|line| {
+        if line.trim_start().starts_with("```") {
+            ""
+        } else {
+            line
+        }
+    });
+    Vec::from_iter(lines).join("\n")
 }
 
 /// Names the usual causes behind the parser's complaints about `line`.

@@ -54,6 +54,18 @@ fn flags_win_and_the_file_fills_in() {
 }
 
 #[test]
+fn a_pasted_block_and_any_line_ending_read_like_a_clean_file() {
+    for ending in ["\n", "\r\n", "\r"] {
+        let text = |mtu| ["```toml", "# A server", "nic = 'tap:a'", mtu, "```", ""].join(ending);
+        assert_eq!(
+            load("", &text("mtu = 9000")).unwrap().links[0].mtu,
+            Some(9000)
+        );
+        assert!(load("", &text("mtu = 1")).unwrap_err().contains(":4: "));
+    }
+}
+
+#[test]
 fn errors_name_the_line_and_the_fix() {
     for (text, expected) in [
         (

@@ -116,6 +116,9 @@ fn read_list(path: &Path) -> Result<Vec<IpNet>, Error> {
             (path.display().to_string(), list)
         }
     };
+    if list.as_ref().is_ok_and(Vec::is_empty) {
+        warn(&format!("{name} lists nothing; has its download failed?"));
+    }
     list.map_err(|cause| Error::List { name, cause })
 }
 

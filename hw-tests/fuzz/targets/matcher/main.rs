@@ -4,14 +4,15 @@
 mod frames;
 mod oracle;
 
+use std::num::NonZeroU32;
 use std::task::Waker;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use usnet_fuzz::{MAC, Pick, Size};
 use usnet_matcher::{
-    Action, DropReason, HEAD_LEN, LinkId, Local, Matcher, Quotas, Registry, Role, Rule, Shard,
-    Sharing, StackId,
+    Action, DropReason, Filter, HEAD_LEN, LinkId, Local, Matcher, Quotas, Registry, Role, Rule,
+    Shard, Sharing, StackId,
 };
 use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
 use usnet_packet::{Checksum, ETHERNET_LEN, Layout, Offload};
@@ -54,6 +55,12 @@ enum Control {
     ReleaseAddress(bool, Pick),
     Join(bool, Pick),
     Leave(bool, Pick),
+    Ban(Option<(bool, Pick)>),
+    Filter {
+        port: Option<Pick>,
+        deny: (bool, Pick),
+        rate: u8,
+    },
     Restart,
 }
 
@@ -244,6 +251,19 @@ impl Switch {
             }
             Control::Join(v6, host) => _ = self.edit(|it| it.join(stack, address(v6, host))),
             Control::Leave(v6, host) => _ = self.edit(|it| it.leave(stack, address(v6, host))),
+            Control::Ban(peer) => {
+                let peer = peer.map(|(v6, host)| address(v6, host));
+                self.edit(|it| it.set_bans(peer.into_iter().map(Into::into).collect()));
+                self.oracle.banned = peer;
+            }
+            Control::Filter { port, deny, rate } => {
+                let (mut filter, port) = (Filter::default(), port.map(|port| port.of(&PORTS)));
+                let peer = address(deny.0, deny.1);
+                filter.ports.extend(port.map(|port| (TCP, port..=port)));
+                filter.deny = [peer.into()].into_iter().collect();
+                filter.new_per_second = NonZeroU32::new(rate.into());
+                self.edit(|it| it.set_filters(vec![filter]));
+            }
             Control::Restart => {
                 self.edit(|it| it.remove_stack(stack));
                 self.edit(|it| it.add_stack(stack, 1000 + u32::from(stack.0 % 2)))
@@ -284,6 +304,10 @@ impl Switch {
             assert!(
                 self.oracle.may_get(*to, frame, *offload),
                 "{to:?} got {frame:02x?}"
+            );
+            assert!(
+                sender.is_some() || !self.oracle.is_banned(frame),
+                "{to:?} got {frame:02x?} from a banned peer"
             );
         }
         for frame in &effects.wire {

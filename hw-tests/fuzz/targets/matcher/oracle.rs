@@ -18,6 +18,7 @@ pub const EXPOSED: [(u8, u16); 2] = [(TCP, 22), (UDP, 123)];
 pub struct Oracle {
     pub rules: Vec<(StackId, Rule)>,
     pub addresses: Vec<(StackId, IpAddr)>,
+    pub banned: Option<IpAddr>,
     /// What the kernel has sent: protocol, source, destination, and the first four bytes.
     requests: Vec<(u8, IpAddr, IpAddr, Vec<u8>)>,
 }
@@ -95,6 +96,14 @@ impl Oracle {
                 start,
             ));
         }
+    }
+
+    /// Whether `frame` is TCP or UDP from the banned peer, and no DHCP.
+    pub fn is_banned(&self, frame: &[u8]) -> bool {
+        Packet::parse(frame).is_some_and(|packet| {
+            let is_udp = packet.protocol == UDP && ![67, 68, 546].contains(&packet.port(2));
+            Some(packet.from) == self.banned && (packet.protocol == TCP || is_udp)
+        })
     }
 
     /// Whether `to` may get `frame`, which somebody else has caused.

@@ -62,6 +62,11 @@ fn a_ban_ends_idle_connections_at_both_ends() {
     isolated(|| ends_idle_connections(""));
 }
 
+#[test]
+fn a_ban_ends_shielded_connections_at_both_ends() {
+    isolated(|| ends_idle_connections("--shield"));
+}
+
 fn outlive_restarts(flags: &str) {
     let mut net = Network::tap().args(flags).start();
     net.cli("ban 198.51.100.0/24 203.0.113.7 192.0.2.66");

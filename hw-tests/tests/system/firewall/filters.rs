@@ -62,6 +62,11 @@ fn filters_hold_for_services_and_the_kernel_across_a_reload() {
 }
 
 #[test]
+fn filters_hold_for_the_shield_across_a_reload() {
+    isolated(|| hold_for_everybody_across_a_reload("--shield"));
+}
+
+#[test]
 fn all_workers_share_one_rate_for_each_peer() {
     isolated(|| {
         let net = start(
