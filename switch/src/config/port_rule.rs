@@ -176,12 +176,6 @@ impl fmt::Display for PortRule {
     }
 }
 
-impl serde::Serialize for PortRule {
-    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(self)
-    }
-}
-
 /// A [`PortRule`] of TCP or UDP that names no remote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LocalPorts {

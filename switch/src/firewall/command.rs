@@ -133,9 +133,9 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    fn rules(self) -> Result<Vec<PortRule>, Error> {
+    fn rules(self) -> Result<Vec<String>, Error> {
         if self.from.is_empty() {
-            return Ok(self.ports);
+            return Ok(self.ports.iter().map(PortRule::to_string).collect());
         }
         if let Some(&rule) = self.ports.iter().find(|rule| rule.remote.is_some()) {
             return Err(Error::TwoRemotes(rule));
@@ -143,7 +143,7 @@ impl Ports {
         let remotes = self.from.iter().map(|prefix| Some(prefix.0));
         let rules = remotes
             .flat_map(|remote| (self.ports.iter()).map(move |&rule| PortRule { remote, ..rule }));
-        Ok(rules.collect())
+        Ok(rules.map(|rule| rule.to_string()).collect())
     }
 }
 

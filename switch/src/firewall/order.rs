@@ -5,7 +5,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Period, PortRule};
+use crate::config::Period;
 
 /// The reply to an order brings a stream, on which an [`Outcome`] comes.
 #[derive(Serialize, Deserialize)]
@@ -19,12 +19,13 @@ pub(crate) enum Order {
     Unban,
     /// An array of [`ListedBan`] comes instead.
     ListBans,
+    /// The ports are read only once the client is known to be the operator: names cost a look-up.
     Open {
-        ports: Vec<PortRule>,
+        ports: Vec<String>,
         period: Option<Duration>,
     },
     Close {
-        ports: Vec<PortRule>,
+        ports: Vec<String>,
     },
 }
 

@@ -10,7 +10,7 @@ use usnet_tapdev::Credentials;
 use super::keeper::Keeper;
 use super::{Author, ports};
 use crate::cli::AUDIT;
-use crate::config::PortRule;
+use crate::config::{BadValue, PortRule};
 use crate::daemon::Daemon;
 use crate::daemon::queries::{READER_PATIENCE, Writer, as_report};
 use crate::firewall::{MAX_BANS, Order, Outcome, Receipt, for_period};
@@ -25,12 +25,12 @@ impl Daemon {
         who: &Credentials,
         order: Order,
     ) -> Result<Writer, Refusal> {
-        let author = Author::new(who);
         if !self.services.is_operator(who) {
-            log::warn!("{author} was refused the firewall's commands");
+            log::warn!("user {} was refused the firewall's commands", who.uid);
             let message = "only root, and the user who started usnetd, may do that; use sudo";
             return Err(Refusal::new(Code::Denied, message));
         }
+        let author = Author::new(who);
         Ok(match order {
             Order::Ban { period } => {
                 self.with_networks(move |keeper, networks| keeper.ban(networks, period, &author))
@@ -42,8 +42,10 @@ impl Daemon {
                 let keeper = self.firewall.keeper.clone();
                 as_report(move |out| Ok(serde_json::to_writer(out, &keeper.call(Keeper::list))?))
             }
-            Order::Open { ports, period } => tell(self.open_ports(&ports, period, &author)),
-            Order::Close { ports } => tell(self.close_ports(&ports, &author)),
+            Order::Open { ports, period } => {
+                tell(self.open_ports(&parse(&ports)?, period, &author))
+            }
+            Order::Close { ports } => tell(self.close_ports(&parse(&ports)?, &author)),
         })
     }
 
@@ -113,6 +115,11 @@ impl Daemon {
         let done = format!("Closed {what}");
         Ok(Receipt { done, warnings })
     }
+}
+
+fn parse(ports: &[String]) -> Result<Vec<PortRule>, Refusal> {
+    let rules: Result<_, BadValue> = ports.iter().map(|text| text.parse()).collect();
+    rules.map_err(|error| Refusal::new(Code::Invalid, error.to_string()))
 }
 
 fn read_networks(stream: impl Read) -> io::Result<Vec<IpNet>> {
