@@ -88,7 +88,7 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__capture)
-            opts="-w -c -s -h --write --count --snap-length --port --host --protocol --service --dropped --reason --socket --help"
+            opts="-w -c -s -h --write --count --snap-length --port --host --protocol --service --link --dropped --reason --socket --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -131,6 +131,10 @@ _usnetd() {
                     return 0
                     ;;
                 --service)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --link)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

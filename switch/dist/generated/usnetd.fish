@@ -108,6 +108,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only 
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address or network; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l protocol -d 'Only frames of this protocol, such as tcp, udp, icmp, icmpv6, arp or 47; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l service -d 'Only frames from or for the service with this name or process id, or the kernel; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l link -d 'Only frames of the link with this interface; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l reason -d 'Only frames that were dropped for this reason, as `status` names it; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l dropped -d 'Only frames that were dropped'

@@ -54,6 +54,12 @@ impl Address {
         self.high >> 56 == 0xff || self.is_v4() && self.low >> 28 & 0xf == 0xe
     }
 
+    /// Whether it is in fe80::/10, and so means something only on one link.
+    #[inline]
+    pub(crate) fn is_link_local(self) -> bool {
+        self.high >> 54 == 0xfe80 >> 6
+    }
+
     /// Its version and its last byte, as a number below 512.
     #[inline]
     pub(crate) fn ending(self) -> usize {

@@ -95,6 +95,13 @@ impl Matcher {
         self.table.unicast_site(address).or_else(forwarded)
     }
 
+    /// The [`known_site`](Self::known_site) of a packet's destination, as seen from its link.
+    pub(crate) fn destination_site(&self, packet: &Packet<'_>) -> Option<Site> {
+        let is_elsewhere = (self.table).is_elsewhere(packet.context.link, packet.destination);
+        self.known_site(packet.destination)
+            .filter(|_| !is_elsewhere)
+    }
+
     pub(crate) fn flow_of(&self, tuple: &Tuple, now: Duration) -> Option<Flow> {
         let key = FlowKey::new(self.known_site(tuple.local)?, tuple);
         self.tracker.flows.find(key, seconds(now))
@@ -139,7 +146,7 @@ impl Matcher {
 
     /// Delivers a packet that is not for one of this host's unicast addresses.
     pub(crate) fn deliver_elsewhere(&mut self, packet: Packet<'_>) -> Verdict {
-        match self.known_site(packet.destination) {
+        match self.destination_site(&packet) {
             Some(site) => self.deliver(packet, Some(site)),
             None => {
                 if self.table.is_remote(packet.destination) {

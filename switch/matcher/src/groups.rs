@@ -61,7 +61,10 @@ fn subscribers(table: &Table, packet: &Packet<'_>) -> Vec<StackId> {
     } else {
         tuple.local
     };
-    let members = table.members.get(&group).map_or(&[][..], Vec::as_slice);
+    let members = table
+        .members
+        .get(&(packet.context.link, group))
+        .map_or(&[][..], Vec::as_slice);
 
     let ranges = table.shared_ports.on(0).iter();
     let on_shared_addresses = table

@@ -47,8 +47,13 @@ impl Matcher {
             Kind::Neighbor => self.out_of_line(move |it| it.ndp_arrives(packet)),
             Kind::GroupQuery => self.out_of_line(move |it| it.group_query_arrives(packet)),
             Kind::GroupReport => Err(DropReason::UnwantedIcmp),
-            _ if self.table.is_remote(packet.source) || is_call_for_dhcp(packet) => {
-                self.deliver(packet, self.table.unicast_site(packet.destination))
+            _ if self.table.is_remote_on(context.link, packet.source)
+                || is_call_for_dhcp(packet) =>
+            {
+                self.deliver(
+                    packet,
+                    self.table.unicast_site_on(context.link, packet.destination),
+                )
             }
             _ => Err(DropReason::BadSource),
         }
@@ -80,7 +85,7 @@ impl Matcher {
         let layout = packet.frame.layout();
         DropReason::IpOptions.unless(layout.may_skip_options(packet.frame.bytes()))?;
         DropReason::BadChecksum.unless(layout.verify_header(packet.frame.bytes()))?;
-        let site = self.known_site(packet.destination);
+        let site = self.destination_site(&packet);
         DropReason::OtherHost.unless(site.is_some() || self.table.is_group(packet.destination))?;
         let deliver = |matcher: &mut Self, plain: Packet<'_>| match plain.kind {
             // These are genuine only as they come off the link, not out of fragments (RFC 6980).

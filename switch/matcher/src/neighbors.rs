@@ -2,7 +2,7 @@
 //!
 //! The kernel answers for the shared addresses, and the switch for those of services, so each
 //! request gets one reply however many stacks there are. A service hears only from the neighbours
-//! that it has asked for, so that a busy link does not wake it.
+//! that it has asked for, on the link where it asked, so that a busy link does not wake it.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -13,7 +13,7 @@ use crate::address::Address;
 use crate::matcher::Verdict;
 use crate::packet::{Context, Packet};
 use crate::table::Site;
-use crate::tracker::Change;
+use crate::tracker::{Change, Neighbor};
 use crate::{Action, DropReason, Matcher, StackId};
 
 impl Matcher {
@@ -27,7 +27,7 @@ impl Matcher {
         // The answer to a probe is for no address.
         let concerns_us = site.is_some() || message.is_announcement() || target.is_unspecified();
         let frame = &frame[..arp::FRAME_LEN];
-        Ok(self.spread_news(frame, concerns_us.then_some(sender)))
+        Ok(self.spread_news(frame, concerns_us.then_some((context.link, sender))))
     }
 
     pub(crate) fn arp_departs(
@@ -54,20 +54,23 @@ impl Matcher {
 
     pub(crate) fn ndp_arrives(&mut self, packet: Packet<'_>) -> Verdict {
         let message = ndp::Message::parse(&packet.frame).ok_or(DropReason::BadLinkControl)?;
-        let is_ours = self.table.site(packet.destination).is_some();
+        let link = packet.context.link;
+        let is_ours = self.table.site_on(link, packet.destination).is_some();
         DropReason::OtherHost.unless(is_ours || packet.destination.is_multicast())?;
         packet.verify_for_kernel()?;
         let neighbor = match message.kind {
             ndp::Kind::RouterSolicitation => return Err(DropReason::UnwantedIcmp),
             // The switch follows the kernel's routes, so services have no use for routers' messages.
             ndp::Kind::RouterAdvertisement => None,
-            ndp::Kind::Solicitation(target) => match self.table.site(IpAddr::V6(target).into()) {
-                Some(site) if !site.is_shared() => return self.advertise(&packet, target),
-                site => site.map(|_| packet.source),
-            },
+            ndp::Kind::Solicitation(target) => {
+                match self.table.site_on(link, IpAddr::V6(target).into()) {
+                    Some(site) if !site.is_shared() => return self.advertise(&packet, target),
+                    site => site.map(|_| packet.source),
+                }
+            }
             ndp::Kind::Advertisement(target) => Some(IpAddr::V6(target).into()),
         };
-        Ok(self.spread_news(packet.frame.bytes(), neighbor))
+        Ok(self.spread_news(packet.frame.bytes(), neighbor.map(|it| (link, it))))
     }
 
     /// What goes to the wire never comes back to a stack, so none can fail the kernel's own probe
@@ -80,7 +83,7 @@ impl Matcher {
                 let (target, is_probe) = (IpAddr::V6(asked).into(), packet.source.is_unspecified());
                 let subject = if is_probe { target } else { packet.source };
                 self.check_speaker(from, subject, !is_probe)?;
-                if !is_probe && self.table.site(target).is_some() {
+                if !is_probe && self.table.site_on(context.link, target).is_some() {
                     return self.advertise(&packet, asked);
                 }
                 self.note_question(from, target, context)?;
@@ -118,6 +121,7 @@ impl Matcher {
         neighbor: Address,
         context: Context,
     ) -> Result<(), DropReason> {
+        let neighbor = (context.link, neighbor);
         if from == StackId::KERNEL || self.tracker.has_asked_for(from, neighbor) {
             return Ok(());
         }
@@ -126,7 +130,7 @@ impl Matcher {
 
     /// Gives `frame` to the kernel, which may have an address before the switch hears of it. If the
     /// frame tells this host where a `neighbor` is, the services that have asked get it too.
-    fn spread_news(&mut self, frame: &[u8], neighbor: Option<Address>) -> Action {
+    fn spread_news(&mut self, frame: &[u8], neighbor: Option<Neighbor>) -> Action {
         let askers = neighbor
             .into_iter()
             .flat_map(|neighbor| self.tracker.askers_for(neighbor));

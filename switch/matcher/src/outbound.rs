@@ -62,7 +62,7 @@ impl Matcher {
     #[inline(always)]
     pub(crate) fn ip_departs(&mut self, from: StackId, packet: Packet<'_>) -> Verdict {
         let (layout, segment_size) = (packet.frame.layout(), packet.offload.segment_size);
-        let destination = self.table.site(packet.destination);
+        let destination = self.table.site_on(packet.context.link, packet.destination);
         let local = destination.filter(|&site| site != Site::BROADCAST);
         let is_group = destination == Some(Site::BROADCAST) || packet.destination.is_multicast();
         if from != StackId::KERNEL {
@@ -124,7 +124,7 @@ impl Matcher {
     ) -> Result<(), DropReason> {
         let site = self
             .table
-            .unicast_site(packet.source)
+            .unicast_site_on(packet.context.link, packet.source)
             .ok_or(DropReason::ForeignSource)?;
         if packet.kind == Kind::Error {
             return self.out_of_line(move |it| it.authorize_icmp_error(from, packet, site));

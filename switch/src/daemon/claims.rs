@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::process::{Resource, getrlimit};
 use usnet_channel::control::{Code, MAX_RULES, Refusal, Rule};
-use usnet_matcher::{ClaimError, Registry, Sharing, StackId};
+use usnet_matcher::{ClaimError, LinkId, Registry, Sharing, StackId};
 use usnet_packet::protocol::TCP;
 use usnet_tapdev::Credentials;
 
@@ -235,15 +235,16 @@ impl Services {
         Ok(())
     }
 
-    pub(super) fn join(&mut self, id: StackId, group: IpAddr) -> Result<(), Refusal> {
+    pub(super) fn join(&mut self, id: StackId, link: LinkId, group: IpAddr) -> Result<(), Refusal> {
         self.attached(id)?;
         self.fabric
-            .edit(|registry| registry.join(id, group))
+            .edit(|registry| registry.join_on(id, link, group))
             .map_err(refusal)
     }
 
-    pub(super) fn leave(&mut self, id: StackId, group: IpAddr) {
-        self.fabric.edit(|registry| registry.leave(id, group));
+    pub(super) fn leave(&mut self, id: StackId, link: LinkId, group: IpAddr) {
+        self.fabric
+            .edit(|registry| registry.leave_on(id, link, group));
     }
 
     pub(super) fn attached(&self, id: StackId) -> Result<&Service, Refusal> {

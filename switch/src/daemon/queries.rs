@@ -63,12 +63,14 @@ impl Daemon {
                 let message = "a capture shows everyone's traffic; run it as root";
                 return Err(Refusal::new(Code::Denied, message));
             }
-            let selection = recorder::select(&recording, &self.services)?;
+            let links = Vec::from_iter(self.settings.links.iter().map(|it| it.interface.clone()));
+            let selection = recorder::select(&recording, &self.services, &links)?;
             Ok(Box::new(recorder::start(
                 &workers,
                 selection,
                 &recording,
                 names(),
+                links,
             )))
         };
         let write: Writer = match query {

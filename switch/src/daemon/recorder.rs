@@ -17,7 +17,7 @@ use pcap_file::pcapng::blocks::interface_description::{
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use usnet_channel::control::{Code, Refusal};
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 use usnet_packet::MAX_FRAME_LEN;
 
 use super::queries::Names;
@@ -31,7 +31,11 @@ use crate::worker::{Capture, Drops, Fate, Handle, Origin, Progress, Record, Sele
 const INTERVAL: Duration = Duration::from_millis(10);
 
 /// Turns the names in `recording` into what a worker can compare.
-pub(super) fn select(recording: &Recording, services: &Services) -> Result<Selection, Refusal> {
+pub(super) fn select(
+    recording: &Recording,
+    services: &Services,
+    links: &[String],
+) -> Result<Selection, Refusal> {
     let invalid = |message: String| Refusal::new(Code::Invalid, message);
     let mut stacks = Vec::new();
     for name in &recording.services {
@@ -55,7 +59,10 @@ pub(super) fn select(recording: &Recording, services: &Services) -> Result<Selec
             .map(|name| choose("reason", &name.replace('-', "_"), &known))
             .collect(),
     };
+    let known = Vec::from_iter(links.iter().map(String::as_str).zip((0..).map(LinkId)));
+    let links = (recording.links.iter()).map(|name| choose("link", name, &known));
     Ok(Selection {
+        links: (links.collect::<Result<_, _>>()).map_err(|error| invalid(error.to_string()))?,
         hosts: recording.hosts.clone(),
         ports: recording.ports.clone(),
         protocols: recording.protocols.clone(),
@@ -72,6 +79,7 @@ pub(super) fn start(
     selection: Selection,
     recording: &Recording,
     names: Names,
+    links: Vec<String>,
 ) -> impl FnOnce(&UnixStream) -> io::Result<()> + use<> {
     let (sender, records) = mpsc::channel();
     let progress = Arc::<Progress>::default();
@@ -100,6 +108,7 @@ pub(super) fn start(
         records,
         progress,
         names,
+        links,
         epoch,
         snap_length,
         interfaces: HashMap::new(),
@@ -111,17 +120,19 @@ struct Recorder {
     records: mpsc::Receiver<Record>,
     progress: Arc<Progress>,
     names: Names,
+    /// The interface of each link.
+    links: Vec<String>,
     /// When the workers' time began, since 1970.
     epoch: Duration,
     snap_length: usize,
-    interfaces: HashMap<Origin, u32>,
+    interfaces: HashMap<(Origin, LinkId), u32>,
 }
 
 impl Recorder {
     fn write(mut self, stream: &UnixStream, mut wanted: u64) -> io::Result<()> {
         let mut file = PcapNgWriter::new(BufWriter::new(stream)).map_err(io::Error::other)?;
         // A reader needs an interface before it accepts a file, even an empty one.
-        self.interface(&mut file, Origin::Wire)?;
+        self.interface(&mut file, Origin::Wire, LinkId::FIRST)?;
         loop {
             let mut watched = [PollFd::new(stream, PollFlags::RDHUP)];
             let stopping = poll(&mut watched, Timespec::try_from(INTERVAL).ok().as_ref()) == Ok(1);
@@ -156,7 +167,7 @@ impl Recorder {
             options.push(EnhancedPacketOption::DropCount(missed));
         }
         let block = EnhancedPacketBlock {
-            interface_id: self.interface(file, record.origin)?,
+            interface_id: self.interface(file, record.origin, record.link)?,
             timestamp: self.epoch + record.time,
             original_len: record.len.try_into().unwrap_or(u32::MAX),
             data: record.bytes.into(),
@@ -167,22 +178,30 @@ impl Recorder {
             .map_err(io::Error::other)
     }
 
-    /// The number of a port's interface, which is described when it is first needed.
+    /// The number of a port's interface on `link`, which is described when it is first needed.
     fn interface(
         &mut self,
         file: &mut PcapNgWriter<impl Write>,
         origin: Origin,
+        link: LinkId,
     ) -> io::Result<u32> {
         let next = self.interfaces.len().try_into().map_err(io::Error::other)?;
-        let vacant = match self.interfaces.entry(origin) {
+        let vacant = match self.interfaces.entry((origin, link)) {
             Entry::Occupied(known) => return Ok(*known.get()),
             Entry::Vacant(vacant) => vacant,
         };
-        let name = match origin {
+        let mut name: String = match origin {
             Origin::Wire => "wire".into(),
             Origin::Stack(stack) => printable(&self.names.of(stack)),
             Origin::Switch => "switch".into(),
         };
+        if let Some(link) = self
+            .links
+            .get(usize::from(link.0))
+            .filter(|_| self.links.len() > 1)
+        {
+            name = format!("{name}@{link}");
+        }
         let mut block = InterfaceDescriptionBlock::new(
             DataLink::ETHERNET,
             self.snap_length.try_into().unwrap_or(0),

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use socket2::Socket;
 use usnet_channel::Network;
 use usnet_channel::control::{Code, Feature, Refusal, Reply, Request, VERSION, transport};
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 use usnet_tapdev::Credentials;
 
 use super::connection::{Connection, Message};
@@ -183,8 +183,10 @@ impl Daemon {
             Request::Drain { rules } => self.services.drain(id, &rules)?,
             Request::HandOver { rule } => self.services.hand_over(id, rule, passed)?,
             Request::AddAddress { address } => self.services.add_address(id, address)?,
-            Request::Join { group } => self.services.join(id, group)?,
-            Request::Leave { group } => self.services.leave(id, group),
+            Request::Join { group } => self.services.join(id, LinkId::FIRST, group)?,
+            Request::JoinOn { link, group } => self.services.join(id, LinkId(link), group)?,
+            Request::Leave { group } => self.services.leave(id, LinkId::FIRST, group),
+            Request::LeaveOn { link, group } => self.services.leave(id, LinkId(link), group),
             _ => {
                 return Err(Refusal::new(
                     Code::Invalid,

@@ -32,8 +32,8 @@ pub(super) struct Resets {
     began: Instant,
     rows: usize,
     rows_taken: usize,
-    /// Frames for which the channel has had no room yet, the next one last.
-    unsent: Vec<Vec<u8>>,
+    /// Frames for which the channel has had no room yet, each after its link, the next one last.
+    unsent: Vec<(u8, Vec<u8>)>,
 }
 
 impl Resets {
@@ -42,7 +42,8 @@ impl Resets {
         let shape = Shape::new(DEFAULT_PAGES, 1, 0)?;
         let (mut channel, descriptors) = Channel::new(shape)?;
         let end = ServiceEnd::open_shaped(shape, descriptors)?;
-        let inlet = channel.start()?.remove(0).inlet;
+        let mut ours = channel.start()?.remove(0);
+        ours.carry_links();
         let resets = Self {
             end,
             _channel: channel,
@@ -52,7 +53,7 @@ impl Resets {
             rows_taken: 0,
             unsent: Vec::new(),
         };
-        Ok((resets, inlet))
+        Ok((resets, ours.inlet))
     }
 
     /// Sends what is due and has room. Returns whether the switch has taken the last reset.
@@ -60,18 +61,20 @@ impl Resets {
         if self.unsent.is_empty() {
             let end = self.rows_due(now).min(self.rows_taken + ROWS_PER_STEP);
             let connections = table.read(self.rows_taken..end);
-            let frames = connections.iter().flat_map(|it| resets_for(it, self.mac));
+            let frames = connections
+                .iter()
+                .flat_map(|it| resets_for(it, self.mac).map(|frame| (it.link, frame)));
             self.unsent.extend(frames.rev());
             self.rows_taken = end;
         }
-        while let Some(frame) = self.unsent.last()
+        while let Some((link, frame)) = self.unsent.last()
             && let Some(mut buffer) = self.end.allocate(frame.len())
         {
             self.end
                 .pool()
                 .bytes_mut(&mut buffer)
                 .copy_from_slice(frame);
-            self.end.send(buffer, Offload::NONE);
+            self.end.send_by_link(*link, buffer, Offload::NONE);
             self.unsent.pop();
         }
         self.end.flush();

@@ -46,6 +46,9 @@ pub(crate) struct Options {
     /// Only frames from or for the service with this name or process id, or the kernel; repeatable
     #[arg(long, value_name = "NAME|PID", alias = "process")]
     service: Vec<String>,
+    /// Only frames of the link with this interface; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',', alias = "interface")]
+    link: Vec<String>,
     /// Only frames that were dropped
     #[arg(long)]
     dropped: bool,
@@ -67,6 +70,7 @@ pub(super) fn run(options: Options, out: &mut impl Write) -> Result<(), Error> {
         ports: options.port,
         protocols: options.protocol,
         services: options.service,
+        links: options.link,
         dropped: options.dropped,
         reasons: options.reason,
         snap_length,

@@ -15,6 +15,7 @@ pub(crate) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
     switch(status, out)?;
     status.shield.iter().try_for_each(|it| shield(it, out))?;
     traffic(status, out)?;
+    super::links::metrics(&status.links, out)?;
     programs(&status.programs, out)
 }
 
@@ -97,14 +98,14 @@ fn programs(programs: &[Program], out: &mut impl Write) -> io::Result<()> {
 }
 
 /// The samples of one metric, which must stand together.
-struct Family<'a, W> {
+pub(super) struct Family<'a, W> {
     out: &'a mut W,
     name: &'static str,
 }
 
 impl<'a, W: Write> Family<'a, W> {
     /// By Prometheus's convention, the name tells a counter from a gauge.
-    fn begin(out: &'a mut W, name: &'static str, help: &str) -> io::Result<Self> {
+    pub(super) fn begin(out: &'a mut W, name: &'static str, help: &str) -> io::Result<Self> {
         let kind = if name.ends_with("_total") {
             "counter"
         } else {
@@ -117,7 +118,11 @@ impl<'a, W: Write> Family<'a, W> {
         Ok(Self { out, name })
     }
 
-    fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) -> io::Result<()> {
+    pub(super) fn sample(
+        &mut self,
+        labels: &[(&str, &str)],
+        value: impl Display,
+    ) -> io::Result<()> {
         write!(self.out, "usnet_{}", self.name)?;
         for (index, (label, text)) in labels.iter().enumerate() {
             let text = printable(text).replace('\\', r"\\").replace('"', "\\\"");
@@ -135,7 +140,7 @@ impl<'a, W: Write> Family<'a, W> {
     }
 
     /// A sample for each of `values`, with its key as one more `label`.
-    fn samples(
+    pub(super) fn samples(
         &mut self,
         labels: &[(&str, &str)],
         label: &str,

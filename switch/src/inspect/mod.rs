@@ -3,6 +3,7 @@
 mod capture;
 mod connections;
 mod frames;
+mod links;
 mod metrics;
 mod recording;
 pub(crate) mod report;

@@ -119,6 +119,8 @@ pub(crate) struct Recording {
     pub(crate) ports: Vec<Ports>,
     pub(crate) protocols: Vec<Protocol>,
     pub(crate) services: Vec<String>,
+    /// By their interfaces.
+    pub(crate) links: Vec<String>,
     /// Without `reasons`, it stands for all of them.
     pub(crate) dropped: bool,
     pub(crate) reasons: Vec<String>,

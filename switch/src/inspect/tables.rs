@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use unicode_width::UnicodeWidthStr;
 
+use super::links;
 use super::report::{ABANDONED, Flows, KERNEL, Program, Status, label};
 use crate::cli::printable;
 use crate::config::user_name;
@@ -71,7 +72,7 @@ impl Table {
     }
 
     /// Writes it after a blank line, unless it has no rows.
-    fn write_if_any(&mut self, out: &mut impl Write) -> io::Result<()> {
+    pub(super) fn write_if_any(&mut self, out: &mut impl Write) -> io::Result<()> {
         if self.rows.len() == 1 {
             return Ok(());
         }
@@ -130,6 +131,10 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
     }
 
     firewall(&status.firewall, out)?;
+
+    if links::are_worth_listing(status) {
+        links::tables(&status.links, out)?;
+    }
 
     let mut owners = Table::new(&["STACK", ">PID", "USER", "PORTS"]);
     owners.push(&[
@@ -197,6 +202,9 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
 
     programs(&status.programs, out)?;
 
+    if links::are_worth_listing(status) {
+        return links::card_counters(&status.links, out);
+    }
     let mut counters = Table::new(&["CARD COUNTER", ">VALUE"]);
     for (name, value) in card.counters.iter().filter(|(_, value)| **value > 0) {
         counters.push(&[name, value]);
@@ -277,7 +285,7 @@ pub(super) fn flows(report: &Flows, out: &mut impl Write) -> io::Result<()> {
     flows.write_if_any(out)
 }
 
-fn list(items: impl ExactSizeIterator<Item: Display>, most: usize) -> String {
+pub(super) fn list(items: impl ExactSizeIterator<Item: Display>, most: usize) -> String {
     let hidden = items.len().saturating_sub(most);
     let shown = items
         .take(most)

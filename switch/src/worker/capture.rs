@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 
-use super::{Fate, Selection};
+use super::{Fate, Selection, any_of};
 use crate::nic::Frame;
 
 /// How much memory the frames that wait for one recorder may take.
@@ -26,6 +26,7 @@ pub(crate) enum Origin {
 pub(crate) struct Record {
     /// As the workers count it.
     pub(crate) time: Duration,
+    pub(crate) link: LinkId,
     pub(crate) origin: Origin,
     pub(crate) fate: Fate,
     /// Of the whole frame, of which `bytes` are the start.
@@ -66,13 +67,15 @@ impl Capture {
     pub(super) fn record(
         &mut self,
         time: Duration,
+        link: LinkId,
         origin: Origin,
         frame: &Frame<'_>,
         fate: Fate,
         copies: &[Fate],
     ) {
         let fates = copies.iter().copied().chain([fate]);
-        if !self.selection.admits(origin, frame, fates) {
+        let is_on_link = any_of(&self.selection.links, |&wanted| wanted == link);
+        if !is_on_link || !self.selection.admits(origin, frame, fates) {
             return;
         }
         if self.progress.backlog.load(Relaxed) > MAX_BACKLOG {
@@ -86,6 +89,7 @@ impl Capture {
             .fetch_add(Record::cost(bytes.len()), Relaxed);
         let _ = self.records.send(Record {
             time,
+            link,
             origin,
             fate,
             len: frame.len(),

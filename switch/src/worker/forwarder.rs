@@ -350,10 +350,18 @@ impl Exits {
     fn capture(&mut self, origin: Origin, frame: Frame<'_>, fate: Fate) {
         self.captures.retain(|capture| !capture.has_ended());
         for capture in &mut self.captures {
-            capture.record(self.now, origin, &frame, fate, &self.copies);
+            capture.record(
+                self.now,
+                self.outlets.link,
+                origin,
+                &frame,
+                fate,
+                &self.copies,
+            );
             for (bytes, fate) in &self.built {
                 capture.record(
                     self.now,
+                    self.outlets.link,
                     Origin::Switch,
                     &Frame::private(bytes, Offload::NONE),
                     *fate,

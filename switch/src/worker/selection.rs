@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use usnet_matcher::StackId;
+use usnet_matcher::{LinkId, StackId};
 use usnet_packet::{ParsedFrame, arp, ethernet, icmp};
 
 use super::{Fate, Origin, Target};
@@ -58,6 +58,7 @@ pub(crate) struct Selection {
     pub(crate) hosts: Vec<IpNet>,
     pub(crate) ports: Vec<Ports>,
     pub(crate) protocols: Vec<Protocol>,
+    pub(crate) links: Vec<LinkId>,
     /// Its sender or a receiver.
     pub(crate) stacks: Vec<StackId>,
     /// The names of reasons to drop it.

@@ -218,7 +218,7 @@ impl Client {
         self.call(&Request::AddAddress { address }, &[]).map(drop)
     }
 
-    /// Asks for a multicast group's datagrams.
+    /// Asks for a multicast group's datagrams by the first link.
     pub fn join(&mut self, group: IpAddr) -> Result<(), Error> {
         self.call(&Request::Join { group }, &[]).map(drop)
     }
@@ -226,6 +226,16 @@ impl Client {
     /// Leaves a multicast group.
     pub fn leave(&mut self, group: IpAddr) -> Result<(), Error> {
         self.call(&Request::Leave { group }, &[]).map(drop)
+    }
+
+    /// Asks for a multicast group's datagrams by the link with this number.
+    pub fn join_on(&mut self, link: u8, group: IpAddr) -> Result<(), Error> {
+        self.call(&Request::join(link, group), &[]).map(drop)
+    }
+
+    /// Leaves a multicast group on the link with this number.
+    pub fn leave_on(&mut self, link: u8, group: IpAddr) -> Result<(), Error> {
+        self.call(&Request::leave(link, group), &[]).map(drop)
     }
 
     /// Makes any request whose reply is [`Reply::Done`], and returns that reply's descriptors.

@@ -68,7 +68,7 @@ pub enum Request {
         /// A unicast address that the kernel does not have.
         address: IpAddr,
     },
-    /// Asks for a multicast group's datagrams, on the client's own ports.
+    /// Asks for a multicast group's datagrams by the first link, on the client's own ports.
     Join {
         /// The group.
         group: IpAddr,
@@ -103,6 +103,38 @@ pub enum Request {
     },
     /// Passes the client's [table of connections](crate::connections), in place of any before.
     Publish,
+    /// Like [`Request::Join`], on any link. It needs [`Feature::Links`].
+    JoinOn {
+        /// The link's number.
+        link: u8,
+        /// The group.
+        group: IpAddr,
+    },
+    /// Undoes [`Request::JoinOn`].
+    LeaveOn {
+        /// The link's number.
+        link: u8,
+        /// The group.
+        group: IpAddr,
+    },
+}
+
+impl Request {
+    /// The request that joins `group` on `link`, in a form that every switch with that link knows.
+    pub fn join(link: u8, group: IpAddr) -> Self {
+        match link {
+            0 => Self::Join { group },
+            _ => Self::JoinOn { link, group },
+        }
+    }
+
+    /// The request that undoes [`Self::join`].
+    pub fn leave(link: u8, group: IpAddr) -> Self {
+        match link {
+            0 => Self::Leave { group },
+            _ => Self::LeaveOn { link, group },
+        }
+    }
 }
 
 /// A message from the switch.

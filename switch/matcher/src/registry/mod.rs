@@ -39,7 +39,7 @@ struct Holdings {
     /// Each with the own address that it is on. Ordered, so that every run gives them up alike.
     rules: BTreeMap<Rule, Option<Site>>,
     addresses: HashMap<Address, Site>,
-    groups: HashSet<Address>,
+    groups: HashSet<(LinkId, Address)>,
     /// Whether its packets are to be let in without a flow, for another matcher to judge.
     has_flows_elsewhere: bool,
 }
@@ -62,6 +62,7 @@ impl Registry {
         let table = Table {
             keyed,
             links: vec![Link { mac, mtu: 1500 }],
+            scopes: Arc::default(),
             closed: ClosedPorts::default(),
             firewall: None,
             quotas: Quotas::default(),
@@ -130,8 +131,8 @@ impl Registry {
         for rule in rules {
             self.release(stack, &rule);
         }
-        for group in groups {
-            self.leave(stack, group.ip());
+        for (link, group) in groups {
+            self.leave_on(stack, link, group.ip());
         }
         self.release_addresses(stack, &addresses);
         self.stacks.remove(&stack);
@@ -147,16 +148,31 @@ impl Registry {
         }
     }
 
-    /// Lets a service's listeners receive a multicast group, or with 255.255.255.255, broadcasts.
+    /// Lets a service's listeners receive a multicast group, or with 255.255.255.255, broadcasts,
+    /// on the first link.
     ///
     /// Only the kernel speaks IGMP and MLD, so the group must be joined on a kernel socket too.
     pub fn join(&mut self, stack: StackId, group: IpAddr) -> Result<(), ClaimError> {
+        self.join_on(stack, LinkId::FIRST, group)
+    }
+
+    /// Like [`Self::join`], on any link.
+    pub fn join_on(
+        &mut self,
+        stack: StackId,
+        link: LinkId,
+        group: IpAddr,
+    ) -> Result<(), ClaimError> {
+        if self.table.link(link).is_err() {
+            return Err(ClaimError::Invalid("there is no link with that number"));
+        }
         let group = Address::from(group);
         if !group.is_multicast() && group != Address::BROADCAST {
             return Err(ClaimError::Invalid(
                 "only a multicast address or 255.255.255.255 can be joined",
             ));
         }
+        let group = (link, group);
         let limit = self.quotas_of(stack)?.groups_per_user;
         let (holdings, account, _) = self.service(stack)?;
         if !holdings.groups.contains(&group) {
@@ -173,7 +189,12 @@ impl Registry {
 
     /// Undoes [`Self::join`]. Returns whether the service was in the group.
     pub fn leave(&mut self, stack: StackId, group: IpAddr) -> bool {
-        let group = Address::from(group);
+        self.leave_on(stack, LinkId::FIRST, group)
+    }
+
+    /// Undoes [`Self::join_on`]. Returns whether the service was in the group.
+    pub fn leave_on(&mut self, stack: StackId, link: LinkId, group: IpAddr) -> bool {
+        let group = (link, Address::from(group));
         let Ok((holdings, account, _)) = self.service(stack) else {
             return false;
         };
@@ -195,6 +216,18 @@ impl Registry {
         let id = LinkId(self.table.links.len().try_into().ok()?);
         self.edit().links.push(Link { mac, mtu: 1500 });
         Some(id)
+    }
+
+    /// Tells which links have which of the shared addresses. A link-local one among them is this
+    /// host's only on those links.
+    pub fn set_scopes(&mut self, addresses: impl IntoIterator<Item = (LinkId, IpAddr)>) {
+        let mut scopes = HashMap::<_, Vec<_>>::new();
+        for (link, address) in addresses {
+            if let Some(address) = Some(Address::from(address)).filter(|it| it.is_link_local()) {
+                scopes.entry(address).or_default().push(link);
+            }
+        }
+        self.edit().scopes = Arc::new(scopes);
     }
 
     /// Sets the longest IP packet that the wire of `link` carries.

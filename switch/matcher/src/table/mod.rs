@@ -4,6 +4,7 @@
 //! it touches.
 
 mod ports;
+mod scope;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use crate::{ClosedPorts, DropReason, LinkId, Quotas, StackId};
 pub struct Table {
     pub(crate) keyed: Keyed,
     pub(crate) links: Vec<Link>,
+    pub(crate) scopes: Arc<scope::Scopes>,
     pub(crate) closed: ClosedPorts,
     pub(crate) firewall: Option<Arc<Firewall>>,
     pub(crate) quotas: Quotas,
@@ -36,8 +38,8 @@ pub struct Table {
     pub(crate) own_addresses: Arc<Slab<OwnAddress>>,
     /// Every service, with its own addresses.
     pub(crate) services: Arc<HashMap<StackId, Vec<Address>>>,
-    /// The services that have joined each multicast group, or the broadcast address.
-    pub(crate) members: Arc<HashMap<Address, Vec<StackId>>>,
+    /// The services that have joined each multicast group, or the broadcast address, on each link.
+    pub(crate) members: Arc<HashMap<(LinkId, Address), Vec<StackId>>>,
     /// No [`Claim::counter`] is this high.
     pub(crate) counters: usize,
     /// If the shield is raised, what is exempt from it.

@@ -284,3 +284,44 @@ fn broadcast_goes_to_wildcard_listeners() {
     );
     assert_eq!((seen.receivers(), seen.wire.len()), (vec![A, B], 1));
 }
+
+#[test]
+fn neighbours_and_groups_are_heard_only_on_the_link_where_they_were_asked_for() {
+    let net = &mut Net::new(false, 4);
+    let (second, group) = (net.edit(|it| it.add_link(MAC)).unwrap(), net.group);
+    net.claim(A, listener(UDP, 5353)).unwrap();
+    net.edit(|it| it.join_on(A, second, group)).unwrap();
+    assert!(net.edit(|it| it.join_on(A, LinkId(2), group)).is_err());
+    let datagram = udp(net.there(9), (group, 5353).into(), b"");
+    let answer = arp(2, "192.0.2.2", "192.0.2.1");
+
+    net.link = second;
+    net.send(A, &arp(1, "192.0.2.1", "192.0.2.2")).only_wire();
+    assert_eq!(net.arrive(&answer).receivers(), [KERNEL, A]);
+    net.arrive(&datagram).only_to(A);
+    net.link = LinkId::FIRST;
+    net.arrive(&answer).only_to(KERNEL);
+    net.arrive(&datagram).silently(NoSubscriber);
+}
+
+#[test]
+fn a_link_local_address_that_is_ours_on_one_link_is_a_neighbours_on_another() {
+    let net = &mut Net::new(true, 1);
+    let second = net.edit(|it| it.add_link(MAC)).unwrap();
+    net.edit(|it| it.set_scopes([(LinkId::FIRST, ip("fe80::1"))]));
+    net.claim(A, listener(UDP, 7)).unwrap();
+    let (scoped, here) = ((ip("fe80::1"), 7).into(), net.here(7));
+    let from_afar = udp(net.there(9), scoped, b"");
+    let question = neighbor(135, "2001:db8::1", "ff02::1:ff00:1", "fe80::1", &[]);
+
+    net.arrive(&from_afar).only_to(A);
+    net.arrive(&udp(scoped, here, b"")).silently(BadSource);
+    net.send(A, &question).only_to(A);
+    net.link = second;
+    net.arrive(&from_afar).silently(OtherHost);
+    net.arrive(&udp(scoped, here, b"")).only_to(A);
+    net.send(A, &question).only_wire();
+    net.send(A, &udp(here, scoped, b"")).only_wire();
+    net.send(A, &udp(scoped, net.there(9), b""))
+        .silently(ForeignSource);
+}

@@ -41,6 +41,8 @@ struct Net {
     now: Duration,
     /// Frames go to the workers in turn.
     turn: usize,
+    /// The link that they come or go by.
+    link: LinkId,
     shared: IpAddr,
     /// Free for a service to claim.
     own: IpAddr,
@@ -106,6 +108,7 @@ impl Net {
             registry,
             now: Duration::from_secs(1),
             turn: 0,
+            link: LinkId::FIRST,
             shared,
             own,
             peer,
@@ -205,9 +208,9 @@ impl Net {
     }
 
     fn arrive_with(&mut self, frame: &[u8], offload: Offload) -> Seen {
-        let (now, matcher) = (self.now, self.next_worker());
+        let (link, now, matcher) = (self.link, self.now, self.next_worker());
         matcher.look_ahead([frame]);
-        let verdict = matcher.arrive(LinkId::FIRST, frame, offload, now);
+        let verdict = matcher.arrive(link, frame, offload, now);
         Seen::new(verdict, matcher, frame, offload)
     }
 
@@ -217,10 +220,9 @@ impl Net {
 
     /// As the daemon does it: the head first, and the whole only on request.
     fn send_with(&mut self, from: StackId, frame: &[u8], offload: Offload) -> Seen {
-        let (now, matcher) = (self.now, self.next_worker());
+        let (link, now, matcher) = (self.link, self.now, self.next_worker());
         let (mut frame, len) = (frame.to_vec(), frame.len());
-        let mut depart =
-            |head: &mut [u8]| matcher.depart(from, LinkId::FIRST, head, len, offload, now);
+        let mut depart = |head: &mut [u8]| matcher.depart(from, link, head, len, offload, now);
         let head_len = if from == KERNEL {
             len
         } else {

@@ -24,7 +24,7 @@ pub(crate) use self::journal::Journal;
 pub(crate) use self::ledger::Opener;
 use crate::address::{Address, Tuple};
 use crate::table::ClaimId;
-use crate::{DropReason, StackId, Table};
+use crate::{DropReason, LinkId, StackId, Table};
 
 /// How many of the kernel's DHCP requests are remembered.
 const DHCP_REQUESTS: usize = 8;
@@ -32,6 +32,9 @@ const DHCP_REQUESTS: usize = 8;
 const DHCP_PATIENCE: u32 = 60;
 /// A service that has asked for this many neighbours hears from all.
 const MAX_NEIGHBORS: usize = 256;
+
+/// An address on one link.
+pub(crate) type Neighbor = (LinkId, Address);
 
 /// A DHCP transaction.
 pub(crate) type Transaction = (IpVersion, u32);
@@ -44,7 +47,7 @@ pub(crate) enum Change {
     /// The kernel's sockets have all been listed, starting at this second.
     Listed(u32),
     DhcpRequested(Transaction),
-    Asked(StackId, Address),
+    Asked(StackId, Neighbor),
     /// The kernel connects from a port, of which this was the last claim to be given up.
     Reused(u16, ClaimId),
     /// Removes some of what has expired, or has no owner in this table.
@@ -55,7 +58,7 @@ pub(crate) struct Tracker {
     pub(crate) flows: Flows,
     /// Each with the second at which it was made, oldest first.
     dhcp_requests: Vec<(Transaction, u32)>,
-    neighbors: BTreeMap<StackId, HashSet<Address>>,
+    neighbors: BTreeMap<StackId, HashSet<Neighbor>>,
     /// From [`Change::Reused`].
     reused_ports: HashMap<u16, ClaimId>,
     pub(crate) next_sweep: Option<Duration>,
@@ -126,13 +129,13 @@ impl Tracker {
         (self.reused_ports.get(&port) != Some(&last)).then_some(last)
     }
 
-    pub(crate) fn has_asked_for(&self, stack: StackId, neighbor: Address) -> bool {
+    pub(crate) fn has_asked_for(&self, stack: StackId, neighbor: Neighbor) -> bool {
         let asked = self.neighbors.get(&stack);
         asked.is_some_and(|asked| asked.len() >= MAX_NEIGHBORS || asked.contains(&neighbor))
     }
 
     /// The services that want to know where `neighbor` is.
-    pub(crate) fn askers_for(&self, neighbor: Address) -> impl Iterator<Item = StackId> {
+    pub(crate) fn askers_for(&self, neighbor: Neighbor) -> impl Iterator<Item = StackId> {
         let stacks = self.neighbors.keys().copied();
         stacks.filter(move |&stack| self.has_asked_for(stack, neighbor))
     }

@@ -52,9 +52,12 @@ impl Links {
     /// Gives `registry` the links' addresses and MTUs as they are now.
     pub(super) fn update(&self, registry: &mut Registry) {
         registry.set_addresses(&self.all_addresses());
+        let mut scopes = Vec::new();
         for (id, kernel) in (0..).map(LinkId).zip(&self.kernels) {
             registry.set_mtu(id, kernel.network().mtu);
+            scopes.extend(kernel.all_addresses().iter().map(|net| (id, net.addr())));
         }
+        registry.set_scopes(scopes);
     }
 
     /// The addresses of all links, with those that duplicate address detection is still checking.

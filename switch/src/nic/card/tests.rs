@@ -103,6 +103,28 @@ fn frames_leave_finished_whether_the_card_or_the_switch_cuts_them() {
 }
 
 #[test]
+fn every_way_of_sending_tags_each_frame_for_its_vlan() {
+    let (slot, mut nic) = open(|_| {});
+    let transmitter = &mut nic.queues[0].transmitter;
+    for (len, segment_size) in [(0, 0), (8940, 0), (20_000, 8940), (2000, 63)] {
+        let payload: Vec<u8> = (0..251).cycle().take(len).collect();
+        let frame = tcp_frame([4; 6], &payload);
+        let tagged = pending(&frame, segment_size).on_vlan(4094.try_into().ok());
+        transmitter.send(&tagged).unwrap();
+        let mut arrived = Vec::new();
+        let mut check = |sent: &[u8]| {
+            assert_eq!(sent[..16], [&frame[..12], &[0x81, 0, 0x0f, 0xfe]].concat());
+            let plain = [&sent[..12], &sent[16..]].concat();
+            assert!(Layout::parse(&plain, plain.len()).unwrap().verify(&plain));
+            arrived.extend_from_slice(&plain[74..]);
+        };
+        while transmitter.flush() | (slot.card().transmit(&mut check) > 0) {}
+        assert_eq!(arrived, payload);
+    }
+    slot.card().assert_clean();
+}
+
+#[test]
 fn a_full_ring_holds_the_sender_back_and_loses_nothing() {
     let (slot, mut nic) = open(|_| {});
     let (transmitter, frame) = (
