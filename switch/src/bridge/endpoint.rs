@@ -23,14 +23,14 @@ pub(super) fn attach(
     let peer = peer.transpose()?;
     let name = endpoint.path.display().to_string();
     let control = switch.connect(operator, Some(name.clone()))?;
-    let stack = Stack::attach(name, control, socket, Kind::Endpoint { peer })?;
+    let stack = Stack::attach(name, control, socket, Kind::Endpoint { peer }, switch)?;
     if let Some(address) = endpoint.address {
         stack.with_claims(|claims| claims.add_address(address))?;
     }
     for rule in rules(endpoint) {
         stack.with_claims(|claims| claims.claim(rule))?;
     }
-    stack.spawn(switch)
+    stack.spawn()
 }
 
 fn rules(endpoint: &Endpoint) -> Vec<Rule> {

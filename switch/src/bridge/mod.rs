@@ -6,7 +6,6 @@
 //! name that apply are the stack's own.
 
 mod claims;
-mod closer;
 mod endpoint;
 mod frames;
 mod legacy;
@@ -15,6 +14,7 @@ mod stack;
 mod sys;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
@@ -24,8 +24,12 @@ use socket2::{Domain, Socket, Type};
 use usnet_channel::control::{self, Client};
 use usnet_tapdev::Credentials;
 
+use crate::client_fd::ClientFd;
 use crate::config::{Endpoint, Settings};
 use crate::sandbox::{self, Role};
+
+/// The most errands that may be closing descriptors for the bridge.
+const MAX_CLOSING: usize = 256;
 
 /// The bridge could not start.
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +49,8 @@ pub(crate) enum Event {
         /// In place of the name of its process.
         name: Option<String>,
     },
+    /// Drop these as an errand: a file in a stack's own file system may never close.
+    Close(Vec<ClientFd>, Arc<()>),
     /// Every endpoint has its ports, or the daemon must give up. This comes once.
     Started(Result<(), Error>),
 }
@@ -56,6 +62,8 @@ pub(crate) struct Switch {
     pub(crate) waker: Arc<mio::Waker>,
     /// Counts the frames that the switch delivered for a stack that was not there.
     pub(crate) lost_frames: Arc<AtomicU64>,
+    /// Each [`Event::Close`] has a clone of the inner one.
+    pub(crate) closing: Arc<Arc<()>>,
 }
 
 impl Switch {
@@ -63,6 +71,19 @@ impl Switch {
         // Either fails only when the control thread is on its way out.
         let _ = self.events.send(event);
         let _ = self.waker.wake();
+    }
+
+    /// Has `descriptors` closed by an errand, unless too many are stuck already.
+    fn close(&self, descriptors: impl IntoIterator<Item = OwnedFd>) {
+        let descriptors = Vec::from_iter(descriptors.into_iter().map(ClientFd::from));
+        if !descriptors.is_empty() && !self.is_backed_up() {
+            self.tell(Event::Close(descriptors, Arc::clone(&*self.closing)));
+        }
+    }
+
+    /// Whether [`close`](Self::close) would have to do its work on the caller's thread.
+    fn is_backed_up(&self) -> bool {
+        Arc::strong_count(&*self.closing) > MAX_CLOSING
     }
 
     /// Opens a control connection with the rights of `who`.

@@ -20,7 +20,7 @@ use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::claims::Claims;
 use super::frames::{self, Heading};
-use super::{Switch, closer, plain, sys};
+use super::{Switch, plain, sys};
 use crate::sandbox::{self, Role};
 
 /// The size of each channel: 512 pages to receive into.
@@ -49,6 +49,7 @@ pub(super) enum Kind {
 pub(super) struct Stack {
     name: String,
     kind: Kind,
+    switch: Switch,
     /// None only while it is dropped.
     socket: Option<Socket>,
     /// Never held while waiting for the stack.
@@ -102,10 +103,10 @@ impl std::ops::Deref for Attached {
 
 impl Attached {
     /// Starts the stack's thread, which keeps it until it leaves.
-    pub(super) fn spawn(self, switch: &Switch) -> io::Result<()> {
+    pub(super) fn spawn(self) -> io::Result<()> {
         let Self { stack, poll } = self;
         let backlog = Backlog {
-            all_lost: Arc::clone(&switch.lost_frames),
+            all_lost: Arc::clone(&stack.switch.lost_frames),
             ..Backlog::default()
         };
         let (name, role) = match stack.kind {
@@ -131,6 +132,7 @@ impl Stack {
         mut control: Client,
         socket: Socket,
         kind: Kind,
+        switch: &Switch,
     ) -> io::Result<Attached> {
         socket.set_nonblocking(false)?;
         socket.set_write_timeout(Some(PATIENCE))?;
@@ -153,6 +155,7 @@ impl Stack {
         let stack = Arc::new(Self {
             name,
             kind,
+            switch: switch.clone(),
             socket: Some(socket),
             state,
         });
@@ -251,7 +254,7 @@ impl Stack {
     fn read_frame(&self, state: &mut State) -> io::Result<usize> {
         let datagram = sys::receive(self.socket()?, &mut state.buffer)?;
         if !datagram.descriptors.is_empty() {
-            closer::close(datagram.descriptors);
+            self.switch.close(datagram.descriptors);
             return Err(io::Error::other("it sent a descriptor with a frame"));
         }
         let frame = &state.buffer[..datagram.len];
@@ -358,7 +361,7 @@ impl Stack {
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        closer::close(Vec::from_iter(self.socket.take().map(OwnedFd::from)));
+        self.switch.close(self.socket.take().map(OwnedFd::from));
     }
 }
 

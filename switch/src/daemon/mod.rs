@@ -62,6 +62,9 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How often services are checked for having died without hanging up.
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The errands that close descriptors for the bridge go by this id, which no client has.
+const FOR_BRIDGE: StackId = StackId(u16::MAX);
+
 /// Runs the switch until a signal stops it, on `nic` or else on the card that `settings` name.
 pub(crate) fn run(settings: Settings, nic: Option<Nic>) -> Result<(), Error> {
     let mut daemon = Daemon::start(settings, nic)?;
@@ -274,6 +277,9 @@ impl Daemon {
     fn heed_bridge(&mut self) -> Result<bool, Error> {
         match self.bridge.try_recv() {
             Ok(bridge::Event::Client { socket, who, name }) => self.admit(socket, who, name),
+            Ok(bridge::Event::Close(descriptors, place)) => {
+                (self.services).run_errand(FOR_BRIDGE, move || drop((descriptors, place)));
+            }
             Ok(bridge::Event::Started(result)) => {
                 result?;
                 self.open()?;

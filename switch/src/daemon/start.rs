@@ -94,6 +94,7 @@ impl Daemon {
         let lost_by_bridge = Arc::default();
         let switch = bridge::Switch {
             events,
+            closing: Arc::default(),
             lost_frames: Arc::clone(&lost_by_bridge),
             waker: Arc::clone(&waker),
         };

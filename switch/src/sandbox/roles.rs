@@ -82,7 +82,7 @@ impl Role {
                 wait, talk, start_threads, make_channels, ask_kernel, watch_clients,
                 interrupt_closing,
             ],
-            Self::LegacyStack | Self::Endpoint => &[wait, talk, start_threads, interrupt_closing],
+            Self::LegacyStack | Self::Endpoint => &[wait, talk, interrupt_closing],
             Self::Closer => &[wait, talk, interrupt_closing, seal_files, read_tables],
         };
         let mut calls = Calls::default();

@@ -101,8 +101,13 @@ fn each_role_has_its_own_list() {
         let allowed: &[&str] = match role {
             Role::Control => &["memory", "thread", "pair", "udp"],
             Role::Bridge => &["memory", "thread", "pair"],
-            Role::LegacyStack | Role::Endpoint => &["memory", "thread"],
-            Role::Worker | Role::Card | Role::Report | Role::Bans | Role::Closer => &["memory"],
+            Role::Worker
+            | Role::Card
+            | Role::Report
+            | Role::Bans
+            | Role::Closer
+            | Role::LegacyStack
+            | Role::Endpoint => &["memory"],
         };
         for what in ["memory", "thread", "pair", "udp"] {
             for age in ["early", "late"] {

@@ -24,7 +24,7 @@ use self::answers::Answers;
 pub(super) use self::answers::enlarge_buffer;
 use self::message::{BoundPort, Request};
 use super::stack::{Kind, Stack, watch};
-use super::{Switch, closer, sys};
+use super::{Switch, sys};
 use crate::allowance::Allowance;
 
 /// How often the kernel's sockets are listed, however often clients ask.
@@ -102,7 +102,7 @@ impl Server {
     fn serve_one(&mut self) -> io::Result<()> {
         let mut buffer = [0; message::MAX_LEN];
         let datagram = sys::receive(&self.socket, &mut buffer)?;
-        closer::close(datagram.descriptors);
+        self.switch.close(datagram.descriptors);
         let (Some(address), Some(who)) = (datagram.sender, datagram.who) else {
             log::info!("cannot answer a legacy client without an address; it must bind its socket");
             return Ok(());
@@ -179,7 +179,7 @@ impl Server {
             let cause = format!("it asks for {interface:?}, and this usnetd serves {own_name}");
             return Err(io::Error::other(cause));
         }
-        if closer::is_backed_up() {
+        if self.switch.is_backed_up() {
             let cause = "clients have passed descriptors that do not close; end those clients";
             return Err(io::Error::other(cause));
         }
@@ -192,9 +192,9 @@ impl Server {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::DGRAM, None)?;
         let name = format!("process {pid} of user {}", who.uid);
         let control = self.switch.connect(who, None)?;
-        let stack = Stack::attach(name, control, ours, Kind::Legacy { process })?;
+        let stack = Stack::attach(name, control, ours, Kind::Legacy { process }, &self.switch)?;
         self.stacks.insert(client.clone(), Arc::downgrade(&stack));
-        stack.spawn(&self.switch)?;
+        stack.spawn()?;
         Ok(theirs)
     }
 
