@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -27,6 +29,14 @@ impl StackBuilder {
     /// Attaches to the daemon that listens at `path`.
     pub fn control_socket(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.attachment = Attachment::Daemon(path.into());
+        self
+    }
+
+    /// Attaches first through a control connection that is open already. For usnetd's own
+    /// processes; not a stable interface.
+    #[doc(hidden)]
+    pub fn control_connection(mut self, connection: OwnedFd) -> Self {
+        self.0.connection = Arc::new(Mutex::new(Some(connection)));
         self
     }
 

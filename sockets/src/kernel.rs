@@ -110,6 +110,19 @@ impl Stack {
         Ok(reserved)
     }
 
+    /// Takes a socket that is bound already. The engine may serve it only if `on_link`.
+    pub(crate) fn adopt(&self, kernel: Socket, on_link: bool) -> io::Result<Reserved> {
+        let local = local_address(&kernel)?;
+        Ok(Reserved {
+            kernel: Arc::new(kernel),
+            asked: local,
+            local,
+            on_link: on_link && !local.ip().to_canonical().is_loopback() && self.reach_link()?,
+            needs_grant: false,
+            replies_only: false,
+        })
+    }
+
     /// Whether the port is on an address that the kernel does not have.
     pub(crate) fn is_own(&self, reserved: &Reserved) -> bool {
         reserved.on_link && !self.runtime().settings.shares_addresses()

@@ -1,8 +1,10 @@
 //! What a stack is built from, and the environment variables that set it for the global one.
 
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -23,6 +25,8 @@ pub(crate) enum Attachment {
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) attachment: Attachment,
+    /// A control connection that is open already, until it is taken in place of a new one.
+    pub(crate) connection: Arc<Mutex<Option<OwnedFd>>>,
     pub(crate) addresses: Vec<IpNet>,
     pub(crate) gateways: Vec<IpAddr>,
     pub(crate) dhcp: bool,
@@ -41,6 +45,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             attachment: Attachment::Daemon(socket_path()),
+            connection: Arc::default(),
             addresses: Vec::new(),
             gateways: Vec::new(),
             dhcp: false,

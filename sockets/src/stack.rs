@@ -158,6 +158,17 @@ impl Stack {
         first_success(address, |address| TcpListener::open(self, address))
     }
 
+    /// Listens on a socket that another process has bound. Unless `claims_port`, only the kernel
+    /// serves it. For usnetd's own processes; not a stable interface.
+    #[doc(hidden)]
+    pub fn tcp_listen_on(
+        &self,
+        bound: std::net::TcpListener,
+        claims_port: bool,
+    ) -> io::Result<TcpListener> {
+        TcpListener::adopt(self, bound, claims_port)
+    }
+
     /// [`TcpStream::connect`] on this stack.
     pub fn tcp_connect(&self, address: impl ToSocketAddrs) -> io::Result<TcpStream> {
         first_success(address, |address| TcpStream::open(self, address, None))

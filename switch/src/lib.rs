@@ -12,6 +12,7 @@ mod cli;
 mod client_fd;
 mod config;
 mod daemon;
+mod exporter;
 mod firewall;
 mod inspect;
 mod kernel;

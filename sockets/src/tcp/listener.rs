@@ -70,6 +70,14 @@ impl TcpListener {
         Self::listen(stack, &stack.reserve(protocol::TCP, address)?, None)
     }
 
+    pub(crate) fn adopt(
+        stack: &Stack,
+        bound: std::net::TcpListener,
+        claims_port: bool,
+    ) -> io::Result<Self> {
+        Self::listen(stack, &stack.adopt(bound.into(), claims_port)?, None)
+    }
+
     pub(super) fn listen(
         stack: &Stack,
         reserved: &Reserved,

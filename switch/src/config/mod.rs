@@ -15,7 +15,7 @@ mod port_rule;
 mod tests;
 mod values;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::{fmt, io};
 
@@ -58,6 +58,7 @@ pub(crate) struct Settings {
     pub(crate) links: Vec<Link>,
     pub(crate) socket: PathBuf,
     pub(crate) legacy_socket: Option<PathBuf>,
+    pub(crate) metrics: Option<SocketAddr>,
     pub(crate) state_dir: PathBuf,
     pub(crate) ban_dir: PathBuf,
     pub(crate) allow_group: Option<u32>,
@@ -94,6 +95,7 @@ impl Settings {
                 .socket
                 .unwrap_or_else(usnet_channel::control::socket_path),
             legacy_socket: options.legacy_socket,
+            metrics: options.metrics.map(|address| address.0),
             ban_dir: options.ban_dir.unwrap_or_else(|| state_dir.clone()),
             state_dir,
             allow_group: options.allow_group.map(|group| group.0),

@@ -8,7 +8,7 @@ use super::accounts::Group;
 use super::file::one_or_many;
 use super::link::{BondMode, LinkEntry};
 use super::policy::QuotaEntry;
-use super::values::{Cidr, Cpu, Interface, Mtu, Unicast, Workers};
+use super::values::{Cidr, Cpu, Interface, ListenAddress, Mtu, Unicast, Workers};
 use super::{Account, Closed, Endpoint, Exemption, Filter, Grant, Nic, PortRule};
 
 /// Under `/run`, because a binding does not outlive a reboot either.
@@ -78,6 +78,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "PATH")]
     #[serde(alias = "legacy_socket")]
     pub(super) legacy_socket: Option<PathBuf>,
+
+    /// Serve Prometheus's metrics over HTTP, at /metrics, such as on 127.0.0.1:9586 or [::]:9586
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub(super) metrics: Option<ListenAddress>,
 
     /// The group whose members may attach services
     #[arg(long, value_name = "GROUP")]
@@ -184,6 +188,7 @@ impl Options {
             mtu: self.mtu.or(file.mtu),
             socket: self.socket.or(file.socket),
             legacy_socket: self.legacy_socket.or(file.legacy_socket),
+            metrics: self.metrics.or(file.metrics),
             allow_group: self.allow_group.or(file.allow_group),
             user: self.user.or(file.user),
             cleanup_on_exit: self.cleanup_on_exit.or(file.cleanup_on_exit),

@@ -1,7 +1,7 @@
 //! Single values, read by the same code from a flag and from the file.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -210,6 +210,31 @@ impl FromStr for Cidr {
     }
 }
 
+/// Where to listen. As in Prometheus's own flags, `:9586` is on every address.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct ListenAddress(pub(super) SocketAddr);
+
+impl FromStr for ListenAddress {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let bad = || {
+            BadValue(format!(
+                "{text:?} is not an address and a port, such as 127.0.0.1:9586 or [::]:9586"
+            ))
+        };
+        let (host, port) = text.rsplit_once(':').ok_or_else(bad)?;
+        let host = match host.trim() {
+            "" | "*" => "[::]",
+            host if host.eq_ignore_ascii_case("localhost") => "127.0.0.1",
+            host => host,
+        };
+        let address: SocketAddr = format!("{host}:0").parse().map_err(|_| bad())?;
+        let port = number("a port", port, 1..=u16::MAX)?;
+        Ok(Self((address.ip().to_canonical(), port).into()))
+    }
+}
+
 /// A network, or a single address. One of IPv4 that is mapped into IPv6 counts as IPv4.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Prefix(pub(crate) IpNet);
@@ -294,4 +319,4 @@ bounded! {
     Limit(usize): "a quota", 0..=100_000_000;
 }
 
-deserialize_from_str!(Nic, Closed, Interface, Unicast, Cidr, Prefix);
+deserialize_from_str!(Nic, ListenAddress, Closed, Interface, Unicast, Cidr, Prefix);

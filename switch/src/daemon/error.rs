@@ -1,6 +1,7 @@
 //! Why the daemon could not start, or had to stop.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use usnet_matcher::ClaimError;
@@ -13,6 +14,13 @@ pub(crate) enum Error {
     ForeignSocket(PathBuf),
     #[error("cannot create the socket {}: {cause}; run as root, or choose another path", path.display())]
     Socket { path: PathBuf, cause: io::Error },
+    #[error(
+        "cannot serve metrics at {address}: {cause}; give --metrics an address of this host and a free port"
+    )]
+    Metrics {
+        address: SocketAddr,
+        cause: io::Error,
+    },
     #[error("cannot pin a worker to CPU {cpu}: {cause}; list only CPUs that usnetd may use")]
     Pin { cpu: usize, cause: io::Error },
     #[error(

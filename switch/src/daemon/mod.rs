@@ -12,6 +12,7 @@ mod firewall;
 mod kernel_flows;
 mod links;
 mod listing;
+mod metrics;
 mod publication;
 mod queries;
 mod readers;
@@ -145,6 +146,7 @@ struct Daemon {
     launcher: Option<Launcher>,
     shield: Option<Shield>,
     readers: readers::Readers,
+    metrics: Option<metrics::Metrics>,
     /// The kernel's interface could not be read, and is being repaired.
     kernel_paused: bool,
     grace_ends: Option<Instant>,
@@ -276,7 +278,7 @@ impl Daemon {
     /// Deals with one event, and tells whether there was one.
     fn heed_bridge(&mut self) -> Result<bool, Error> {
         match self.bridge.try_recv() {
-            Ok(bridge::Event::Client { socket, who, name }) => self.admit(socket, who, name),
+            Ok(bridge::Event::Client { socket, who, name }) => _ = self.admit(socket, who, name),
             Ok(bridge::Event::Close(descriptors, place)) => {
                 (self.services).run_errand(FOR_BRIDGE, move || drop((descriptors, place)));
             }
@@ -312,6 +314,7 @@ impl Daemon {
         self.announce_network(false);
         self.services.announce_shared_ports();
         self.tend_firewall(now);
+        self.tend_metrics(now);
         self.services.start_channels();
         self.services.errands.start_threads();
         if now >= self.next_liveness_check {

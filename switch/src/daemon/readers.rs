@@ -14,6 +14,8 @@ const MAX_FOR_USERS: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Reader {
     Operator,
+    /// The process that serves the metrics, which must go on however many users stall.
+    Exporter,
     User(u32),
 }
 
@@ -32,6 +34,7 @@ impl Readers {
         let place = self.0.entry(reader).or_default();
         let has_room = match reader {
             Reader::Operator => taken(place) < MAX_FOR_OPERATOR,
+            Reader::Exporter => taken(place) < MAX_PER_USER,
             Reader::User(_) => taken(place) < MAX_PER_USER && by_users < MAX_FOR_USERS,
         };
         let message = "too many reports and captures are running; stop one";
@@ -51,6 +54,7 @@ mod tests {
         let held = Vec::from_iter((0..20).map(|user| take_all(Reader::User(user))));
         assert_eq!([0, 15, 16].map(|user| held[user].len()), [4, 4, 0]);
         assert_eq!(take_all(Reader::Operator).len(), MAX_FOR_OPERATOR);
+        assert_eq!(take_all(Reader::Exporter).len(), MAX_PER_USER);
         drop(held);
         assert_eq!(take_all(Reader::User(16)).len(), MAX_PER_USER);
     }

@@ -55,18 +55,24 @@ impl Daemon {
             }
         };
         match usnet_tapdev::peer_credentials(&socket) {
-            Ok(who) => self.admit(socket, who, None),
+            Ok(who) => _ = self.admit(socket, who, None),
             Err(_) => self.turn_away(socket),
         }
         true
     }
 
     /// Takes on a client, which goes by its process's name unless it is given another `name`.
-    pub(super) fn admit(&mut self, socket: Socket, who: Credentials, name: Option<String>) {
+    pub(super) fn admit(
+        &mut self,
+        socket: Socket,
+        who: Credentials,
+        name: Option<String>,
+    ) -> Option<StackId> {
         match self.services.admit(who.uid) {
             Ok(id) if self.watch_service(id, &socket).is_ok() => {
                 let name = name.unwrap_or_else(|| process_name(&who));
                 self.services.insert(id, who, name, Connection::new(socket));
+                return Some(id);
             }
             Ok(_) => self.turn_away(socket),
             Err(refusal) => {
@@ -74,6 +80,7 @@ impl Daemon {
                 self.turn_away(socket);
             }
         }
+        None
     }
 
     /// Even a connection that was never read may have descriptors in its queue.

@@ -16,6 +16,7 @@ use super::fabric::{Fabric, random_secret};
 use super::firewall::{Firewall, Saved};
 use super::kernel_flows::KernelFlows;
 use super::links::Links;
+use super::metrics::Metrics;
 use super::services::Services;
 use super::shield::{self, Shield};
 use super::socket_file::{Access, SocketFile};
@@ -71,11 +72,17 @@ impl Daemon {
         let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
 
         let (shield, earlier_shield) = Shield::prepare(&settings)?;
-        let launcher = (shield.is_some()).then(|| Launcher::start(settings.user, earlier_shield));
+        let has_children = shield.is_some() || settings.metrics.is_some();
+        let launcher = has_children.then(|| Launcher::start(settings.user, earlier_shield));
         let launcher = launcher.transpose().map_err(Error::Launcher)?;
 
         let saved = Saved::load(&settings);
         let (links, wiring) = Links::open(&settings, given)?;
+        let is_restart = links.kernels().iter().any(Kernel::resumed);
+        let metrics = (settings
+            .metrics
+            .map(|address| Metrics::new(address, is_restart)))
+        .transpose()?;
 
         // The control socket goes last, since its appearing says that all is ready. Clients wait in
         // its backlog for the moment that the rest takes, and the sandbox may not allow the renaming.
@@ -86,7 +93,6 @@ impl Daemon {
         sandbox::enter(&settings)?;
 
         // Services of an earlier daemon are on their way back, so their ports are not closed yet.
-        let is_restart = links.kernels().iter().any(Kernel::resumed);
         let grace_ends = is_restart.then(|| Instant::now() + GRACE);
         let (notices, noticed) = mpsc::channel();
         let waker = Arc::new(mio::Waker::new(poll.registry(), Source::Threads.into())?);
@@ -136,6 +142,7 @@ impl Daemon {
             noticed,
             supervisor,
             launcher,
+            metrics,
             shield,
             readers: Default::default(),
             kernel_paused: false,
@@ -167,6 +174,7 @@ impl Daemon {
         self.is_open = true;
         self.watch_shield()?;
         self.tend_shield(Instant::now())?;
+        self.tend_metrics(Instant::now());
         log::info!("the control socket is {}", self.settings.socket.display());
         self.supervisor.ready();
         Ok(())

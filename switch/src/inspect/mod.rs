@@ -4,7 +4,7 @@ mod capture;
 mod connections;
 mod frames;
 mod links;
-mod metrics;
+pub(crate) mod metrics;
 mod recording;
 pub(crate) mod report;
 mod tables;

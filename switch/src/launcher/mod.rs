@@ -30,12 +30,15 @@ const LAUNCHER: &str = "launcher";
 pub(crate) enum Child {
     /// Takes the listening socket at which daemons find it. It outlives the launcher.
     Shield { threads: usize },
+    /// Takes the bound socket for scrapers, and two control connections.
+    Metrics,
 }
 
 impl Child {
     fn name(self) -> &'static str {
         match self {
             Self::Shield { .. } => "shield",
+            Self::Metrics => "metrics",
         }
     }
 }

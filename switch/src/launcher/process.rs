@@ -13,6 +13,7 @@ use usnet_channel::control::transport;
 
 use super::{Brief, Child, FLAG, LAUNCHER, Order, spawn};
 use crate::config::Account;
+use crate::exporter::Exporter;
 use crate::sandbox;
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -65,6 +66,12 @@ fn run_child() -> Outcome {
             let shield = usnet_shield::process::Shield::new(next()?, threads)?;
             sandbox::enter_child(child)?;
             Ok(shield.run(sandbox::log_to)?)
+        }
+        Child::Metrics => {
+            let (for_status, for_stack, bound) = (next()?, next()?, next()?);
+            let exporter = Exporter::new(bound, for_stack, for_status)?;
+            sandbox::enter_child(child)?;
+            Ok(exporter.run()?)
         }
     }
 }

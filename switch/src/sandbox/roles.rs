@@ -107,6 +107,14 @@ pub(super) fn of_child(child: Child) -> Calls {
             calls.allow(&[SYS_accept4, SYS_dup3, SYS_fstat, SYS_fstatfs, SYS_pread64]);
             allow_fcntl(&mut calls, &[F_GET_SEALS, F_ADD_SEALS]);
         }
+        Child::Metrics => {
+            wait(&mut calls);
+            talk(&mut calls);
+            calls.allow(&[SYS_accept4, SYS_getsockname, SYS_getpeername]);
+            allow_ioctl(&mut calls, &[FIONBIO]);
+            // The socket library looks for a daemon that has hung up.
+            calls.fail(&[SYS_socket]);
+        }
     }
     calls
 }

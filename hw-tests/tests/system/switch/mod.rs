@@ -6,6 +6,7 @@ mod control;
 mod datagram_stacks;
 mod descriptors;
 mod inspect;
+mod metrics;
 mod ownership;
 mod published;
 mod scale;

@@ -104,7 +104,8 @@ impl Control {
         else {
             return Ok(());
         };
-        let mut client = Client::connect(path)?;
+        let given = (runtime.settings.connection.lock()).map_or(None, |mut it| it.take());
+        let mut client = given.map_or_else(|| Client::connect(path), Client::over)?;
         let channel = client.attach(DEFAULT_PAGES)?;
         match runtime.table.as_ref().map(|table| client.publish(table)) {
             Some(Err(Error::Refused(refusal))) => warn_of_no_resets(&refusal),

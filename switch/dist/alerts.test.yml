@@ -1,0 +1,69 @@
+# For `promtool test rules`: each alert is silent while all is well, and fires once it is not.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="usnet", instance="a"}'
+        values: 1x9 0x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetUnreachable, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetUnreachable
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, job: usnet}
+            exp_annotations: {summary: "usnetd on a does not answer; see its log."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_link_up{instance="a"}'
+        values: 1 0 1x7 0x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetLinkDown, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetLinkDown
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "A link of a is down; check the cable and the module."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_uptime_seconds{instance="a"}'
+        values: 0+60x8 5+60x9 5 65 5 65 5+60x9
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetRestarting, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "usnetd on a keeps restarting; see its log."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_drops_total{instance="a", reason="service_full"}'
+        values: 0+1x9 10+6000x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetServiceNotReading, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetServiceNotReading
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: service_full}
+            exp_annotations: {summary: "A service on a is stopped or too slow; `usnetd top` shows which."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_program_events_total{instance="a", program="web", event="backlog_full"}'
+        values: 0+1x9 10+6000x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetBacklogFull, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetBacklogFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, program: web, event: backlog_full}
+            exp_annotations: {summary: "web on a accepts more slowly than clients come."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_program_events_total{instance="a", program="web", event="out_of_memory"}'
+        values: 0x9 1+1x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetShortOfMemory, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetShortOfMemory
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, program: web, event: out_of_memory}
+            exp_annotations: {summary: "web on a drops segments at its memory limit; raise it."}
