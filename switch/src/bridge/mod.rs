@@ -16,7 +16,7 @@ mod sys;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -49,8 +49,8 @@ pub(crate) enum Event {
         /// In place of the name of its process.
         name: Option<String>,
     },
-    /// Drop these as an errand: a file in a stack's own file system may never close.
-    Close(Vec<ClientFd>, Arc<()>),
+    /// Do this off the control thread, since it may never end.
+    Errand(Box<dyn FnOnce() + Send>),
     /// Every endpoint has its ports, or the daemon must give up. This comes once.
     Started(Result<(), Error>),
 }
@@ -62,8 +62,8 @@ pub(crate) struct Switch {
     pub(crate) waker: Arc<mio::Waker>,
     /// Counts the frames that the switch delivered for a stack that was not there.
     pub(crate) lost_frames: Arc<AtomicU64>,
-    /// Each [`Event::Close`] has a clone of the inner one.
-    pub(crate) closing: Arc<Arc<()>>,
+    /// Counts the errands that are closing descriptors.
+    pub(crate) closing: Arc<AtomicUsize>,
 }
 
 impl Switch {
@@ -73,17 +73,23 @@ impl Switch {
         let _ = self.waker.wake();
     }
 
-    /// Has `descriptors` closed by an errand, unless too many are stuck already.
+    /// Has `descriptors` closed by an errand, unless too many are stuck already: a file in a
+    /// stack's own file system may never close.
     fn close(&self, descriptors: impl IntoIterator<Item = OwnedFd>) {
         let descriptors = Vec::from_iter(descriptors.into_iter().map(ClientFd::from));
         if !descriptors.is_empty() && !self.is_backed_up() {
-            self.tell(Event::Close(descriptors, Arc::clone(&*self.closing)));
+            let closing = Arc::clone(&self.closing);
+            closing.fetch_add(1, Relaxed);
+            self.tell(Event::Errand(Box::new(move || {
+                drop(descriptors);
+                closing.fetch_sub(1, Relaxed);
+            })));
         }
     }
 
     /// Whether [`close`](Self::close) would have to do its work on the caller's thread.
     fn is_backed_up(&self) -> bool {
-        Arc::strong_count(&*self.closing) > MAX_CLOSING
+        self.closing.load(Relaxed) >= MAX_CLOSING
     }
 
     /// Opens a control connection with the rights of `who`.

@@ -279,9 +279,7 @@ impl Daemon {
     fn heed_bridge(&mut self) -> Result<bool, Error> {
         match self.bridge.try_recv() {
             Ok(bridge::Event::Client { socket, who, name }) => _ = self.admit(socket, who, name),
-            Ok(bridge::Event::Close(descriptors, place)) => {
-                (self.services).run_errand(FOR_BRIDGE, move || drop((descriptors, place)));
-            }
+            Ok(bridge::Event::Errand(work)) => self.services.run_errand(FOR_BRIDGE, work),
             Ok(bridge::Event::Started(result)) => {
                 result?;
                 self.open()?;

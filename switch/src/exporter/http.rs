@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use super::Page;
+
 /// The longest request, without its body, which nobody reads.
 const MAX_REQUEST_LEN: usize = 8 << 10;
 const MAX_HEADERS: usize = 100;
@@ -13,10 +15,7 @@ pub(super) struct Response {
 }
 
 /// The response to what has been `received`, or nothing if the request is not yet whole.
-pub(super) fn respond(
-    received: &[u8],
-    metrics: impl FnOnce() -> Result<Rc<[u8]>, String>,
-) -> Option<Response> {
+pub(super) fn respond(received: &[u8], metrics: impl FnOnce() -> Page) -> Option<Response> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(&received[..received.len().min(MAX_REQUEST_LEN)]);

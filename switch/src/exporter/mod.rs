@@ -35,7 +35,7 @@ const IDLE_FACTOR: u32 = 4;
 pub(crate) struct Exporter {
     poll: Poll,
     listener: TcpListener,
-    page: Page,
+    pages: Pages,
 }
 
 impl Exporter {
@@ -65,7 +65,7 @@ impl Exporter {
         Ok(Self {
             poll,
             listener,
-            page: Page { daemon, last: None },
+            pages: Pages { daemon, last: None },
         })
     }
 
@@ -84,9 +84,9 @@ impl Exporter {
             for event in &events {
                 match event.token() {
                     LISTENER => may_accept = true,
-                    DAEMON if self.page.daemon.take_change().is_err() => return Ok(()),
+                    DAEMON if self.pages.daemon.take_change().is_err() => return Ok(()),
                     DAEMON => {}
-                    Token(key) => scrapers.advance(key, || self.page.get()),
+                    Token(key) => scrapers.advance(key, || self.pages.get()),
                 }
             }
             may_accept = may_accept && self.accept_some(&mut scrapers)?;
@@ -111,15 +111,17 @@ impl Exporter {
     }
 }
 
-/// The metrics as text.
-struct Page {
+/// The metrics as text, or why there are none.
+type Page = Result<Rc<[u8]>, String>;
+
+struct Pages {
     daemon: Client,
-    /// The last that was made, or why it could not be, and until when that stands.
-    last: Option<(Result<Rc<[u8]>, String>, Instant)>,
+    /// The last that was made, and until when that stands.
+    last: Option<(Page, Instant)>,
 }
 
-impl Page {
-    fn get(&mut self) -> Result<Rc<[u8]>, String> {
+impl Pages {
+    fn get(&mut self) -> Page {
         let asked = Instant::now();
         if let Some((page, _)) = self.last.as_ref().filter(|(_, end)| asked < *end) {
             return page.clone();

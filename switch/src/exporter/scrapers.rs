@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use slab::Slab;
 
+use super::Page;
 use super::http::{self, Response};
 
 pub(super) const MAX_SCRAPERS: usize = 64;
@@ -59,11 +59,7 @@ impl<S: Read + Write> Scrapers<S> {
     }
 
     /// Goes on with a scraper until its stream would block, and closes that once it is done.
-    pub(super) fn advance(
-        &mut self,
-        key: usize,
-        metrics: impl FnMut() -> Result<Rc<[u8]>, String>,
-    ) {
+    pub(super) fn advance(&mut self, key: usize, metrics: impl FnMut() -> Page) {
         if let Some(scraper) = self.0.get_mut(key)
             && !(scraper.advance(metrics)).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
         {
@@ -79,7 +75,7 @@ impl<S: Read + Write> Scrapers<S> {
 }
 
 impl<S: Read + Write> Scraper<S> {
-    fn advance(&mut self, mut metrics: impl FnMut() -> Result<Rc<[u8]>, String>) -> io::Result<()> {
+    fn advance(&mut self, mut metrics: impl FnMut() -> Page) -> io::Result<()> {
         let Response { head, body } = loop {
             if let Some(response) = &self.response {
                 break response;
@@ -108,6 +104,7 @@ impl<S: Read + Write> Scraper<S> {
 #[cfg(test)]
 mod tests {
     use std::os::unix::net::UnixStream;
+    use std::rc::Rc;
 
     use super::*;
 
