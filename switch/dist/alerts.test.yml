@@ -67,3 +67,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, program: web, event: out_of_memory}
             exp_annotations: {summary: "web on a drops segments at its memory limit; raise it."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_shield_up{instance="a"}'
+        values: 1x9 0x20
+      - series: 'usnet_shield_failures_total{instance="b"}'
+        values: 0 1x9 2+1x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetShieldFailing, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetShieldFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "The shield on a is down or keeps failing, which cuts off the kernel's TCP; see usnetd's log."}
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: "The shield on b is down or keeps failing, which cuts off the kernel's TCP; see usnetd's log."}

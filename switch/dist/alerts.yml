@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "A link of {{ $labels.instance }} is down; check the cable and the module."
 
+      - alert: UsnetShieldFailing
+        expr: usnet_shield_up == 0 or increase(usnet_shield_failures_total[15m]) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The shield on {{ $labels.instance }} is down or keeps failing, which cuts off the kernel's TCP; see usnetd's log."
+
       - alert: UsnetRestarting
         expr: resets(usnet_uptime_seconds[15m]) > 2
         labels: {severity: warning}

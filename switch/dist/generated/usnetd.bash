@@ -16,11 +16,20 @@ _usnetd() {
             ",$1")
                 cmd="usnetd"
                 ;;
+            usnetd,ban)
+                cmd="usnetd__subcmd__ban"
+                ;;
+            usnetd,bans)
+                cmd="usnetd__subcmd__bans"
+                ;;
             usnetd,bind)
                 cmd="usnetd__subcmd__bind"
                 ;;
             usnetd,capture)
                 cmd="usnetd__subcmd__capture"
+                ;;
+            usnetd,close)
+                cmd="usnetd__subcmd__close"
                 ;;
             usnetd,connections)
                 cmd="usnetd__subcmd__connections"
@@ -34,6 +43,9 @@ _usnetd() {
             usnetd,metrics)
                 cmd="usnetd__subcmd__metrics"
                 ;;
+            usnetd,open)
+                cmd="usnetd__subcmd__open"
+                ;;
             usnetd,run)
                 cmd="usnetd__subcmd__run"
                 ;;
@@ -46,6 +58,9 @@ _usnetd() {
             usnetd,top)
                 cmd="usnetd__subcmd__top"
                 ;;
+            usnetd,unban)
+                cmd="usnetd__subcmd__unban"
+                ;;
             usnetd,unbind)
                 cmd="usnetd__subcmd__unbind"
                 ;;
@@ -56,12 +71,60 @@ _usnetd() {
 
     case "${cmd}" in
         usnetd)
-            opts="-h -V --help --version run doctor bind self-test unbind status connections flows top capture metrics"
+            opts="-h -V --help --version run doctor bind self-test unbind status connections flows top capture metrics ban unban bans open close"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
             case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__ban)
+            opts="-f -h --file --for --force --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --file)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -f)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --for)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__bans)
+            opts="-h --json --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 *)
                     COMPREPLY=()
                     ;;
@@ -139,6 +202,28 @@ _usnetd() {
                     return 0
                     ;;
                 --reason)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__close)
+            opts="-h --from --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --from)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -237,8 +322,34 @@ _usnetd() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        usnetd__subcmd__open)
+            opts="-h --from --for --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --from)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --for)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         usnetd__subcmd__run)
-            opts="-h --nic --bond --address --gateway --kernel-port --shield --shield-except --closed --interface --mtu --socket --legacy-socket --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --config --check --help"
+            opts="-h --nic --bond --address --gateway --kernel-port --shield --shield-except --closed --interface --mtu --socket --legacy-socket --metrics --allow-group --user --cleanup-on-exit --workers --cpus --busy-poll --state-dir --ban-dir --config --check --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -292,6 +403,10 @@ _usnetd() {
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
+                --metrics)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 --allow-group)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
@@ -317,6 +432,10 @@ _usnetd() {
                     return 0
                     ;;
                 --state-dir)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --ban-dir)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -375,6 +494,32 @@ _usnetd() {
                     return 0
                     ;;
                 -n)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        usnetd__subcmd__unban)
+            opts="-f -h --file --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --file)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -f)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

@@ -55,6 +55,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l interface -d 'The 
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l mtu -d 'The MTU, up to 9000 [default: what the interface had, or 1500]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l socket -d 'The control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l legacy-socket -d 'Also serve the original usnetd\'s datagram protocol, on this socket' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l metrics -d 'Serve Prometheus\'s metrics over HTTP, at /metrics, such as on 127.0.0.1:9586 or [::]:9586' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l allow-group -d 'The group whose members may attach services' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l user -d 'Become this user after start-up' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cleanup-on-exit -d 'Remove the kernel\'s interface on exit, instead of keeping it for a restart' -r -f -a "true\t''

@@ -12,10 +12,9 @@ use usnet_tapdev::Credentials;
 
 use super::{Daemon, Error};
 use crate::client_fd::ClientFd;
+use crate::inspect::report::EXPORTER_USER;
 use crate::launcher::{Child, Restarts};
 
-/// The user that the exporter's connections count as. Nobody else is taken to be it.
-pub(super) const EXPORTER_USER: u32 = u32::MAX - 1;
 const NAME: &str = "metrics";
 
 pub(super) struct Metrics {

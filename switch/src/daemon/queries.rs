@@ -13,7 +13,6 @@ use usnet_channel::Route;
 use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_matcher::{FLOW_PARTS, FlowInfo, Local, Role, RuleInfo, StackId};
 
-use super::metrics::EXPORTER_USER;
 use super::readers::Reader;
 use super::{Daemon, recorder};
 use crate::client_fd::ClientFd;
@@ -48,7 +47,7 @@ impl Daemon {
         let is_operator = self.services.is_operator(who);
         let place = self.readers.admit(match is_operator {
             true => Reader::Operator,
-            false if who.uid == EXPORTER_USER => Reader::Exporter,
+            false if who.uid == report::EXPORTER_USER => Reader::Exporter,
             false => Reader::User(who.uid),
         })?;
         let workers = self.services.fabric.workers().to_vec();

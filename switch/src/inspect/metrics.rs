@@ -19,13 +19,20 @@ pub(crate) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
     programs(&status.programs, out)
 }
 
+/// The metric that `usnetd metrics` keeps for old dashboards. It is not served over HTTP, since
+/// Prometheus's rules want bytes.
+pub(super) fn write_deprecated(status: &Status, out: &mut impl Write) -> io::Result<()> {
+    let bits = u64::from(status.card.link_mbps.unwrap_or(0)) * 1_000_000;
+    let help = "Deprecated: use usnet_link_speed_bytes.";
+    Family::begin(out, "link_bits_per_second", help)?.sample(&[], bits)
+}
+
 fn switch(status: &Status, out: &mut impl Write) -> io::Result<()> {
     let mbps = status.card.link_mbps;
     #[rustfmt::skip]
     let gauges: [(&str, &str, &dyn Display); _] = [
         ("uptime_seconds", "Time since the daemon started.", &status.uptime_seconds),
         ("link_up", "Whether the card has link.", &u8::from(mbps.is_some())),
-        ("link_bits_per_second", "The link's speed.", &(u64::from(mbps.unwrap_or(0)) * 1_000_000)),
         ("services", "Attached services.", &status.services.len()),
         ("rules", "Claimed and exposed ports.", &status.claims),
         ("flows", "Reply flows in the tables.", &status.flows),

@@ -120,7 +120,11 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
         Command::Top { iterations, daemon } => {
             top::run(|| daemon.ask(&Query::Status), iterations, out)?
         }
-        Command::Metrics(daemon) => metrics::write(&daemon.ask(&Query::Status)?, out)?,
+        Command::Metrics(daemon) => {
+            let status = daemon.ask(&Query::Status)?;
+            metrics::write(&status, out)?;
+            metrics::write_deprecated(&status, out)?;
+        }
         Command::Connections(options) => connections::run(options, out)?,
         Command::Capture(options) => capture::run(options, out)?,
     }

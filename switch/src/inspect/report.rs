@@ -308,6 +308,9 @@ pub(crate) const ABANDONED: (&str, &str) = (
     "Some of its fragments did not come in time.",
 );
 
+/// The user that the process which serves the metrics counts as. No host has it.
+pub(crate) const EXPORTER_USER: u32 = u32::MAX - 1;
+
 /// What the kernel is called as an owner or a port.
 pub(crate) const KERNEL: &str = "kernel";
 

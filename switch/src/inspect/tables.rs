@@ -8,7 +8,7 @@ use std::time::Duration;
 use unicode_width::UnicodeWidthStr;
 
 use super::links;
-use super::report::{ABANDONED, Flows, KERNEL, Program, Status, label};
+use super::report::{ABANDONED, EXPORTER_USER, Flows, KERNEL, Program, Status, label};
 use crate::cli::printable;
 use crate::config::user_name;
 use crate::firewall::{Summary, for_period};
@@ -145,10 +145,7 @@ pub(super) fn status(status: &Status, out: &mut impl Write) -> io::Result<()> {
     ]);
     for service in &status.services {
         let pid = service.pid.map_or("-".into(), |pid| pid.to_string());
-        let user = service
-            .user
-            .clone()
-            .unwrap_or_else(|| service.uid.to_string());
+        let user = (service.user.clone()).unwrap_or_else(|| user_id(Some(service.uid)));
         let held: Vec<_> = service
             .addresses
             .iter()
@@ -229,13 +226,17 @@ fn programs(programs: &[Program], out: &mut impl Write) -> io::Result<()> {
     for program in programs.iter().filter(|program| program.stacks > 0) {
         table.push(&[
             &program.name,
-            &program.uid.map_or("-".into(), |uid| uid.to_string()),
+            &user_id(program.uid),
             program.levels.get("connections").unwrap_or(&0),
             &counts(&program.events),
             &counts(&program.drops),
         ]);
     }
     table.write_if_any(out)
+}
+
+fn user_id(uid: Option<u32>) -> String {
+    (uid.filter(|&uid| uid != EXPORTER_USER)).map_or("-".into(), |uid| uid.to_string())
 }
 
 fn firewall(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
@@ -308,9 +309,11 @@ mod tests {
         let mut table = Table::new(&["NAME", ">PID"]);
         table.push(&[&"网络", &7]);
         table.push(&[&"a\n\x1b", &12345]);
+        table.push(&[&"\u{202e}", &1]);
         let mut text = Vec::new();
         table.write(&mut text).unwrap();
-        let expected = "NAME         PID\n网络           7\na\\n\\u{1b}  12345\n";
+        let expected =
+            "NAME         PID\n网络           7\na\\n\\u{1b}  12345\n\\u{202e}       1\n";
         assert_eq!(String::from_utf8(text).unwrap(), expected);
     }
 }

@@ -123,7 +123,10 @@ fn an_address_that_the_host_lacks_stops_a_first_start() {
 #[ignore = "needs promtool"]
 fn promtool_accepts_the_metrics_and_the_alert_rules() {
     isolated(|| {
-        let net = Network::tap().args("--metrics 127.0.0.1:9100").start();
+        let net = Network::tap()
+            .shield()
+            .args("--metrics 127.0.0.1:9100")
+            .start();
         // Escaped, the first two look the same.
         let _stacks = [&b"a\nb"[..], b"a\\nb", b"\"} 1\xff\\"].map(|name| {
             std::fs::write("/proc/self/comm", name).unwrap();
