@@ -89,6 +89,8 @@ fn outlive_restarts(flags: &str) {
     assert!(net.stop_daemon().success());
     net.start_daemon();
     assert_eq!(bans(&net), lasting[2..]);
+    let ping = packet::ping(ip("2001:db8:1::1"), SERVER_V6, 1, b"");
+    await_drop(&net, "banned", &ping);
 }
 
 #[test]

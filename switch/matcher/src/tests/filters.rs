@@ -198,10 +198,10 @@ fn answers_to_an_unconnected_socket_do_not_count_as_new() {
     });
 }
 
-/// A million forged sources a second, for `USNET_TEST_FLOOD_SECONDS` or for one.
+/// Ten million forged sources a second, until there have been `USNET_TEST_FLOOD_MILLIONS`, or one.
 fn flood(protocol: u8, v6: bool) {
     const RATE: u32 = 20;
-    let seconds = std::env::var("USNET_TEST_FLOOD_SECONDS").map_or(1, |it| it.parse().unwrap());
+    let millions = std::env::var("USNET_TEST_FLOOD_MILLIONS").map_or(1, |it| it.parse().unwrap());
     let host = |number: u32| match v6 {
         false => IpAddr::from(Ipv4Addr::from_bits(11 << 24 | number)),
         true => Ipv6Addr::from_bits(0x3fff << 112 | u128::from(number) << 64).into(),
@@ -209,35 +209,40 @@ fn flood(protocol: u8, v6: bool) {
     let mut net = Net::new(v6, 2);
     net.claim(A, listener(protocol, 80)).unwrap();
     net.filter(&[limited(&[(protocol, 80, 80)], RATE)]);
-    let (greedy, regular, caller) = (host(1), host(2), host(3));
+    let [greedy, regular, caller, latecomer] = [1, 2, 3, 4].map(host);
+    let calls = Vec::from_iter((1..=20).map(|port| SocketAddr::from((caller, port))));
+    assert!(calls.iter().all(|&call| net.admits(protocol, call, 80)));
     let mut forged = match protocol {
         TCP => tcp((greedy, 9).into(), net.here(80), SYN),
         _ => udp((greedy, 9).into(), net.here(80), b""),
     };
     let (mut greedys, source) = (0, if v6 { 22..38 } else { 26..30 });
-    for millisecond in 0..1000 * seconds {
-        net.now += Duration::from_millis(1);
+    for step in 0..1000 * millions {
+        net.now += Duration::from_micros(100);
         for number in 0..1000 {
-            let address = host(1_000_000 + millisecond * 1000 + number);
+            let address = host(1_000_000 + step * 1000 + number);
             forged[source.clone()].copy_from_slice(&octets(address));
             let worker = &mut net.workers[number as usize % 2];
             let verdict = worker.arrive(LinkId::FIRST, &forged, Offload::NONE, net.now);
             assert!(verdict.is_ok(), "the first request of {address}");
         }
-        let port = 1000 + u16::try_from(millisecond).unwrap();
+        let port = 1000 + u16::try_from(step).unwrap();
         greedys += u32::from(net.admits(protocol, (greedy, port).into(), 80));
-        if millisecond % (1000 / RATE) == 0 {
+        // Its whole burst while the tables fill, and then its rate.
+        if step % 500 == 0 || step < 950 && step % 50 == 0 {
             assert!(net.admits(protocol, (regular, port).into(), 80));
         }
         if protocol == UDP {
-            // One exchange from before the tables filled, and one from after.
-            let port = 9 + u16::from(millisecond > 600 && millisecond % 2 == 0);
-            assert!(net.admits(UDP, (caller, port).into(), 80));
+            // The caller has no credit left, so none of its exchanges may count as new again.
+            assert!(net.admits(UDP, calls[step as usize % calls.len()], 80));
+            assert!(step < 600 || net.admits(UDP, (latecomer, 9).into(), 80));
         }
     }
-    if protocol == TCP {
-        assert!((RATE * seconds..=RATE * (seconds + 1)).contains(&greedys));
-    }
+    let earned = RATE * millions / 10;
+    assert!(
+        protocol == UDP || (RATE..=RATE + earned).contains(&greedys),
+        "{greedys}"
+    );
     assert_eq!(net.flows(), 0);
     net.wait(30);
     assert_eq!(net.share_of(protocol, greedy, 80), RATE as usize);
