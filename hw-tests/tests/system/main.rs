@@ -4,6 +4,7 @@ mod card;
 mod crashes;
 mod failures;
 mod firewall;
+mod fixed_form;
 mod host;
 mod restarts;
 mod sharing;
