@@ -14,6 +14,7 @@ use std::time::Duration;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
 use usnet_tapdev::{Address, Link, Netlink};
 
 use crate::{PATIENCE, Process, Wire, eventually_some, isolation, programs, service};
@@ -142,6 +143,17 @@ impl Host {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
         stream
+    }
+
+    /// Connects a kernel socket that is bound to `from`, at one attempt. Its reads time out.
+    #[track_caller]
+    pub fn connect_from(&self, from: SocketAddr, to: SocketAddr) -> TcpStream {
+        let socket =
+            self.run(|| Socket::new(Domain::for_address(from), Type::STREAM, None).unwrap());
+        socket.bind(&from.into()).unwrap();
+        socket.connect_timeout(&to.into(), PATIENCE).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.into()
     }
 
     /// Starts an echo server on this host's kernel, on threads of the test, and returns its address.

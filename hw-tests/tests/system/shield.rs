@@ -2,11 +2,16 @@
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use serde_json::Value;
+use rustix::net::RecvFlags;
+use serde_json::{Value, json};
+use socket2::{Domain, SockAddr, Socket, Type};
+use usnet_channel::control::{Client, Code, Error, transport};
 use usnet_hw_tests::*;
+use usnet_shield::process::tether::{Report, VERSION};
 
 const CONFIG: &str = "/run/usnetd.toml";
 const SSH: u16 = 22;
@@ -102,8 +107,7 @@ fn expect_no_children() {
 /// The local ends of the connections that `usnetd connections` lists.
 fn listed(net: &Network) -> Vec<SocketAddr> {
     let report: Value = serde_json::from_str(&net.cli("connections --json")).unwrap();
-    let rows = report.get("connections").unwrap_or(&report).as_array();
-    let locals = rows.unwrap().iter().map(|row| &row["local"]);
+    let locals = report.as_array().unwrap().iter().map(|row| &row["local"]);
     Vec::from_iter(locals.map(|local| local.as_str().unwrap().parse::<SocketAddr>().unwrap()))
 }
 
@@ -149,6 +153,76 @@ fn when_the_shield_dies_or_hangs_both_ends_are_told_and_another_starts() {
             assert_eq!(net.status()["shield"]["failures"], 1);
         }
         Pair::of_each_kind(&net).iter().for_each(Pair::check);
+    });
+}
+
+/// The daemon sends such a peer no reset, since it has all that was written, and its end.
+#[test]
+fn a_half_closed_peer_is_told_by_the_next_shield() {
+    isolated(|| {
+        let net = start("shield = true");
+        let mut pair = Pair::outgoing(&net, (CLIENT_V4, 443));
+        pair.server.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(pair.client.read(&mut [0]).unwrap(), 0);
+        eventually("the peer's ACK", || {
+            net.cli("connections").contains("fin-wait-2")
+        });
+        net.signal_shield(Signal::KILL);
+        eventually("the reset", || pair.client.take_error().unwrap().is_some());
+    });
+}
+
+/// Starts a process that waits where a shield would, and greets the daemon as one of `version`.
+/// It then makes an operator's request on a leg, if it gets one, and tells whether that was denied.
+fn impostor(net: &Network, version: u32) -> Process {
+    net.server.spawn_with(version, |version| {
+        let path = "/run/usnetd/shield-usnet0/socket";
+        let _ = fs::remove_file(path);
+        let listener = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        listener.bind(&SockAddr::unix(path).unwrap()).unwrap();
+        listener.listen(1).unwrap();
+        ready();
+        let (tether, _) = listener.accept().unwrap();
+        let (threads, pid) = (1, std::process::id());
+        transport::send(
+            &tether,
+            &Report::Hello {
+                version,
+                threads,
+                pid,
+            },
+            &[],
+        )
+        .unwrap();
+        let mut buffer = [0; 256];
+        let mut order = transport::receive(&tether, &mut buffer, RecvFlags::empty()).unwrap();
+        let mut leg = Client::over(order.descriptors.remove(1)).unwrap();
+        let answer = leg.call(&json!({"type": "status"}), &[]);
+        tell(&matches!(answer, Err(Error::Refused(it)) if it.code == Code::Denied));
+        hear::<()>();
+    })
+}
+
+#[test]
+fn a_shield_is_no_operator_and_one_of_another_version_is_replaced() {
+    isolated(|| {
+        let mut net = start("shield = true");
+        for version in [VERSION, VERSION + 1] {
+            let pid = net.shield_pid();
+            net.kill_daemon();
+            signal(pid, Signal::KILL);
+            expect_no_children();
+            let impostor = impostor(&net, version);
+            net.start_daemon();
+            if version == VERSION {
+                assert!(impostor.hear::<bool>());
+                impostor.kill();
+            } else {
+                net.daemon().wait_for_log("another version");
+                assert_eq!(impostor.wait().signal(), Some(libc::SIGKILL));
+            }
+        }
+        Pair::incoming(&net, (SERVER_V4, SSH)).check();
     });
 }
 
@@ -233,15 +307,8 @@ fn exempt_connections_need_no_shield_and_a_peer_cannot_choose_to_be_one() {
             Pair::outgoing(&net, (CLIENT_V4, BGP)),
         ];
         let sshd = TcpListener::bind((SERVER_V6, SSH)).unwrap();
-        let client = net.client.run(|| {
-            let socket = socket2::Socket::new(socket2::Domain::IPV6, socket2::Type::STREAM, None)?;
-            socket.bind(&SocketAddr::from((CLIENT_V6, BGP)).into())?;
-            socket.connect_timeout(&sshd.local_addr()?.into(), PATIENCE)?;
-            socket.set_read_timeout(Some(PATIENCE))?;
-            std::io::Result::Ok(TcpStream::from(socket))
-        });
         let posing = Pair {
-            client: client.unwrap(),
+            client: (net.client).connect_from((CLIENT_V6, BGP).into(), (SERVER_V6, SSH).into()),
             server: sshd.accept().unwrap().0,
         };
         net.kill_daemon();

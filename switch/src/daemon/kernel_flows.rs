@@ -3,7 +3,7 @@
 //!
 //! The kernel is asked at fixed times, or speaks by itself. No packet from the wire has it asked.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
@@ -126,6 +126,12 @@ impl KernelFlows {
             forwarded.append(&mut own);
         }
         let missing = in_turns(fabric, &forwarded, Matcher::keep_tracked_flows).concat();
+        // What a peer has begun must not count as the kernel's call, which may be exempt from the shield.
+        let by_peers = tracked.iter().flatten().filter(|it| it.protocol == TCP);
+        let by_peers: HashSet<_> = by_peers.flat_map(|it| published(it, fabric)).collect();
+        let (by_peers, missing): (Vec<_>, _) =
+            missing.into_iter().partition(|it| by_peers.contains(it));
+        in_turns(fabric, &by_peers, Matcher::keep_kernel_flows);
         own.extend(self.open(fabric, missing));
 
         let sockets = connections(usnet_tapdev::tcp_and_udp_sockets()?);

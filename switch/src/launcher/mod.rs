@@ -98,6 +98,7 @@ fn spawn(
     let process = Command::new("/proc/self/exe")
         .arg0("usnetd")
         .args([FLAG, name])
+        .current_dir("/")
         .env_clear()
         .envs(logging)
         .stdin(OwnedFd::from(theirs))

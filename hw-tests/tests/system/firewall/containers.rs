@@ -78,12 +78,44 @@ fn a_routed_container_is_behind_the_shield_too() {
         streams.iter().for_each(|it| check_echo(it, 1, 100_000));
         net.kill_daemon();
         net.start_daemon();
+        route_to_container(&net);
         streams.iter().for_each(|it| check_echo(it, 2, 100_000));
         net.signal_shield(Signal::KILL);
         for mut stream in streams {
             let error = stream.read(&mut [0]).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::ConnectionReset);
         }
+    });
+}
+
+/// Not even when the port has closed, and neither the daemon nor the shield remembers the peer.
+#[test]
+#[ignore = "needs iproute2 and nftables"]
+fn a_peer_that_calls_a_published_port_from_an_exempt_one_stays_behind_the_shield() {
+    isolated(|| {
+        let config = "/run/usnetd.toml";
+        std::fs::write(config, "kernel-port = 'tcp:8080'").unwrap();
+        let flags = format!("--config {config} --shield-except tcp:179");
+        let mut net = Network::model().args(&flags).shield().start();
+        start_masqueraded(&net).kernel_echo((CONTAINER, 80));
+        let mut stream = net.client.connect_from(V4.client(179), V4.server(8080));
+        check_echo(&stream, 1, 100);
+
+        let shield = net.shield_pid();
+        net.kill_daemon();
+        signal(shield, Signal::KILL);
+        std::fs::write(config, "").unwrap();
+        net.start_daemon();
+        let usnet0 = net.usnet0();
+        stream.write_all(b"unshielded").unwrap();
+        let error = stream.read(&mut [0]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        assert!(
+            !usnet0
+                .drain()
+                .iter()
+                .any(|frame| packet::contains(frame, b"unshielded"))
+        );
     });
 }
 

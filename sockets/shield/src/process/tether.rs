@@ -46,11 +46,29 @@ pub enum Report {
     Alive,
 }
 
-/// A connection of the kernel's that is older than the shield, and so cannot go on.
+/// An end of a connection that is older than the shield, and so cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leftover {
-    /// The kernel's end.
-    pub local: SocketAddr,
-    /// The peer's end.
-    pub remote: SocketAddr,
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Leftover {
+    /// A socket of the kernel's.
+    Socket {
+        /// Its own address.
+        local: SocketAddr,
+        /// Its peer's.
+        remote: SocketAddr,
+    },
+    /// A peer of a shield that has died. Its reset may have been lost, or have missed its number.
+    Peer {
+        /// The kernel's address.
+        local: SocketAddr,
+        /// Its own.
+        remote: SocketAddr,
+        /// The number of the link that leads to it.
+        link: u8,
+        /// The MAC address that does.
+        next_hop: [u8; 6],
+        /// The oldest sequence number that it had not acknowledged.
+        snd_una: u32,
+    },
 }

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, BufWriter, Seek};
+use std::io::{self, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use socket2::{Domain, Socket, Type};
+use usnet_channel::connections::Connection as Row;
 use usnet_channel::control::{Code, Refusal, Request};
 use usnet_matcher::{Connection, FLOW_PARTS, Leg, StackId};
 use usnet_packet::protocol::TCP;
@@ -17,6 +18,7 @@ use usnet_tapdev::Credentials;
 use super::Process;
 use crate::daemon::Daemon;
 use crate::daemon::connection::Connection as ControlConnection;
+use crate::daemon::publication::Publication;
 use crate::worker::SHIELD_USER;
 
 /// Refuses a leg all but its channel and its table. It runs as the operator's user, but reads what
@@ -69,25 +71,32 @@ impl Daemon {
 
     /// Lets a shield that has attached carry the kernel's TCP, or dismisses it if none is wanted.
     pub(super) fn begin_shield(&mut self) -> io::Result<()> {
-        let Some(shield) = &self.shield else {
+        let Some(shield) = &mut self.shield else {
             return Ok(());
         };
         let (legs, is_wanted) = (shield.legs.clone(), shield.is_wanted);
-        if legs
-            .as_flattened()
-            .iter()
-            .any(|&leg| self.services.get(leg).is_none())
-        {
-            return Err(io::Error::other("it has left the switch"));
-        }
-        let is_adopted = self.shield_process()?.is_adopted;
+        let tables_of = |leg: Leg| {
+            let table =
+                |ids: &[StackId; 2]| self.services.get(ids[leg as usize])?.published.clone();
+            let tables = Option::<Vec<_>>::from_iter(legs.iter().map(table));
+            tables.ok_or_else(|| io::Error::other("it has left the switch"))
+        };
+        let (wire_tables, inner_tables) = (tables_of(Leg::Wire)?, tables_of(Leg::Inner)?);
+        let earlier_tables = std::mem::replace(&mut shield.tables, wire_tables);
         let mut leftovers = Vec::new();
-        if is_wanted && is_adopted {
+        if is_wanted && self.shield_process()?.is_adopted {
             log::info!("the shield carries on");
-            self.recover_exemptions(&legs);
+            self.recover_exemptions(&inner_tables);
         } else if is_wanted {
             log::info!("the shield has started");
-            leftovers = self.leftovers();
+            leftovers = self.leftover_sockets();
+            leftovers.extend(rows(&earlier_tables).map(|row| Leftover::Peer {
+                local: row.local,
+                remote: row.remote,
+                link: row.link,
+                next_hop: row.next_hop,
+                snd_una: row.snd_una,
+            }));
         }
         self.services.fabric.edit(|it| it.set_legs(&legs));
         if !is_wanted {
@@ -96,9 +105,9 @@ impl Daemon {
             return Ok(());
         }
         let mut list = File::from(memfd_create("usnet-leftovers", MemfdFlags::CLOEXEC)?);
-        serde_json::to_writer(BufWriter::new(&list), &leftovers)?;
+        list.write_all(&serde_json::to_vec(&leftovers)?)?;
         list.rewind()?;
-        self.shield_process()?.order(Order::Begin, &[list])
+        self.shield_process()?.order(Order::Begin, &[list.into()])
     }
 
     fn shield_process(&self) -> io::Result<&Process> {
@@ -107,28 +116,23 @@ impl Daemon {
     }
 
     /// Tells the matcher which connections an adopted shield has. Its inner legs speak as the peers.
-    fn recover_exemptions(&self, legs: &[[StackId; 2]]) {
+    fn recover_exemptions(&self, inner_tables: &[Arc<Publication>]) {
         if self.settings.shield_exemptions.is_empty() {
             return;
         }
-        let publications = legs
-            .iter()
-            .filter_map(|&[_, inner]| self.services.get(inner)?.published.as_ref()?.table());
-        let rows = publications.flat_map(|table| table.read(0..table.rows()));
-        let shielded = Arc::new(HashSet::from_iter(rows.map(|row| Connection {
+        let shielded = HashSet::from_iter(rows(inner_tables).map(|row| Connection {
             protocol: TCP,
             local: row.remote,
             remote: row.local,
-        })));
-        let theirs = Arc::clone(&shielded);
+        }));
         self.services.fabric.workers()[0].call(move |worker| {
             let now = worker.now();
-            worker.matcher().recover_exemptions(&theirs, now);
+            worker.matcher().recover_exemptions(&shielded, now);
         });
     }
 
     /// The kernel's connections, which a new shield cannot carry on.
-    fn leftovers(&mut self) -> Vec<Leftover> {
+    fn leftover_sockets(&mut self) -> Vec<Leftover> {
         if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
             log::warn!("{error}");
         }
@@ -142,9 +146,14 @@ impl Daemon {
         let kernels = parts.flatten().filter(|flow| {
             flow.stack == StackId::KERNEL && flow.connection.protocol == TCP && !flow.is_exempt
         });
-        Vec::from_iter(kernels.map(|flow| Leftover {
+        Vec::from_iter(kernels.map(|flow| Leftover::Socket {
             local: flow.connection.local,
             remote: flow.connection.remote,
         }))
     }
+}
+
+fn rows(tables: &[Arc<Publication>]) -> impl Iterator<Item = Row> {
+    let tables = tables.iter().filter_map(|publication| publication.table());
+    tables.flat_map(|table| table.read(0..table.rows()))
 }

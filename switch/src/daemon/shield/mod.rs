@@ -8,7 +8,8 @@ mod legs;
 mod start;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::RecvFlags;
@@ -19,6 +20,7 @@ use usnet_shield::process::tether::{MAX_THREADS, Order, Report, VERSION};
 
 pub(super) use self::legs::may_ask;
 pub(super) use self::start::configure;
+use super::publication::Publication;
 use super::{Daemon, Error, Source, resets};
 use crate::config::Settings;
 use crate::inspect::report;
@@ -37,6 +39,8 @@ pub(super) struct Shield {
     process: Option<Process>,
     /// The wire leg and the inner leg of each thread, until all have left.
     legs: Vec<[StackId; 2]>,
+    /// The wire legs' tables, which outlast them until the next shield has begun.
+    tables: Vec<Arc<Publication>>,
     restarts: Restarts,
     failures: u64,
 }
@@ -72,7 +76,7 @@ impl Process {
         }
     }
 
-    fn order(&self, order: Order, descriptors: &[impl AsFd]) -> io::Result<()> {
+    fn order(&self, order: Order, descriptors: &[OwnedFd]) -> io::Result<()> {
         let descriptors = Vec::from_iter(descriptors.iter().map(AsFd::as_fd));
         transport::send(&self.tether, &order, &descriptors)
     }
@@ -192,7 +196,7 @@ impl Daemon {
                     shield.end(launcher, Some("has left the switch"))
                 }
                 // A failure to send shows as silence.
-                Phase::Running if is_due => drop(process.order(Order::Check, &[] as &[Socket])),
+                Phase::Running if is_due => drop(process.order(Order::Check, &[])),
                 _ => {}
             }
         }

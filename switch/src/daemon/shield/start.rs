@@ -37,6 +37,7 @@ impl Shield {
             is_wanted: settings.shield,
             process: earlier.map(|shield| Process::new(shield.tether, true)),
             legs: Vec::new(),
+            tables: Vec::new(),
             restarts: Restarts::default(),
             failures: 0,
         };
