@@ -16,7 +16,7 @@ const UNKNOWN_HOST_REMEDY: &str = match cfg!(feature = "dns") {
 pub enum Error {
     /// Only the kernel could carry this traffic, and it was not allowed to.
     #[error(
-        "{0} is reached through an interface that usnetd does not serve; \
+        "{0} is reached through an interface or tunnel that usnetd does not serve; \
          set USNET_OTHER_INTERFACES=kernel to let the kernel's stack carry such traffic"
     )]
     OtherInterface(IpAddr),

@@ -21,6 +21,8 @@ use crate::stack::Stack;
 
 /// How many random ports of an own address are tried before all count as taken.
 const PORT_TRIES: usize = 1000;
+/// The same, for ports that the kernel picks and the daemon refuses.
+const PICKS: usize = 32;
 
 /// Passes only what came through the loopback interface. A socket on the wildcard address would
 /// otherwise put the kernel's stack in front of the service on every other interface.
@@ -39,10 +41,11 @@ const LOCAL_ONLY: [SockFilter; 4] = {
 
 /// A port that is ours, and how.
 pub(crate) struct Bound<T> {
-    /// Unbound if the address is the stack's own.
     pub(crate) kernel: Arc<Socket>,
     pub(crate) local: SocketAddr,
     pub(crate) only_v6: bool,
+    /// Whether the kernel's socket has the port, and so serves local peers.
+    pub(crate) is_in_kernel: bool,
     /// What entering the port in the engine gave, unless only the kernel serves it.
     pub(crate) on_link: Option<T>,
     pub(crate) lease: Option<Arc<Lease>>,
@@ -68,6 +71,7 @@ impl Reserved {
             kernel: self.kernel.clone(),
             local: self.local,
             only_v6: self.local.is_ipv6() && self.kernel.only_v6()?,
+            is_in_kernel: !self.needs_grant,
             on_link: None,
             lease: None,
         })
@@ -171,8 +175,23 @@ impl Stack {
                 self.runtime().await_port(protocol, address.port());
                 socket.bind(&address.into())
             }
+            Err(error) if on_link && self.is_hosts_only(address, &error) => {
+                socket.set_freebind_v4(true)?;
+                socket.bind(&address.into())
+            }
             result => result,
         }
+    }
+
+    /// Whether binding has failed because `address` is the host's, and this is a container.
+    fn is_hosts_only(&self, address: SocketAddr, error: &io::Error) -> bool {
+        let (runtime, ip) = (self.runtime(), address.ip().to_canonical());
+        error.kind() == io::ErrorKind::AddrNotAvailable
+            && runtime.is_in_container()
+            && runtime.inspect(|engine| {
+                let routes = engine.ip.routes();
+                routes.has_address(ip) || routes.is_broadcast(ip)
+            })
     }
 
     fn kernel_socket(&self, protocol: u8, address: SocketAddr) -> io::Result<Socket> {
@@ -252,11 +271,12 @@ impl Stack {
         reserved: &Reserved,
     ) -> io::Result<()> {
         let (rule, runtime) = (self.rule(protocol, bound, reserved)?, self.runtime());
-        if reserved.needs_grant {
+        if reserved.needs_grant && !runtime.is_in_container() {
             let (kernel, lease) = runtime.claim_granted(rule)?;
             self.confine(&kernel)?;
             listen_if_tcp(protocol, &kernel)?;
             bound.kernel = kernel;
+            bound.is_in_kernel = true;
             bound.lease = Some(lease);
             return Ok(());
         }
@@ -264,7 +284,9 @@ impl Stack {
             runtime.claim_port(rule, Some(bound.kernel.clone())),
             rule.address,
         ) {
-            (Err(error), Some(address)) if error.is_refusal(Code::NoSuchAddress) => {
+            (Err(error), Some(address))
+                if error.is_refusal(Code::NoSuchAddress) && bound.is_in_kernel =>
+            {
                 self.allow_other_interface(address)?;
             }
             (lease, _) => bound.lease = lease?,
@@ -299,6 +321,7 @@ impl Stack {
             result
         });
         bound.on_link = Some(entered?);
+        bound.is_in_kernel = false;
         Ok(bound)
     }
 
@@ -338,6 +361,21 @@ impl Stack {
             result => result,
         }
     }
+}
+
+/// Runs `open` again while the port that the kernel picks for it turns out to be taken: on the host
+/// of a container, or in a range that is exposed.
+pub(crate) fn on_free_port<T>(
+    address: SocketAddr,
+    open: impl Fn() -> io::Result<T>,
+) -> io::Result<T> {
+    for _ in 1..if address.port() == 0 { PICKS } else { 1 } {
+        match open() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            result => return result,
+        }
+    }
+    open()
 }
 
 /// The kernel sends from an address to itself only if that is the host's own.

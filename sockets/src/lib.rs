@@ -42,6 +42,7 @@ mod tcp;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod udp;
+mod way;
 
 /// The library's own sockets. They are also at the root, unless the `host` feature puts std's there.
 pub mod userspace {

@@ -20,6 +20,7 @@ mod launcher;
 #[doc(hidden)]
 pub mod nic;
 mod notify;
+mod routing;
 mod sandbox;
 mod setup;
 mod worker;

@@ -24,6 +24,8 @@ pub use netlink::{
     Address, ConnectionWatcher, KernelSocket, Link, Netlink, Route, RouteKind, SocketState,
     TrackedConnection, Watcher, calling_sockets, tcp_and_udp_sockets, tracked_connections,
 };
+pub use netlink::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
+pub use netlink::{NeighbourEntry, Notice, Notices, RouteChoice, RouteKey, Selector};
 pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials};
 pub use tap::{Tap, TapOptions};
 pub use virtio::Transport;

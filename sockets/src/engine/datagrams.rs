@@ -5,12 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use slab::Slab;
+use usnet_channel::control::routing::RouteQuery;
 use usnet_channel::{Buffer, DEFAULT_PAGES, PAGE_SIZE, Pool};
 use usnet_packet::{Layout, ParsedFrame};
 
 use crate::counters::Dropped;
-use crate::family::unspecified;
-use crate::ip::{DEFAULT_TTL, Ip, Path};
+use crate::family::on_wire;
+use crate::ip::{Ip, Path};
 
 /// The most memory in one socket's queue, each datagram counting for [`OVERHEAD`] more.
 const QUEUE_LIMIT: usize = 4 << 20;
@@ -66,24 +67,28 @@ pub(crate) struct Binding {
     pub(crate) slot: usize,
     pub(crate) local: SocketAddr,
     pub(crate) only_v6: bool,
+    /// With its scope.
     pub(crate) peer: Option<SocketAddr>,
+    /// The address that connecting has chosen.
+    pub(crate) source: Option<IpAddr>,
     pub(crate) groups: Vec<IpAddr>,
     pub(crate) error: Option<usnet_tcp::Error>,
-    pub(crate) ttl: u8,
+    /// None for the route's.
+    pub(crate) ttl: Option<u8>,
     pub(crate) multicast_ttl_v4: u8,
     pub(crate) multicast_loop_v4: bool,
     pub(crate) multicast_loop_v6: bool,
     pub(crate) broadcast: bool,
-    last_path: (IpAddr, Path),
+    pub(crate) last_path: (Option<RouteQuery>, Path),
     queue: VecDeque<Received>,
     queued_bytes: usize,
     queued_pages: usize,
 }
 
 impl Binding {
-    pub(crate) fn path_to(&mut self, destination: IpAddr) -> &mut Path {
-        if self.last_path.0 != destination {
-            self.last_path = (destination, Path::default());
+    pub(crate) fn path_to(&mut self, query: &RouteQuery) -> &mut Path {
+        if self.last_path.0 != Some(*query) {
+            self.last_path = (Some(*query), Path::default());
         }
         &mut self.last_path.1
     }
@@ -110,6 +115,11 @@ impl Binding {
     }
 }
 
+/// An ICMP error names no scope.
+fn is_same(peer: SocketAddr, sender: SocketAddr) -> bool {
+    peer == sender || on_wire(peer) == sender
+}
+
 #[derive(Default)]
 pub(crate) struct Datagrams {
     pub(crate) bindings: Slab<Binding>,
@@ -125,14 +135,15 @@ impl Datagrams {
             local,
             only_v6,
             peer: None,
+            source: None,
             groups: Vec::new(),
             error: None,
-            ttl: DEFAULT_TTL,
+            ttl: None,
             multicast_ttl_v4: 1,
             multicast_loop_v4: true,
             multicast_loop_v6: true,
             broadcast: false,
-            last_path: (unspecified(local.ip()), Path::default()),
+            last_path: Default::default(),
             queue: VecDeque::new(),
             queued_bytes: 0,
             queued_pages: 0,
@@ -165,7 +176,9 @@ impl Datagrams {
         keys.find(|&key| {
             let binding = &self.bindings[key];
             let joined = !local.ip().is_multicast() || binding.groups.contains(&local.ip());
-            binding.covers(local.ip()) && joined && binding.peer.is_none_or(|peer| peer == remote)
+            binding.covers(local.ip())
+                && joined
+                && binding.peer.is_none_or(|peer| is_same(peer, remote))
         })
     }
 
@@ -186,7 +199,7 @@ impl Datagrams {
         let parsed = ParsedFrame::new(frame, layout);
         let [source_port, port] = parsed.ports().unwrap_or_default();
         let envelope = Envelope {
-            from: (parsed.source(), source_port).into(),
+            from: ip.sender((parsed.source(), source_port).into()),
             to: parsed.destination(),
             traffic_class: parsed.traffic_class(),
         };

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use usnet_channel::connections::Table;
+use usnet_channel::control::routing::Answers;
 use usnet_channel::{Buffer, Pool, ServiceEnd};
 use usnet_packet::{Offload, ParsedFrame, protocol};
 use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
@@ -43,7 +44,7 @@ const RECEIVE_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub(crate) struct Connection {
     waiters: BothWays,
-    path: Path,
+    pub(crate) path: Path,
     /// Keeps the port claimed until the last segment is through.
     pub(crate) lease: Option<Arc<Lease>>,
 }
@@ -151,14 +152,18 @@ impl Engine {
     }
 
     pub(crate) fn set_routes(&mut self, routes: Routes) {
-        let old = self.ip.routes();
-        if routes.link_up && !old.link_up {
+        if routes.max_mtu != self.ip.routes().max_mtu {
+            self.tcp.set_mtu(routes.max_mtu);
+        }
+        if self.ip.set_routes(routes) {
             self.tcp.prompt_all();
         }
-        if routes.mtu != old.mtu {
-            self.tcp.set_mtu(routes.mtu);
-        }
-        self.ip.set_routes(routes);
+        self.note_activity();
+    }
+
+    /// Takes the daemon's answers about routes and neighbours.
+    pub(crate) fn hear(&mut self, answers: Answers) {
+        self.ip.hear(answers);
         self.note_activity();
     }
 
@@ -174,11 +179,12 @@ impl Engine {
         let (mut count, mut bytes) = (0, 0);
         while count < RECEIVE_BUDGET
             && bytes < RECEIVE_BYTES
-            && let Some((page, offload)) = self.ip.channel.as_mut().and_then(ServiceEnd::receive)
+            && let Some(channel) = &mut self.ip.channel
+            && let Some((link, page, offload)) = channel.receive_with_link()
         {
             count += 1;
             bytes += page.len();
-            if let Some(page) = self.input(page, offload) {
+            if let Some(page) = self.input(link, page, offload) {
                 self.ip.recycle(page);
             }
         }
@@ -191,10 +197,10 @@ impl Engine {
     }
 
     /// Returns the page, unless a socket keeps it.
-    fn input(&mut self, page: Buffer, offload: Offload) -> Option<Buffer> {
+    fn input(&mut self, link: u8, page: Buffer, offload: Offload) -> Option<Buffer> {
         let pool = self.pool.as_ref()?;
         let frame = pool.bytes(&page);
-        match self.ip.input(frame, offload) {
+        match self.ip.input(link, frame, offload) {
             Input::Nothing => {}
             Input::Tcp(layout) => {
                 let frame = ParsedFrame::new(frame, layout);
@@ -236,10 +242,14 @@ impl Engine {
             self.waiting_for_room.wake(&mut self.woken);
             self.note_activity();
         }
-        if self.ip.take_neighbours_changed() {
+        self.ip.heed_changes();
+        if self.ip.take_should_retry() {
             self.tcp.retry_unresolved();
         }
         self.tcp.transmit(self.ip.now, &mut self.ip);
+        if !self.ip.oversized.is_empty() {
+            self.shorten_segments();
+        }
         // First, so that no peer is ever further on than the table says.
         self.publish_changes();
         self.ip.flush();
@@ -249,6 +259,14 @@ impl Engine {
         if self.deliver_events() {
             self.note_activity();
         }
+    }
+
+    #[cold]
+    fn shorten_segments(&mut self) {
+        for (flow, mtu) in self.ip.oversized.drain(..) {
+            self.tcp.limit_mtu(&flow, mtu);
+        }
+        self.tcp.transmit(self.ip.now, &mut self.ip);
     }
 
     fn deliver_events(&mut self) -> bool {

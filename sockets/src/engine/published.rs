@@ -25,8 +25,10 @@ impl Engine {
             let connection = change.id.and_then(|id| self.tcp.context(id));
             match (change.status.as_ref().and_then(Row::of), connection) {
                 (Some(mut row), Some(connection)) => {
-                    let next_hop = self.ip.known_next_hop(row.remote.ip(), &connection.path);
-                    row.next_hop = next_hop.unwrap_or_default();
+                    if let Some(egress) = connection.path.last_egress() {
+                        row.next_hop = egress.to;
+                        row.link = egress.link;
+                    }
                     table.set(change.index, &row);
                 }
                 _ => table.clear(change.index),

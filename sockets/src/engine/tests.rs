@@ -37,6 +37,17 @@ fn host(number: u8) -> (Engine, SwitchEnd) {
     (engine, switch)
 }
 
+fn datagram(from: std::net::SocketAddr, to: std::net::SocketAddr) -> Outgoing {
+    Outgoing {
+        from,
+        to,
+        query: Ip::default().query(protocol::UDP, from, to, 0),
+        ttl: Some(1),
+        traffic_class: 0,
+        dont_fragment: false,
+    }
+}
+
 fn step(hosts: &mut [(Engine, SwitchEnd); 2], loss: Loss) {
     for _ in 0..2 {
         let [(engine, near), (_, far)] = hosts;
@@ -75,13 +86,10 @@ impl Pair {
     fn with_silent_neighbour() -> Self {
         let mut pair = Self::new();
         assert!(pair.read_within(0, 60.0, Loss::Nothing).is_err());
-        let datagram = Outgoing {
-            from: "192.0.2.1:9".parse().unwrap(),
-            to: "192.0.2.2:9".parse().unwrap(),
-            ttl: 1,
-            traffic_class: 0,
-            dont_fragment: false,
-        };
+        let datagram = &datagram(
+            "192.0.2.1:9".parse().unwrap(),
+            "192.0.2.2:9".parse().unwrap(),
+        );
         (pair.hosts[0]
             .0
             .ip
@@ -160,15 +168,12 @@ fn room_for_a_refused_datagram_is_activity() {
         Routes::default(),
     );
     engine.plug(ServiceEnd::open(handover).unwrap(), None);
-    routes.mtu = 1500;
+    routes.links[0].mtu = 1500;
     engine.set_routes(routes);
-    let datagram = Outgoing {
-        from: "192.0.2.1:7".parse().unwrap(),
-        to: "224.0.0.1:7".parse().unwrap(),
-        ttl: 1,
-        traffic_class: 0,
-        dont_fragment: false,
-    };
+    let datagram = &datagram(
+        "192.0.2.1:7".parse().unwrap(),
+        "224.0.0.1:7".parse().unwrap(),
+    );
     let mut send = || engine.ip.send_udp(datagram, &mut Path::default(), b"x");
     assert!((0..1000).any(|_| send().is_err()));
     let before = engine.activity();
@@ -197,13 +202,7 @@ fn a_datagram_gets_its_turn_on_a_channel_that_tcp_keeps_full() {
     }
     engine.transmit();
     assert!(engine.tcp.wants_transmit() && engine.ip.has_room_for_datagram());
-    let datagram = Outgoing {
-        from: remote,
-        to: remote,
-        ttl: 1,
-        traffic_class: 0,
-        dont_fragment: false,
-    };
+    let datagram = &datagram(remote, remote);
     (engine.ip.send_udp(datagram, &mut Path::default(), b"x")).unwrap();
     let mut take_all = || {
         let mut protocols = Vec::new();

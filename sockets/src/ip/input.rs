@@ -1,12 +1,14 @@
 //! Checks each received frame, and says what it is for.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use usnet_packet::{Checksum, Layout, Offload, ParsedFrame, ethernet, icmp, protocol};
 
-use super::Ip;
+use super::held::Unrouted;
 use super::icmp::{Report, interpret};
+use super::routes::is_link_scoped;
+use super::{Ip, scoped};
 use crate::counters::Dropped;
 
 /// ICMP errors go at up to 1,000 a second in bursts of 50, as in Linux.
@@ -25,7 +27,8 @@ pub(crate) enum Input {
 }
 
 impl Ip {
-    pub(crate) fn input(&mut self, frame: &[u8], offload: Offload) -> Input {
+    pub(crate) fn input(&mut self, link: u8, frame: &[u8], offload: Offload) -> Input {
+        self.arrived_by = link;
         self.classify(frame, offload).unwrap_or_else(|reason| {
             self.counters.count(reason);
             Input::Nothing
@@ -49,7 +52,16 @@ impl Ip {
         let (source, destination) = (frame.source(), frame.destination());
         let unicast = self.routes.has_address(destination) && self.routes.is_unicast(source);
         match layout.protocol() {
-            protocol::TCP if unicast => Ok(Input::Tcp(layout)),
+            protocol::TCP if unicast => {
+                if is_link_scoped(source) {
+                    let [port, _] = frame.ports().unwrap_or_default();
+                    self.note_scope(
+                        (source, port).into(),
+                        self.routes.link(self.arrived_by).index,
+                    );
+                }
+                Ok(Input::Tcp(layout))
+            }
             protocol::UDP if unicast || self.is_to_many(source, destination) => {
                 Ok(Input::Udp(layout))
             }
@@ -73,8 +85,7 @@ impl Ip {
                     .ok_or(Dropped::NotForUs);
             }
             icmp::Kind::EchoRequest(_) if unicast && self.has_no_switch => {
-                let reply = icmp::echo_reply(frame, self.routes.mac);
-                self.send_finished(frame.source(), reply);
+                self.answer(frame, icmp::echo_reply(frame, Default::default()));
             }
             _ => return Err(Dropped::NotForUs),
         }
@@ -90,15 +101,33 @@ impl Ip {
             && credit < self.now + ERROR_BURST
         {
             self.error_credit = credit + ERROR_COST;
-            self.send_finished(frame.source(), icmp::unreachable(frame, self.routes.mac));
+            self.answer(frame, icmp::unreachable(frame, Default::default()));
         }
+    }
+
+    /// The sender of the frame that has just come, as users see it.
+    #[inline]
+    pub(crate) fn sender(&self, address: SocketAddr) -> SocketAddr {
+        scoped(address, self.routes.link(self.arrived_by).index)
+    }
+
+    /// Sends the ICMP message `reply` to the sender of `frame`.
+    fn answer(&mut self, frame: &ParsedFrame<'_>, reply: Vec<u8>) {
+        let protocol = match frame.source() {
+            IpAddr::V4(_) => protocol::ICMP,
+            IpAddr::V6(_) => protocol::ICMPV6,
+        };
+        let to = self.sender((frame.source(), 0).into());
+        let query = self.query(protocol, (frame.destination(), 0).into(), to, 0);
+        self.heed_changes();
+        self.send_unrouted(Unrouted::Reply(query, reply));
     }
 
     /// Makes later datagrams for `destination` go in fragments of at most `mtu` bytes.
     pub(crate) fn lower_path_mtu(&mut self, destination: IpAddr, mtu: u32) {
         let least = if destination.is_ipv4() { 552 } else { 1280 };
         let mtu = u16::try_from(mtu).unwrap_or(u16::MAX).max(least);
-        if mtu < self.path_mtu(destination) {
+        if mtu < self.path_mtu(destination, self.routes.max_mtu) {
             if self.path_mtus.len() >= MAX_PATH_MTUS {
                 self.path_mtus.clear();
             }

@@ -1,33 +1,42 @@
 //! Ethernet and IP, between a channel below and TCP and UDP above.
 
+mod answers;
 mod discovery;
+mod held;
 mod icmp;
 mod input;
+mod inquiry;
+mod kernel;
 pub(crate) mod lease;
 mod neighbours;
 mod output;
+mod path;
 pub(crate) mod routes;
+mod segments;
 
 use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_channel::{Buffer, ServiceEnd, Wait};
-use usnet_packet::ethernet::{self, Mac};
 use usnet_packet::{Offload, ParsedFrame};
+use usnet_tcp::Flow;
 
 pub(crate) use icmp::Report;
 pub(crate) use input::Input;
-pub(crate) use output::{Outgoing, Path};
+pub(crate) use output::Outgoing;
+pub(crate) use path::{Path, Way, scoped};
 
 use crate::counters::{Counters, Dropped};
+use held::{Awaited, Held};
+use inquiry::Inquiry;
 use lease::Lease;
 use neighbours::{Due, Neighbours};
 use routes::Routes;
 
 pub(crate) const DEFAULT_TTL: u8 = 64;
-/// The most bytes that wait for room on the channel, and the most that wait for neighbours.
+/// The most bytes that wait for room on the channel, and the most that wait for their way.
 const QUEUE_LIMIT: usize = 2 << 20;
 
 /// How long the switch gets to take a closed socket's last frames, if others keep the channel busy.
@@ -46,15 +55,24 @@ pub(crate) struct Ip {
     pub(crate) has_no_switch: bool,
     routes: Routes,
     neighbours: Neighbours,
+    inquiry: Inquiry,
     /// Counts changes of routes and neighbours, each of which makes every [`Path`] stale.
-    generation: u64,
-    /// Whether a neighbour was found or given up on since the last `take_neighbours_changed`.
-    neighbours_changed: bool,
+    generation: u32,
+    /// Counts those of routes alone.
+    routes_version: u32,
+    /// Whether a way was found or given up on since the last `take_should_retry`.
+    should_retry: bool,
+    /// When the kernel last began to seek a neighbour for us, until one is found.
+    sought_at: Option<Duration>,
+    /// Connections whose segments are too long for their path, with its MTU.
+    pub(crate) oversized: Vec<(Flow, u16)>,
+    /// The link of the frame that is being handled.
+    arrived_by: u8,
+    /// The interfaces of link-local peers.
+    scoped_peers: HashMap<SocketAddr, u32>,
     /// Finished frames that wait for room on the channel.
     backlog: Frames,
-    /// Finished frames that wait for a neighbour's address.
-    unresolved: HashMap<IpAddr, Frames>,
-    unresolved_bytes: usize,
+    held: Held,
     /// The length of the longest frame that found no room since the last `resume`.
     refused: usize,
     /// Path MTUs learnt from errors about UDP, and when to forget them.
@@ -68,7 +86,8 @@ pub(crate) struct Ip {
 
 #[derive(Default)]
 struct Frames {
-    queue: VecDeque<Vec<u8>>,
+    /// Each after the number of its link.
+    queue: VecDeque<(u8, Vec<u8>)>,
     bytes: usize,
     /// The ports of closed sockets that sent some of these.
     leases: Vec<Arc<Lease>>,
@@ -77,19 +96,17 @@ struct Frames {
 impl Frames {
     /// Most fragments do not show their port, so any of them counts.
     fn may_have_datagram_from(&self, port: Option<u16>) -> bool {
-        let mut frames = self.queue.iter().flat_map(|it| ParsedFrame::parse(it));
+        let mut frames = self.queue.iter().flat_map(|(_, it)| ParsedFrame::parse(it));
         frames.any(|it| it.layout().is_fragment() || it.ports().map(|[source, _]| source) == port)
     }
 
-    fn push(&mut self, frame: Vec<u8>) {
+    fn push(&mut self, link: u8, frame: Vec<u8>) {
         self.bytes += frame.len();
-        self.queue.push_back(frame);
+        self.queue.push_back((link, frame));
     }
 
-    fn pop(&mut self) -> Option<Vec<u8>> {
-        let frame = self.queue.pop_front()?;
-        self.bytes -= frame.len();
-        Some(frame)
+    fn pop(&mut self) {
+        self.bytes -= self.queue.pop_front().map_or(0, |(_, frame)| frame.len());
     }
 }
 
@@ -111,33 +128,52 @@ impl Ip {
         &self.routes
     }
 
-    pub(crate) fn set_routes(&mut self, routes: Routes) {
+    /// Returns whether a link has come up.
+    pub(crate) fn set_routes(&mut self, routes: Routes) -> bool {
         let old = std::mem::replace(&mut self.routes, routes);
-        self.generation += 1;
-        self.neighbours_changed = true;
-        if self.routes.link_up && !old.link_up {
+        self.generation = self.generation.wrapping_add(1);
+        self.should_retry = true;
+        let was_up = |number: u8| {
+            old.links
+                .get(usize::from(number))
+                .is_some_and(|it| it.link_up)
+        };
+        let has_come_up = (self.routes.links.iter()).any(|it| it.link_up && !was_up(it.number));
+        if has_come_up {
             self.neighbours.doubt_all();
-            for &neighbour in self.unresolved.keys() {
-                self.neighbours.lookup(self.now, neighbour);
-            }
+            self.release_all();
         }
         let addresses = self.routes.addresses.iter().map(|net| net.addr());
         let unannounced = addresses.filter(|&new| self.has_no_switch && !old.has_address(new));
         for address in unannounced.collect::<Vec<_>>() {
             self.announce(address);
         }
+        has_come_up
+    }
+
+    fn outdate_routes(&mut self) {
+        self.routes_version = self.routes_version.wrapping_add(1);
+        self.generation = self.generation.wrapping_add(1);
+        self.should_retry = true;
+    }
+
+    fn note_neighbour_changed(&mut self) {
+        self.generation = self.generation.wrapping_add(1);
+        self.should_retry = true;
+        self.sought_at.take_if(|_| !self.neighbours.has_sought());
     }
 
     /// Forgets the channel, and returns it.
     pub(crate) fn detach(&mut self) -> Option<ServiceEnd> {
-        self.routes.link_up = false;
+        (self.routes.links.iter_mut()).for_each(|link| link.link_up = false);
         self.lingering.clear();
+        self.inquiry.end();
         self.channel.take()
     }
 
-    /// Whether connections that wait for a neighbour should try again.
-    pub(crate) fn take_neighbours_changed(&mut self) -> bool {
-        std::mem::take(&mut self.neighbours_changed)
+    /// Whether connections that wait for their way should try again.
+    pub(crate) fn take_should_retry(&mut self) -> bool {
+        std::mem::take(&mut self.should_retry)
     }
 
     /// Sends what waited for room. Returns whether anything did wait, here or in a socket.
@@ -157,8 +193,14 @@ impl Ip {
         }
         while let Some(due) = self.neighbours.next_due(self.now) {
             match due {
-                Due::Probe(neighbour) => self.probe(neighbour),
-                Due::GaveUp(neighbour) => self.settle(neighbour, None),
+                Due::Probe(neighbour) if self.routes.has_kernels_neighbours() => {
+                    self.inquiry.ask_for_neighbour(neighbour);
+                }
+                Due::Probe(neighbour) => self.solicit(neighbour),
+                Due::GaveUp(neighbour) => {
+                    self.note_neighbour_changed();
+                    self.give_up(Awaited::Neighbour(neighbour));
+                }
             }
         }
         if let Some(channel) = &mut self.channel {
@@ -172,10 +214,9 @@ impl Ip {
     /// Keeps the port of a UDP socket that has closed for as long as its datagrams have yet to pass
     /// the switch, which would refuse them otherwise.
     pub(crate) fn keep_until_sent(&mut self, lease: &Arc<Lease>) {
-        for frames in self.unresolved.values_mut().chain([&mut self.backlog]) {
-            if frames.may_have_datagram_from(lease.port()) {
-                frames.leases.push(lease.clone());
-            }
+        self.held.keep(lease);
+        if self.backlog.may_have_datagram_from(lease.port()) {
+            self.backlog.leases.push(lease.clone());
         }
         if (self.channel.as_mut()).is_some_and(|channel| !channel.is_drained()) {
             self.lingering.push_back((self.now + LINGER, lease.clone()));
@@ -191,17 +232,12 @@ impl Ip {
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         self.channel.as_ref()?;
-        match self.neighbours_changed {
-            true => Some(Duration::ZERO),
-            false => {
-                let lingering = self.lingering.front().map(|(until, _)| *until);
-                self.neighbours
-                    .deadline()
-                    .into_iter()
-                    .chain(lingering)
-                    .min()
-            }
+        if self.should_retry {
+            return Some(Duration::ZERO);
         }
+        let lingering = self.lingering.front().map(|(until, _)| *until);
+        let deadlines = [self.neighbours.deadline(), self.next_look(), lingering];
+        deadlines.into_iter().flatten().min()
     }
 
     /// What the doorbell should ring for.
@@ -227,7 +263,7 @@ impl Ip {
 
     /// Whether the switch has taken all that was sent.
     pub(crate) fn is_drained(&mut self) -> bool {
-        let queued = !self.backlog.queue.is_empty() || !self.unresolved.is_empty();
+        let queued = !self.backlog.queue.is_empty() || !self.held.is_empty();
         !queued && self.channel.as_mut().is_none_or(ServiceEnd::is_drained)
     }
 
@@ -238,55 +274,32 @@ impl Ip {
     }
 
     /// Sends a finished frame, now or when there is room.
-    fn enqueue(&mut self, frame: Vec<u8>) {
+    fn enqueue(&mut self, link: u8, frame: Vec<u8>) {
         if self.channel.is_none() {
             return self.counters.count(Dropped::LinkDown);
         }
         if self.backlog.bytes + frame.len() > QUEUE_LIMIT {
             return self.counters.count(Dropped::SendQueueFull);
         }
-        self.backlog.push(frame);
+        self.backlog.push(link, frame);
         self.send_backlog();
-    }
-
-    fn enqueue_to(&mut self, neighbour: Mac, mut frame: Vec<u8>) {
-        ethernet::set_source(&mut frame, self.routes.mac);
-        ethernet::set_destination(&mut frame, neighbour);
-        self.enqueue(frame);
     }
 
     fn send_backlog(&mut self) {
         while let Some(channel) = &mut self.channel
-            && let Some(frame) = self.backlog.queue.front()
+            && let Some((link, frame)) = self.backlog.queue.front()
         {
             let Some(mut buffer) = channel.allocate(frame.len()) else {
                 self.refused = self.refused.max(frame.len());
                 return;
             };
             channel.pool().bytes_mut(&mut buffer).copy_from_slice(frame);
-            channel.send(buffer, Offload::NONE);
+            channel.send_by_link(*link, buffer, Offload::NONE);
             self.backlog.pop();
         }
         if self.backlog.queue.is_empty() {
             let until = self.now + LINGER;
             (self.lingering).extend(self.backlog.leases.drain(..).map(|lease| (until, lease)));
         }
-    }
-
-    /// Releases what waited for a neighbour that has answered, or never will.
-    fn settle(&mut self, neighbour: IpAddr, mac: Option<Mac>) {
-        self.generation += 1;
-        self.neighbours_changed = true;
-        let waiting = self.unresolved.remove(&neighbour).unwrap_or_default();
-        self.unresolved_bytes -= waiting.bytes;
-        for frame in waiting.queue {
-            let Some(mac) = mac else {
-                self.counters.count(Dropped::NoNeighbour);
-                continue;
-            };
-            self.enqueue_to(mac, frame);
-        }
-        self.backlog.leases.extend(waiting.leases);
-        self.send_backlog();
     }
 }

@@ -1,13 +1,13 @@
-//! The neighbour cache, for ARP and IPv6 neighbour discovery alike. Each neighbour has its own timer.
+//! The neighbour cache, whether the kernel is asked or the link. Each neighbour has its own timer.
 //!
 //! The times are Linux's. An unknown neighbour gets three seconds to answer, and a known one that is
 //! due for a check gets eight, during which its address stays in use. A failure concerns only those
 //! who were waiting: the next packet asks afresh.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
 use std::time::Duration;
 
+use usnet_channel::control::routing::Neighbour;
 use usnet_packet::ethernet::Mac;
 
 /// The most neighbours held. Linux's default limit is 1,024.
@@ -34,8 +34,8 @@ pub(crate) enum Lookup {
 /// What a timer asks of the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Due {
-    Probe(IpAddr),
-    GaveUp(IpAddr),
+    Probe(Neighbour),
+    GaveUp(Neighbour),
 }
 
 #[derive(Clone, Copy)]
@@ -51,17 +51,17 @@ struct Entry {
 
 #[derive(Default)]
 pub(crate) struct Neighbours {
-    entries: HashMap<IpAddr, Entry>,
+    entries: HashMap<Neighbour, Entry>,
     /// Neighbours whose first probe is yet to be sent.
-    fresh: VecDeque<IpAddr>,
+    fresh: VecDeque<Neighbour>,
     /// Later probes, in order of time because the interval is constant.
-    timers: VecDeque<(Duration, IpAddr)>,
+    timers: VecDeque<(Duration, Neighbour)>,
 }
 
 impl Neighbours {
     /// Looks a neighbour up, and starts asking if it is unknown or stale. A stale address stays in use meanwhile.
-    pub(crate) fn lookup(&mut self, now: Duration, address: IpAddr) -> Lookup {
-        let entry = self.entry(address);
+    pub(crate) fn lookup(&mut self, now: Duration, neighbour: Neighbour) -> Lookup {
+        let entry = self.entry(neighbour);
         let stale = entry.probes.is_none() && entry.until <= now;
         if stale {
             entry.probes = Some(0);
@@ -73,39 +73,66 @@ impl Neighbours {
             (None, _) => Lookup::Pending,
         };
         if stale && self.fresh.len() < CAPACITY {
-            self.fresh.push_back(address);
+            self.fresh.push_back(neighbour);
         } else if stale {
-            self.entries.remove(&address);
+            self.entries.remove(&neighbour);
         }
         found
     }
 
     /// The address that a neighbour last gave, however stale.
-    pub(crate) fn last_known(&self, address: IpAddr) -> Option<Mac> {
-        self.entries.get(&address)?.mac
+    pub(crate) fn last_known(&self, neighbour: Neighbour) -> Option<Mac> {
+        self.entries.get(&neighbour)?.mac
     }
 
     /// Whether a neighbour is unknown, and has been given up on after `since`.
-    pub(crate) fn has_failed_since(&self, address: IpAddr, since: Duration) -> bool {
-        (self.entries.get(&address)).is_some_and(|it| it.mac.is_none() && it.failed_at > since)
+    pub(crate) fn has_failed_since(&self, neighbour: Neighbour, since: Duration) -> bool {
+        (self.entries.get(&neighbour)).is_some_and(|it| it.mac.is_none() && it.failed_at > since)
     }
 
     /// Ends a check, because a connection through the neighbour makes progress (RFC 4861, section 7.3.1).
-    pub(crate) fn confirm(&mut self, now: Duration, address: IpAddr) {
-        if let Some(mac) = self.entries.get(&address).and_then(|entry| entry.mac) {
-            self.learn(now, address, mac, false);
+    pub(crate) fn confirm(&mut self, now: Duration, neighbour: Neighbour) {
+        if let Some(mac) = self.entries.get(&neighbour).and_then(|entry| entry.mac) {
+            self.learn(now, neighbour, mac, false);
         }
     }
 
     /// Records an answer, for an unknown neighbour only if `create`. Returns whether its address changed.
-    pub(crate) fn learn(&mut self, now: Duration, address: IpAddr, mac: Mac, create: bool) -> bool {
-        if !create && !self.entries.contains_key(&address) {
+    pub(crate) fn learn(
+        &mut self,
+        now: Duration,
+        neighbour: Neighbour,
+        mac: Mac,
+        create: bool,
+    ) -> bool {
+        if !create && !self.entries.contains_key(&neighbour) {
             return false;
         }
-        let entry = self.entry(address);
+        let entry = self.entry(neighbour);
         entry.probes = None;
         entry.until = now + REACHABLE_TIME;
         entry.mac.replace(mac) != Some(mac)
+    }
+
+    /// Records an address that has yet to be checked. Returns whether it is a change.
+    pub(crate) fn suggest(&mut self, neighbour: Neighbour, mac: Mac) -> bool {
+        (self.entries.get_mut(&neighbour)).is_some_and(|it| it.mac.replace(mac) != Some(mac))
+    }
+
+    /// Makes a known neighbour unknown. Returns whether it was known.
+    pub(crate) fn forget(&mut self, neighbour: Neighbour) -> bool {
+        self.last_known(neighbour).is_some() && self.entries.remove(&neighbour).is_some()
+    }
+
+    /// Whether a neighbour is unknown, and being asked.
+    fn is_sought(&self, neighbour: Neighbour) -> bool {
+        (self.entries.get(&neighbour)).is_some_and(|it| it.mac.is_none() && it.probes.is_some())
+    }
+
+    /// Whether that may hold for any. Of a long list, it is assumed.
+    pub(crate) fn has_sought(&self) -> bool {
+        let mut asked = self.timers.iter().map(|&(_, neighbour)| neighbour);
+        asked.len() > 16 || asked.any(|neighbour| self.is_sought(neighbour))
     }
 
     /// Makes every neighbour due for a new probe on its next use, as after a change of link.
@@ -128,11 +155,11 @@ impl Neighbours {
 
     pub(crate) fn next_due(&mut self, now: Duration) -> Option<Due> {
         while self.deadline()? <= now {
-            let address = match self.fresh.pop_front() {
-                Some(address) => address,
+            let neighbour = match self.fresh.pop_front() {
+                Some(neighbour) => neighbour,
                 None => self.timers.pop_front()?.1,
             };
-            let Some(entry) = self.entries.get_mut(&address) else {
+            let Some(entry) = self.entries.get_mut(&neighbour) else {
                 continue;
             };
             let Some(probes) = entry.probes.filter(|_| entry.until <= now) else {
@@ -142,21 +169,21 @@ impl Neighbours {
                 entry.mac = None;
                 entry.probes = None;
                 entry.failed_at = now;
-                return Some(Due::GaveUp(address));
+                return Some(Due::GaveUp(neighbour));
             }
             entry.until = now + PROBE_INTERVAL;
             entry.probes = Some(probes + 1);
-            self.timers.push_back((entry.until, address));
-            return Some(Due::Probe(address));
+            self.timers.push_back((entry.until, neighbour));
+            return Some(Due::Probe(neighbour));
         }
         None
     }
 
-    fn entry(&mut self, address: IpAddr) -> &mut Entry {
-        if self.entries.len() >= CAPACITY && !self.entries.contains_key(&address) {
+    fn entry(&mut self, neighbour: Neighbour) -> &mut Entry {
+        if self.entries.len() >= CAPACITY && !self.entries.contains_key(&neighbour) {
             self.evict_half();
         }
-        self.entries.entry(address).or_insert(Entry {
+        self.entries.entry(neighbour).or_insert(Entry {
             mac: None,
             probes: None,
             until: Duration::ZERO,
@@ -167,16 +194,17 @@ impl Neighbours {
     /// Silent neighbours go first, so that a scan of the subnet cannot push out the router.
     fn evict_half(&mut self) {
         let mut ranked: Vec<_> = (self.entries.iter())
-            .map(|(&address, entry)| (entry.mac.is_some(), entry.until, address))
+            .map(|(&neighbour, entry)| (entry.mac.is_some(), entry.until, neighbour))
             .collect();
         ranked.select_nth_unstable(CAPACITY / 2);
-        for (_, _, address) in &ranked[..CAPACITY / 2] {
-            self.entries.remove(address);
+        for (_, _, neighbour) in &ranked[..CAPACITY / 2] {
+            self.entries.remove(neighbour);
         }
         let entries = &self.entries;
-        self.fresh.retain(|address| entries.contains_key(address));
+        self.fresh
+            .retain(|neighbour| entries.contains_key(neighbour));
         self.timers
-            .retain(|(_, address)| entries.contains_key(address));
+            .retain(|(_, neighbour)| entries.contains_key(neighbour));
     }
 }
 
@@ -188,8 +216,9 @@ mod tests {
 
     const MAC: Mac = [2, 0, 0, 0, 0, 1];
 
-    fn host(number: u128) -> IpAddr {
-        Ipv6Addr::from_bits((0x2001_0db8 << 96) + number).into()
+    fn host(number: u128) -> Neighbour {
+        let address = Ipv6Addr::from_bits((0x2001_0db8 << 96) + number).into();
+        Neighbour { link: 0, address }
     }
 
     fn seconds(count: u64) -> Duration {

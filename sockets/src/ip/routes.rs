@@ -1,69 +1,89 @@
-//! Chooses the next hop and the source address.
+//! The stack's links and addresses, and the few routes that it does not leave to the kernel.
 
 use std::cmp::Reverse;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
-use usnet_channel::{Network, Route};
-use usnet_packet::ethernet::Mac;
+use usnet_channel::control::routing::{Decision, Hop, RouteQuery};
+use usnet_channel::{Link, Network, Route};
 
 use crate::family::unspecified;
 
-/// How a destination is reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Way {
-    /// By the kernel's loopback.
-    Local,
-    /// By the kernel, through an interface that is not ours.
-    OtherInterface,
-    /// On our link, from this source address.
-    Link(IpAddr),
-    Unreachable,
-}
-
 /// The stack's view of the network.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Routes {
-    pub(crate) mac: Mac,
-    pub(crate) mtu: u16,
-    /// The interface's index in the kernel, or 0.
-    pub(crate) index: u32,
-    pub(crate) link_up: bool,
+    /// In the order of their numbers. There is at least one.
+    pub(crate) links: Vec<Link>,
+    /// The largest MTU of any.
+    pub(crate) max_mtu: u16,
     /// Whether the host's closed ports give no answer, so that one of ours would stand out.
     pub(crate) drops_closed: bool,
     /// Whether the addresses are the kernel's too.
     pub(crate) shared: bool,
+    /// The stack's own addresses, or else those of all links.
     pub(crate) addresses: Vec<IpNet>,
+    /// The host's further addresses, if the stack shares them.
+    local: Vec<IpNet>,
     /// The best first.
     table: Vec<Route>,
+    /// Whether the kernel is asked about all that `table` lacks.
+    asks_kernel: bool,
+}
+
+impl Default for Routes {
+    fn default() -> Self {
+        Self::new(&Network::default(), Some(&[]), &[])
+    }
 }
 
 impl Routes {
     /// The host's network, for a stack with addresses of its `own` or, if none, the shared ones.
+    /// It routes by its `gateways` and the network's list of routes.
     pub(crate) fn new(network: &Network, own: Option<&[IpNet]>, gateways: &[IpAddr]) -> Self {
-        let on_link = own.unwrap_or_default().iter();
-        let on_link = on_link.map(|net| Route::new(net.trunc(), None, 0, true));
         let defaults = gateways.iter().map(|&gateway| {
             let everywhere = IpNet::new_assert(unspecified(gateway), 0);
             Route::new(everywhere, Some(gateway), 0, true)
         });
-        let mut table: Vec<_> = on_link.chain(defaults).collect();
-        table.extend(&network.routes);
-        table.sort_by_key(|route| (Reverse(route.destination.prefix_len()), route.metric));
+        let mut routes = Self::asking_kernel(network, own);
+        routes.asks_kernel = false;
+        (routes.table).extend(defaults.chain(network.routes.iter().copied()));
+        (routes.table).sort_by_key(|it| (Reverse(it.destination.prefix_len()), it.metric));
+        routes
+    }
+
+    /// The same, for a stack that leaves all but its own subnets to the kernel.
+    pub(crate) fn asking_kernel(network: &Network, own: Option<&[IpNet]>) -> Self {
+        let links = network.all_links().into_owned();
+        let on_link = own.unwrap_or_default().iter();
+        let of_links = || links.iter().flat_map(|it| &it.addresses).copied().collect();
         Self {
-            mac: network.mac,
-            mtu: network.mtu,
-            index: network.index,
-            link_up: network.link_up,
+            max_mtu: links.iter().map(|link| link.mtu).max().unwrap_or_default(),
             drops_closed: network.drops_closed,
             shared: own.is_none(),
-            addresses: own.unwrap_or(&network.addresses).to_vec(),
-            table,
+            addresses: own.map_or_else(of_links, Vec::from),
+            local: own.map_or_else(|| network.local.clone(), |_| Vec::new()),
+            table: on_link
+                .map(|it| Route::new(it.trunc(), None, 0, true))
+                .collect(),
+            asks_kernel: true,
+            links,
         }
     }
 
+    #[inline]
+    pub(crate) fn link(&self, number: u8) -> &Link {
+        (self.links.get(usize::from(number))).unwrap_or(&self.links[0])
+    }
+
+    /// Whether the kernel finds neighbours for the stack. It may have no address in an own subnet.
+    pub(super) fn has_kernels_neighbours(&self) -> bool {
+        self.asks_kernel && self.shared
+    }
+
+    #[inline]
     pub(crate) fn has_address(&self, address: IpAddr) -> bool {
         self.addresses.iter().any(|net| net.addr() == address)
+            || self.local.iter().any(|net| net.contains(&address))
     }
 
     pub(crate) fn is_broadcast(&self, address: IpAddr) -> bool {
@@ -80,57 +100,56 @@ impl Routes {
         !special && address == address.to_canonical() && !self.is_broadcast(address)
     }
 
-    /// The address as users see it: a link-local one names its interface.
-    pub(crate) fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
-        if let SocketAddr::V6(v6) = &mut address
-            && v6.ip().is_unicast_link_local()
-        {
-            v6.set_scope_id(self.index);
-        }
-        address
+    /// The first link that has `address` in one of its subnets.
+    pub(crate) fn link_towards(&self, address: IpAddr) -> Option<&Link> {
+        let mut links = self.links.iter();
+        links.find(|link| link.addresses.iter().any(|net| net.contains(&address)))
     }
 
-    pub(crate) fn way(&self, to: SocketAddr) -> Way {
-        let destination = to.ip().to_canonical();
-        let scope = match to {
-            SocketAddr::V6(v6) if is_link_scoped(destination) => v6.scope_id(),
-            _ => 0,
+    /// What becomes of a packet, unless that is for the kernel to say.
+    #[inline]
+    pub(super) fn decide(&self, query: &RouteQuery) -> Option<Decision> {
+        match self.has_kernels_neighbours() {
+            true => None,
+            false => self.decide_by_table(query),
+        }
+    }
+
+    fn decide_by_table(&self, query: &RouteQuery) -> Option<Decision> {
+        let destination = query.destination;
+        let mut hop = Hop::default();
+        hop.is_broadcast = self.is_broadcast(destination);
+        let mut of_links = self.links.iter().flat_map(|link| &link.addresses);
+        let needs_no_route = hop.is_broadcast
+            || destination.is_multicast()
+            || is_link_scoped(destination)
+            || of_links.any(|net| net.addr() == destination);
+        if !needs_no_route {
+            match self
+                .table
+                .iter()
+                .find(|it| it.destination.contains(&destination))
+            {
+                Some(route) if route.shared => hop.gateway = route.gateway,
+                Some(_) => return Some(Decision::Elsewhere),
+                None if self.asks_kernel => return None,
+                None => return Some(Decision::Refused(libc::ENETUNREACH)),
+            }
+        }
+        let next_hop = hop.gateway.unwrap_or(destination);
+        let link = match query.interface {
+            // A device of the stack's own has no index, and any scope means it.
+            index if index == 0 || self.link(0).index == 0 => {
+                Some(self.link_towards(next_hop).unwrap_or(self.link(0)))
+            }
+            index => self.links.iter().find(|link| link.index == index),
         };
-        if is_loopback(destination) || (self.shared && self.has_address(destination)) {
-            return Way::Local;
-        }
-        if scope != 0 && self.index != 0 && scope != self.index {
-            return Way::OtherInterface;
-        }
-        match self.next_hop(destination) {
-            Some(hop) => (self.source(destination, hop)).map_or(Way::Unreachable, Way::Link),
-            None if self.best(destination).is_some() => Way::OtherInterface,
-            None => Way::Unreachable,
-        }
-    }
-
-    /// The neighbour that takes packets for `destination`, if it is on our link.
-    pub(crate) fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
-        let to_many = destination.is_multicast() || self.is_broadcast(destination);
-        if to_many || is_link_scoped(destination) {
-            return Some(destination);
-        }
-        let route = self.best(destination).filter(|route| route.shared)?;
-        Some(route.gateway.unwrap_or(destination))
-    }
-
-    /// The neighbour that takes replies to `destination`, even if the kernel would use another
-    /// interface: the conversation began on this one.
-    pub(crate) fn reply_hop(&self, destination: IpAddr) -> Option<IpAddr> {
-        self.next_hop(destination).or_else(|| {
-            let mut ours = self.table.iter().filter(|route| route.shared);
-            let route = ours.find(|route| route.destination.contains(&destination))?;
-            Some(route.gateway.unwrap_or(destination))
-        })
-    }
-
-    fn best(&self, destination: IpAddr) -> Option<&Route> {
-        (self.table.iter()).find(|route| route.destination.contains(&destination))
+        let Some(link) = link else {
+            return Some(Decision::Elsewhere);
+        };
+        hop.link = link.number;
+        hop.source = self.source(destination, next_hop);
+        Some(Decision::Link(hop))
     }
 
     /// RFC 6724, section 5, rules 2 and 8, with the next hop's subnet between them as in Linux.
@@ -157,7 +176,8 @@ pub(crate) fn is_loopback(address: IpAddr) -> bool {
     address.is_loopback() || address.is_unspecified()
 }
 
-fn is_link_scoped(address: IpAddr) -> bool {
+#[inline]
+pub(super) fn is_link_scoped(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local() || v6.segments()[0] & 0xff0f == 0xff02)
 }
 
@@ -194,31 +214,39 @@ mod tests {
         network
     }
 
+    fn source_for(routes: &Routes, to: &str, interface: u32) -> Option<Result<IpAddr, Decision>> {
+        let mut query = RouteQuery::new(to.parse().unwrap(), 6);
+        query.interface = interface;
+        Some(match routes.decide(&query)? {
+            Decision::Link(hop) => Ok(hop.source.unwrap()),
+            other => Err(other),
+        })
+    }
+
     #[test]
     fn each_destination_gets_its_way_and_source() {
         let routes = Routes::new(&host(), None, &[]);
-        let from = |source: &str| Way::Link(source.parse().unwrap());
-        for (to, way) in [
-            ("127.0.0.2:1", Way::Local),
-            ("192.0.2.65:1", Way::Local),
-            ("[::ffff:192.0.2.1]:1", Way::Local),
-            ("192.0.2.2:1", from("192.0.2.1")),
-            ("192.0.2.200:1", from("192.0.2.65")),
-            ("192.0.2.130:1", Way::OtherInterface),
-            ("[2001:db8:2:5::9]:1", from("2001:db8:2::1")),
-            ("[fe80::9%7]:1", from("fe80::1")),
-            ("[fe80::9%8]:1", Way::OtherInterface),
-            ("[3fff::1]:1", Way::Unreachable),
+        let from = |source: &str| Ok(source.parse().unwrap());
+        for (to, interface, way) in [
+            ("192.0.2.2", 0, from("192.0.2.1")),
+            ("192.0.2.200", 0, from("192.0.2.65")),
+            ("192.0.2.130", 0, Err(Decision::Elsewhere)),
+            ("2001:db8:2:5::9", 0, from("2001:db8:2::1")),
+            ("fe80::9", 7, from("fe80::1")),
+            ("fe80::9", 8, Err(Decision::Elsewhere)),
+            ("3fff::1", 0, Err(Decision::Refused(libc::ENETUNREACH))),
         ] {
-            assert_eq!(routes.way(to.parse().unwrap()), way, "{to}");
+            assert_eq!(source_for(&routes, to, interface), Some(way), "{to}");
         }
     }
 
     #[test]
-    fn an_own_address_reaches_the_shared_one_through_the_switch() {
+    fn an_own_address_leaves_all_but_its_subnet_and_the_host_to_the_kernel() {
         let own: IpNet = "192.0.2.9/26".parse().unwrap();
-        let routes = Routes::new(&host(), Some(&[own]), &[]);
-        let way = routes.way("192.0.2.1:1".parse().unwrap());
-        assert_eq!(way, Way::Link(own.addr()));
+        let routes = Routes::asking_kernel(&host(), Some(&[own]));
+        for to in ["192.0.2.2", "192.0.2.65"] {
+            assert_eq!(source_for(&routes, to, 0), Some(Ok(own.addr())));
+        }
+        assert_eq!(source_for(&routes, "192.0.2.200", 0), None);
     }
 }

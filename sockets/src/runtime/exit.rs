@@ -155,6 +155,7 @@ impl LockedStack<'_> {
     /// Does the background thread's part, so that a restart of the daemon loses nothing.
     fn follow_daemon(&mut self) {
         if let Some(control) = &mut self.control {
+            control.take_questions(&mut self.state.engine);
             control.maintain(self.runtime);
             self.runtime.apply_changes(control, &mut self.state);
         }

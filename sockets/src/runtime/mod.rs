@@ -290,6 +290,9 @@ impl Runtime {
     /// Wakers run only after the lock is released, because they may use sockets.
     fn unlock(&self, mut state: Guard<'_>) {
         let now = state.engine.now();
+        if state.engine.ip.take_wants_to_ask() {
+            self.upkeep.schedule(Duration::ZERO);
+        }
         let woken = &mut state.engine.woken;
         if woken.len() > 1 {
             let all = std::mem::replace(woken, Vec::with_capacity(woken.len()));

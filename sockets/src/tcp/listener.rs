@@ -19,7 +19,8 @@ use crate::blocking::Blocking;
 use crate::counters::Dropped;
 use crate::engine::{Direction, Engine};
 use crate::family::in_family;
-use crate::kernel::{Bound, Reserved, Source, Watch, is_on_this_host};
+use crate::ip::scoped;
+use crate::kernel::{Bound, Reserved, Source, Watch, is_on_this_host, on_free_port};
 use crate::runtime::Mode;
 use crate::stack::Stack;
 
@@ -30,8 +31,6 @@ pub struct TcpListener(Arc<Listener>);
 
 struct Listener {
     bound: Bound<ListenerId>,
-    /// Whether the kernel's socket listens too, as it does unless the address is the stack's own.
-    serves_local: bool,
     inherited: Option<Inherited>,
     backlog: AtomicU32,
     blocking: Blocking,
@@ -67,7 +66,9 @@ impl TcpListener {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
-        Self::listen(stack, &stack.reserve(protocol::TCP, address)?, None)
+        on_free_port(address, || {
+            Self::listen(stack, &stack.reserve(protocol::TCP, address)?, None)
+        })
     }
 
     pub(crate) fn adopt(
@@ -105,14 +106,13 @@ impl TcpListener {
             (stack.runtime()).inspect(|engine| engine.set_listener_claim(id, lease.claim));
         }
         let listener = Listener {
-            serves_local: bound.on_link.is_none() || bound.lease.is_some(),
             bound,
             inherited,
             backlog: DEFAULT_BACKLOG.into(),
             blocking: Blocking::default(),
             watch,
         };
-        if listener.serves_local {
+        if listener.bound.is_in_kernel {
             listener.bound.kernel.set_nonblocking(true)?;
             listener.watch.add(&listener.bound.kernel, false)?;
         }
@@ -194,7 +194,7 @@ impl TcpListener {
     /// waiting, not refused.
     pub fn set_backlog(&self, backlog: u32) -> io::Result<()> {
         self.0.watch.stack.runtime().check_process()?;
-        if self.0.serves_local {
+        if self.0.bound.is_in_kernel {
             (self.0.bound.kernel).listen(backlog.try_into().unwrap_or(i32::MAX))?;
         }
         (self.0).with_engine(|engine, id| engine.tcp.set_backlog(id, backlog as usize));
@@ -251,7 +251,9 @@ impl Listener {
         match (from, self.bound.on_link) {
             (Source::Link, Some(listener)) => {
                 let (id, flow) = engine.tcp.accept(listener)?;
+                let mut scope = 0;
                 if let Some(connection) = engine.tcp.context(id) {
+                    scope = engine.ip.interface_of(&connection.path);
                     connection.lease = self.bound.lease.clone();
                 }
                 // The engine's listener serves both versions of IP, and perhaps other sockets.
@@ -260,15 +262,11 @@ impl Listener {
                     options.ttl = old.ttl;
                     engine.tcp.set_options(id, options);
                 }
-                let [local, peer] = [flow.local, flow.remote].map(|address| {
-                    in_family(
-                        engine.ip.routes().scoped(address),
-                        self.bound.local.is_ipv6(),
-                    )
-                });
+                let [local, peer] = [flow.local, flow.remote]
+                    .map(|address| in_family(scoped(address, scope), self.bound.local.is_ipv6()));
                 Ok(Accepted::Own(id, local, peer))
             }
-            (Source::Kernel, _) if self.serves_local => {
+            (Source::Kernel, _) if self.bound.is_in_kernel => {
                 let (stream, peer) = self.bound.kernel.accept()?;
                 let peer = peer.as_socket().ok_or(Errno::AFNOSUPPORT)?;
                 Ok(Accepted::Kernel(stream.into(), peer))

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use usnet_channel::control::routing::RouteQuery;
+use usnet_packet::protocol;
 use usnet_tcp::{ConnectionId, Error, Flow, Options, State, Tcp};
 
 use super::TcpStream;
@@ -13,6 +15,8 @@ use crate::blocking::Blocking;
 use crate::engine::source_ports::{TRIES, random_port};
 use crate::engine::{Connection, Direction, Engine, Interest, Lease};
 use crate::family::{in_family, on_wire};
+use crate::ip::routes::is_loopback;
+use crate::ip::scoped;
 use crate::runtime::Mode;
 use crate::stack::Stack;
 
@@ -33,17 +37,42 @@ pub(super) struct Origin {
     /// None for any.
     pub(super) port: Option<u16>,
     pub(super) lease: Option<Arc<Lease>>,
-    pub(super) options: Options,
+    options: Options,
+    /// What its route was found by.
+    query: RouteQuery,
 }
 
 impl Origin {
-    pub(super) fn any_port(address: IpAddr) -> Self {
-        Self {
-            address,
-            port: None,
-            lease: None,
-            options: Options::default(),
+    /// For a socket that is bound to `from`, which may be the wildcard address or port 0. Gives
+    /// none if the kernel is to carry it.
+    pub(super) fn find(
+        stack: &Stack,
+        from: SocketAddr,
+        to: SocketAddr,
+        options: Options,
+        patience: Duration,
+    ) -> io::Result<Option<Self>> {
+        let destination = to.ip().to_canonical();
+        if is_loopback(destination) || !stack.reach_link()? {
+            return Ok(None);
         }
+        let query = stack.runtime().inspect(|engine| {
+            let is_unicast = engine.ip.routes().is_unicast(destination);
+            is_unicast.then(|| engine.ip.query(protocol::TCP, from, to, options.tos))
+        });
+        let query = query.filter(|it| {
+            it.source
+                .is_none_or(|it| it.is_ipv4() == destination.is_ipv4())
+        });
+        let query = query.ok_or(Errno::NETUNREACH)?;
+        let source = stack.connect_source(query, to, Err(Errno::NETUNREACH), patience)?;
+        Ok(source.map(|address| Self {
+            address,
+            port: (from.port() != 0).then_some(from.port()),
+            lease: None,
+            options,
+            query,
+        }))
     }
 }
 
@@ -263,6 +292,7 @@ fn start(
 ) -> io::Result<Option<(ConnectionId, SocketAddr, SocketAddr)>> {
     for _ in 0..TRIES {
         let mut connection = Connection::default();
+        connection.path = engine.ip.connected_path(&origin.query);
         let port = match (origin.port, engine.source_ports.pick()) {
             (Some(port), _) => {
                 connection.lease = origin.lease.clone();
@@ -282,7 +312,8 @@ fn start(
         match (engine.tcp).connect(engine.ip.now, flow, origin.options, connection) {
             Err(Error::AddrNotAvailable) => {}
             result => {
-                let shown = |address| in_family(engine.ip.routes().scoped(address), to.is_ipv6());
+                let shown =
+                    |address| in_family(scoped(address, origin.query.interface), to.is_ipv6());
                 return Ok(Some((result?, shown(flow.local), shown(flow.remote))));
             }
         }

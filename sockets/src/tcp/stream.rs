@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ use crate::address::{ToSocketAddrs, invalid};
 use crate::blocking::check_timeout;
 use crate::engine::Direction;
 use crate::error::would_block;
-use crate::ip::routes::{Way, is_loopback};
+use crate::family::unspecified;
 use crate::runtime::{Mode, PATIENCE, closure};
 use crate::stack::Stack;
 
@@ -67,15 +67,11 @@ impl TcpStream {
         limit: Option<Duration>,
         by_kernel: impl FnOnce() -> io::Result<std::net::TcpStream>,
     ) -> io::Result<Self> {
-        let Some(source) = link_source(stack, to)? else {
-            return Ok(Self::from_kernel(stack, by_kernel()?));
-        };
-        OwnStream::start(
-            stack,
-            &Origin::any_port(source),
-            to,
-            limit.unwrap_or(PATIENCE),
-        )
+        let (any, patience) = ((unspecified(to.ip()), 0).into(), limit.unwrap_or(PATIENCE));
+        match Origin::find(stack, any, to, Default::default(), patience)? {
+            Some(origin) => OwnStream::start(stack, &origin, to, patience),
+            None => Ok(Self::from_kernel(stack, by_kernel()?)),
+        }
     }
 
     pub(super) fn from_own(stream: OwnStream) -> Self {
@@ -305,23 +301,6 @@ impl TcpStream {
             Own(own) => own.take_error(),
             Kernel(kernel) => kernel.socket.take_error(),
         }
-    }
-}
-
-/// The address from which the link reaches `to`, or none if the kernel is to.
-pub(super) fn link_source(stack: &Stack, to: SocketAddr) -> io::Result<Option<IpAddr>> {
-    if is_loopback(to.ip()) || !stack.reach_link()? {
-        return Ok(None);
-    }
-    let way = stack.runtime().inspect(|engine| {
-        let routes = engine.ip.routes();
-        (routes.is_unicast(to.ip().to_canonical())).then(|| routes.way(to))
-    });
-    match way.unwrap_or(Way::Unreachable) {
-        Way::Link(source) => Ok(Some(source)),
-        Way::Local => Ok(None),
-        Way::OtherInterface => stack.allow_other_destination(to).map(|()| None),
-        Way::Unreachable => Err(Errno::NETUNREACH.into()),
     }
 }
 

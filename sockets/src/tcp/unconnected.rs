@@ -18,7 +18,6 @@ use super::kernel::keepalive_of;
 use super::listener::Inherited;
 use super::nonblocking::start_connecting;
 use super::own::{Origin, OwnStream};
-use super::stream::link_source;
 use super::{TcpListener, TcpStream};
 use crate::engine::{Direction, Engine};
 use crate::kernel::Reserved;
@@ -182,7 +181,8 @@ impl Unconnected {
         Ok(listener)
     }
 
-    /// Begins to connect, or fails with `WouldBlock` if the stack needs more source ports first.
+    /// Begins to connect, or fails with `WouldBlock` if the stack needs the route or more source ports
+    /// first.
     pub(crate) fn start(&self, to: SocketAddr) -> io::Result<TcpStream> {
         self.check_family(to)?;
         let reserved = self.reserved()?.clone();
@@ -192,23 +192,19 @@ impl Unconnected {
         {
             return Err(Errno::ACCESS.into());
         }
-        let Some(usual_source) = link_source(&self.stack, to)? else {
+        let (options, patience) = (self.options()?.of(to.ip()), Duration::ZERO);
+        let bound = reserved.as_ref().filter(|reserved| reserved.on_link);
+        let from = bound.map_or((self.wildcard, 0).into(), |reserved| reserved.local);
+        let Some(mut origin) = Origin::find(&self.stack, from, to, options, patience)? else {
             return self.start_by_kernel(reserved, to);
         };
-        if to.is_ipv6() && usual_source.is_ipv4() && self.kernel.only_v6()? {
+        if to.is_ipv6() && origin.address.is_ipv4() && self.kernel.only_v6()? {
             return Err(Errno::NETUNREACH.into());
         }
-        let mut origin = Origin::any_port(usual_source);
-        origin.options = self.options()?.of(usual_source);
-        if let Some(reserved) = reserved {
-            origin.address = match reserved.local.ip().to_canonical() {
-                _ if !reserved.on_link => return Err(Errno::INVAL.into()),
-                bound if bound == self.wildcard => usual_source,
-                bound if bound.is_ipv4() == usual_source.is_ipv4() => bound,
-                _ => return Err(Errno::NETUNREACH.into()),
-            };
-            origin.port = Some(reserved.local.port());
-            origin.lease = self.stack.claim_source_port(&reserved)?;
+        match reserved {
+            Some(reserved) if !reserved.on_link => return Err(Errno::INVAL.into()),
+            Some(reserved) => origin.lease = self.stack.claim_source_port(&reserved)?,
+            None => {}
         }
         OwnStream::start(&self.stack, &origin, to, Duration::ZERO)
     }

@@ -10,12 +10,13 @@ use ::tokio::runtime::{self, Handle};
 use ::tokio::task::{self, AbortHandle};
 use rustix::io::Errno;
 
-use crate::error::{Error, would_block};
+use crate::error::Error;
 use crate::runtime::PATIENCE;
 use crate::runtime::event_loop::{EventLoop, Turn};
 use crate::runtime::process::ProcessLocal;
 use crate::stack::Stack;
 use crate::tcp::BATCHES;
+use crate::way::RouteUnknown;
 
 /// A runtime, and the address of a stack.
 type Key = (runtime::Id, usize);
@@ -76,17 +77,24 @@ impl Reactor {
     ) -> io::Result<T> {
         let mut turn = None;
         // Only every other round fetches. The one before it sees whether another task just has.
-        for _ in 0..=2 * BATCHES {
-            match start() {
-                lacking if would_block(&lacking) => {}
+        let mut batches = 0;
+        while batches <= BATCHES {
+            let lacks_route = match start() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    error.get_ref().is_some_and(|it| it.is::<RouteUnknown>())
+                }
                 started => return started,
-            }
+            };
             let Some(held) = turn.take() else {
                 turn = Some(self.fetching.clone().lock_owned().await);
                 continue;
             };
+            batches += usize::from(!lacks_route);
             let reactor = self.clone();
-            let fetch = move || (reactor.stack.add_source_ports(PATIENCE), held);
+            let fetch = move || match lacks_route {
+                true => (reactor.stack.await_routes(PATIENCE), held),
+                false => (reactor.stack.add_source_ports(PATIENCE), held),
+            };
             task::spawn_blocking(fetch).await?.0?;
         }
         Err(Errno::ADDRNOTAVAIL.into())

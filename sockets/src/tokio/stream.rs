@@ -43,7 +43,8 @@ impl TcpStream {
         .await
     }
 
-    /// Connects by `start`, which fails with `WouldBlock` while the stack lacks source ports.
+    /// Connects by `start`, which fails with `WouldBlock` while the stack lacks the route or
+    /// source ports.
     pub(super) async fn connect_with(
         stack: &Stack,
         start: impl Fn() -> io::Result<userspace::TcpStream>,

@@ -12,7 +12,7 @@ use super::{Ecn, RecvInfo, Socket, Transmit, UdpSocket};
 use crate::counters::Dropped;
 use crate::engine::datagrams::{Envelope, Received, Storage};
 use crate::engine::{Direction, Engine};
-use crate::ip::routes::Way;
+use crate::ip::Way;
 use crate::kernel::Source;
 use crate::runtime::Mode;
 
@@ -196,7 +196,7 @@ impl Loan<'_> {
                 while self.entries.len() < BATCH_LEN
                     && let Some(received) = engine.udp.pop(key)
                 {
-                    let info = self.socket.describe(engine, &received);
+                    let info = self.socket.describe(&received);
                     self.push(received, info, source);
                 }
             }
@@ -266,19 +266,19 @@ fn reply(
     pool: Option<&Pool>,
     mut received: Received,
 ) -> Option<Storage> {
-    let routes = engine.ip.routes();
     let (to, asked) = (received.envelope.from, received.envelope.to);
-    let source = match routes.has_address(asked) {
-        true => Way::Link(asked),
-        false => routes.way(to),
-    };
-    let Way::Link(source) = source else {
+    let source = engine.ip.routes().has_address(asked).then_some(asked);
+    let Ok(query) = socket.query(engine, key, source, to) else {
         engine.ip.counters.count(Dropped::NoRoute);
         return Some(received.storage);
     };
+    let source = source.or_else(|| match engine.ip.way(&query) {
+        Way::Link(source) => Some(source),
+        _ => None,
+    });
     let binding = &mut engine.udp.bindings[key];
-    let datagram = socket.outgoing((source, binding.local.port()).into(), to, binding.ttl);
-    let path = binding.path_to(to.ip());
+    let datagram = &socket.outgoing(query, source, binding.ttl);
+    let path = binding.path_to(&query);
     if let Storage::Page(page) = received.storage {
         let page = (page, received.payload.start);
         received.storage = Storage::Page(engine.ip.send_udp_in_place(datagram, path, page).err()?);

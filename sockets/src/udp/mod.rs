@@ -25,9 +25,10 @@ use crate::blocking::Blocking;
 use crate::engine::datagrams::Binding;
 use crate::engine::{Direction, Engine, Lease};
 use crate::family::{in_family, on_wire};
-use crate::ip::routes::Way;
-use crate::kernel::{Bound, Watch, local_address};
-use crate::runtime::Runtime;
+use crate::ip::routes::is_loopback;
+use crate::ip::scoped;
+use crate::kernel::{Bound, Watch, local_address, on_free_port};
+use crate::runtime::{PATIENCE, Runtime};
 use crate::stack::Stack;
 
 /// A UDP socket, with the methods of [`std::net::UdpSocket`].
@@ -60,13 +61,15 @@ impl UdpSocket {
     }
 
     pub(crate) fn open(stack: &Stack, address: SocketAddr) -> io::Result<Self> {
-        Self::open_with(stack, address, false)
+        on_free_port(address, || Self::open_with(stack, address, false))
     }
 
     /// Binds a socket on the global stack that hears only those whom it has sent to.
     #[cfg(feature = "dns")]
     pub(crate) fn bind_for_replies(address: SocketAddr) -> io::Result<Self> {
-        Self::open_with(Stack::implicit()?, address, true)
+        on_free_port(address, || {
+            Self::open_with(Stack::implicit()?, address, true)
+        })
     }
 
     fn open_with(stack: &Stack, address: SocketAddr, replies_only: bool) -> io::Result<Self> {
@@ -208,11 +211,8 @@ impl Socket {
         Some((self.runtime()).update(|engine| change(&mut engine.udp.bindings[key])))
     }
 
-    fn shown(&self, engine: &Engine, address: SocketAddr) -> SocketAddr {
-        in_family(
-            engine.ip.routes().scoped(address),
-            self.bound.local.is_ipv6(),
-        )
+    fn shown(&self, address: SocketAddr) -> SocketAddr {
+        in_family(address, self.bound.local.is_ipv6())
     }
 
     /// The key of a binding that has no error to report first.
@@ -224,22 +224,21 @@ impl Socket {
     fn connect(&self, peer: SocketAddr) -> io::Result<()> {
         self.runtime().check_caller()?;
         let mut session = self.session()?;
-        let way = self.runtime().inspect(|engine| -> io::Result<_> {
-            let Some(key) = self.bound.on_link else {
-                return Ok((Way::Local, None));
-            };
-            let way = self.way(engine, key, peer)?;
-            let ends = |source| [(source, self.bound.local.port()).into(), on_wire(peer)];
-            Ok(match way {
-                Way::Link(source) => (way, Some(ends(source).map(|end| self.shown(engine, end)))),
-                _ => (way, None),
-            })
-        });
-        let (way, ends) = way?;
-        let kernel = &self.bound.kernel;
-        if way == Way::OtherInterface {
-            self.watch.stack.allow_other_destination(peer)?;
+        let mut route = None;
+        if let Some(key) = self.bound.on_link.filter(|_| !is_loopback(peer.ip())) {
+            let (query, may_broadcast) = self.runtime().inspect(|engine| {
+                let is_allowed = engine.udp.bindings[key].broadcast;
+                let query = self.query(engine, key, None, peer);
+                query.map(|query| (query, is_allowed.then_some(()).ok_or(Errno::ACCESS)))
+            })?;
+            let source = (self.watch.stack).connect_source(query, peer, may_broadcast, PATIENCE)?;
+            route = source.map(|source| (source, query));
         }
+        let ends = route.map(|(source, query)| {
+            let ends = [(source, self.bound.local.port()).into(), on_wire(peer)];
+            ends.map(|end| self.shown(scoped(end, query.interface)))
+        });
+        let kernel = &self.bound.kernel;
         if ends.is_none() {
             kernel.connect(&peer.into())?;
         } else if self.kernel_connected.load(Relaxed) {
@@ -251,7 +250,22 @@ impl Socket {
         }
         self.kernel_connected.store(ends.is_none(), Relaxed);
         session.connected = ends.map(Into::into);
-        self.with_binding(|binding| binding.peer = Some(on_wire(peer)));
+        let Some(key) = self.bound.on_link else {
+            return Ok(());
+        };
+        self.runtime().update(|engine| {
+            let binding = &mut engine.udp.bindings[key];
+            binding.peer = Some(scoped(
+                on_wire(peer),
+                route.map_or(0, |(_, it)| it.interface),
+            ));
+            binding.source = route.map(|(source, _)| source);
+            if let Some((source, mut query)) = route {
+                let path = engine.ip.connected_path(&query);
+                query.source = Some(source);
+                binding.last_path = (Some(query), path);
+            }
+        });
         Ok(())
     }
 }

@@ -81,11 +81,15 @@ impl Socket {
         runtime.check_caller()?;
         let our_index = runtime.inspect(|engine| {
             let routes = engine.ip.routes();
-            let is_ours = match interface {
-                Interface::Index(index) => index == 0 || index == routes.index,
-                Interface::Address(ip) => ip.is_unspecified() || routes.has_address(ip.into()),
+            let link = match interface {
+                Interface::Index(0) | Interface::Address(Ipv4Addr::UNSPECIFIED) => {
+                    Some(routes.link(0))
+                }
+                Interface::Index(index) => routes.links.iter().find(|link| link.index == index),
+                Interface::Address(ip) => (routes.link_towards(ip.into()).or(Some(routes.link(0))))
+                    .filter(|_| routes.has_address(ip.into())),
             };
-            is_ours.then_some(routes.index)
+            link.map(|link| link.index)
         });
         let Some(index) = our_index.filter(|_| self.bound.on_link.is_some()) else {
             if self.bound.on_link.is_some() {

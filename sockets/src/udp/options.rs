@@ -48,7 +48,7 @@ impl UdpSocket {
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
         self.0.own_kernel_socket()?.set_ttl_v4(ttl)?;
         let ttl = u8::try_from(self.ttl()?).unwrap_or(u8::MAX);
-        self.0.with_binding(|binding| binding.ttl = ttl);
+        self.0.with_binding(|binding| binding.ttl = Some(ttl));
         Ok(())
     }
 

@@ -114,7 +114,7 @@ impl Socket {
         }
         let key = self.ready_key(engine)?;
         let datagram = engine.udp.bindings[key].peek().ok_or(Errno::AGAIN)?;
-        let mut info = self.describe(engine, datagram);
+        let mut info = self.describe(datagram);
         info.truncated = info.len > buffer.len();
         info.len = info.len.min(buffer.len());
         buffer[..info.len].copy_from_slice(&datagram.payload(engine.pool())[..info.len]);
@@ -125,13 +125,13 @@ impl Socket {
     }
 
     /// A datagram from the link, as the user sees it.
-    pub(super) fn describe(&self, engine: &Engine, datagram: &Received) -> RecvInfo {
+    pub(super) fn describe(&self, datagram: &Received) -> RecvInfo {
         let envelope = datagram.envelope;
         RecvInfo {
             len: datagram.payload.len(),
             truncated: false,
-            peer: self.shown(engine, envelope.from),
-            local_ip: self.shown(engine, (envelope.to, 0).into()).ip(),
+            peer: self.shown(envelope.from),
+            local_ip: self.shown((envelope.to, 0).into()).ip(),
             ecn: Ecn::from_traffic_class(envelope.traffic_class),
         }
     }

@@ -3,8 +3,11 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustix::io::Errno;
+use usnet_channel::control::routing::RouteQuery;
+use usnet_packet::protocol;
 
 use super::kernel::{self, Class};
 use super::{Socket, Transmit, UdpSocket};
@@ -12,10 +15,14 @@ use crate::address::{ToSocketAddrs, invalid};
 use crate::engine::datagrams::Envelope;
 use crate::engine::{Direction, Engine, Interest};
 use crate::error::would_block;
-use crate::family::on_wire;
-use crate::ip::Outgoing;
-use crate::ip::routes::{Routes, Way};
+use crate::family::unspecified;
+use crate::ip::routes::{Routes, is_loopback};
+use crate::ip::{Outgoing, Way, scoped};
 use crate::runtime::Mode;
+
+/// How long after the daemon was asked a send still waits for a route.
+const PATIENCE: Duration = Duration::from_secs(1);
+const NONBLOCKING_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The longest payload that the length field of each version of IP allows.
 pub(super) fn max_payload(to: IpAddr) -> usize {
@@ -64,15 +71,21 @@ impl UdpSocket {
         socket.check(transmit)?;
         let by_kernel = to.is_none() && socket.kernel_connected.load(Relaxed);
         if let Some(key) = socket.bound.on_link.filter(|_| !by_kernel) {
-            let send = |engine: &mut Engine| socket.send_on_link(engine, key, transmit);
-            match (socket.runtime().run(mode, Interest::Room, send)?, to) {
-                (Way::Link(_), _) => return Ok(transmit.data.len()),
+            match (socket.send_routed(mode, key, transmit)?, to) {
+                (Way::Link(_) | Way::Broadcast(_) | Way::Unknown, _) => {
+                    return Ok(transmit.data.len());
+                }
+                (Way::Refused(errno), _) => return Err(errno.into()),
                 (Way::OtherInterface, Some(to)) => {
                     socket.watch.stack.allow_other_destination(to)?
                 }
                 (Way::Local, Some(_)) => {}
                 // The routes have changed under a connected socket.
-                _ => return Err(Errno::NETUNREACH.into()),
+                (_, None) => {
+                    let peer = socket.peer_addr()?.ip().to_canonical();
+                    socket.watch.stack.allow_other_interface(peer)?;
+                    return Err(Errno::NETUNREACH.into());
+                }
             }
         }
         socket.send_by_kernel(mode, transmit)
@@ -80,25 +93,76 @@ impl UdpSocket {
 }
 
 impl Socket {
-    /// How this socket reaches `to`, or why it may not.
-    pub(super) fn way(&self, engine: &Engine, key: usize, to: SocketAddr) -> io::Result<Way> {
-        let (binding, routes) = (&engine.udp.bindings[key], engine.ip.routes());
+    /// What a datagram for `to` is routed by, or why this socket cannot send it.
+    pub(super) fn query(
+        &self,
+        engine: &Engine,
+        key: usize,
+        source: Option<IpAddr>,
+        to: SocketAddr,
+    ) -> Result<RouteQuery, Errno> {
+        let binding = &engine.udp.bindings[key];
         let (bound, destination) = (binding.local.ip(), to.ip().to_canonical());
         if self.bound.local.is_ipv4() && to.is_ipv6() {
-            return Err(Errno::AFNOSUPPORT.into());
-        }
-        if routes.is_broadcast(destination) && !binding.broadcast {
-            return Err(Errno::ACCESS.into());
+            return Err(Errno::AFNOSUPPORT);
         }
         let dual_stack = bound.is_ipv6() && bound.is_unspecified() && !binding.only_v6;
-        match routes.way(to) {
-            Way::Unreachable => Err(Errno::NETUNREACH.into()),
-            Way::Link(_) if bound.is_ipv4() != destination.is_ipv4() && !dual_stack => {
-                Err(Errno::NETUNREACH.into())
-            }
-            Way::Link(_) if routes.has_address(bound) => Ok(Way::Link(bound)),
-            way => Ok(way),
+        if bound.is_ipv4() != destination.is_ipv4() && !dual_stack && !is_loopback(destination) {
+            return Err(Errno::NETUNREACH);
         }
+        let source = source.or_else(|| engine.ip.routes().is_unicast(bound).then_some(bound));
+        let from = (
+            source.unwrap_or(unspecified(destination)),
+            binding.local.port(),
+        );
+        let class = self.marking.traffic_class(destination);
+        Ok(engine.ip.query(protocol::UDP, from.into(), to, class))
+    }
+
+    /// Waits briefly for a route that is not known yet, so that its error can be reported. Of a
+    /// daemon that is late, only the datagram waits for it.
+    fn send_routed(&self, mode: Mode<'_>, key: usize, transmit: &Transmit<'_>) -> io::Result<Way> {
+        let mut unknown = None;
+        let way = self.runtime().run(mode, Interest::Room, |engine| {
+            let query = self.query_for(engine, key, transmit)?;
+            let way = engine.ip.way(&query);
+            if way == Way::Unknown && engine.ip.channel.is_some() {
+                unknown = Some((query, engine.ip.asked_at().unwrap_or(engine.now())));
+                return Ok(way);
+            }
+            self.send_on_link(engine, key, transmit, query, way)
+        })?;
+        let Some((query, asked_at)) = unknown else {
+            return Ok(way);
+        };
+        let patience = match mode {
+            Mode::Block(timeout) => timeout.unwrap_or(PATIENCE).min(PATIENCE),
+            _ => NONBLOCKING_PATIENCE,
+        };
+        let left = (asked_at + patience).saturating_sub(self.runtime().clock());
+        self.watch.stack.await_way(&query, left)?;
+        self.runtime().run(mode, Interest::Room, |engine| {
+            let way = engine.ip.way(&query);
+            self.send_on_link(engine, key, transmit, query, way)
+        })
+    }
+
+    fn query_for(
+        &self,
+        engine: &Engine,
+        key: usize,
+        transmit: &Transmit<'_>,
+    ) -> Result<RouteQuery, Errno> {
+        let binding = &engine.udp.bindings[key];
+        let to = (transmit.destination.or(binding.peer)).ok_or(Errno::DESTADDRREQ)?;
+        let is_of_family = |source: &IpAddr| source.is_ipv4() == to.ip().to_canonical().is_ipv4();
+        let source = transmit.chosen_source();
+        self.query(
+            engine,
+            key,
+            source.or(binding.source.filter(is_of_family)),
+            to,
+        )
     }
 
     /// Refuses what Linux would take, or partly ignore, but the link cannot carry. A transmit then
@@ -130,57 +194,66 @@ impl Socket {
     }
 
     /// The headers of a datagram that has nothing but the socket's options to go by.
-    pub(super) fn outgoing(&self, from: SocketAddr, to: SocketAddr, ttl: u8) -> Outgoing {
+    pub(super) fn outgoing(
+        &self,
+        query: RouteQuery,
+        source: Option<IpAddr>,
+        ttl: Option<u8>,
+    ) -> Outgoing {
+        let source = source.unwrap_or(unspecified(query.destination));
         Outgoing {
-            from,
-            to,
+            from: (source, query.ports[0]).into(),
+            to: (query.destination, query.ports[1]).into(),
+            query,
             ttl,
-            traffic_class: self.marking.traffic_class(to.ip()),
+            traffic_class: self.marking.traffic_class(query.destination),
             dont_fragment: self.marking.dont_fragment(),
         }
     }
 
-    /// Sends the datagrams if their way is the link.
+    /// Sends the datagrams if their `way` is, or may turn out to be, a link.
     fn send_on_link(
         &self,
         engine: &mut Engine,
         key: usize,
         transmit: &Transmit<'_>,
+        query: RouteQuery,
+        way: Way,
     ) -> io::Result<Way> {
-        let peer = engine.udp.bindings[key].peer;
-        let to = transmit.destination.or(peer).ok_or(Errno::DESTADDRREQ)?;
-        let way = self.way(engine, key, to)?;
-        let Way::Link(usual_source) = way else {
-            return Ok(way);
+        let (to, data) = (query.destination, transmit.data);
+        let source = match way {
+            Way::Broadcast(_) if !engine.udp.bindings[key].broadcast => {
+                return Err(Errno::ACCESS.into());
+            }
+            Way::Link(source) | Way::Broadcast(source) => Some(source),
+            Way::Unknown => query.source,
+            Way::Local | Way::OtherInterface | Way::Refused(_) => return Ok(way),
         };
-        let (to, data) = (on_wire(to), transmit.data);
-        if to.port() == 0 {
+        if query.ports[1] == 0 {
             return Err(Errno::INVAL.into());
         }
-        if data.len() > max_payload(to.ip()) {
+        if data.len() > max_payload(to) {
             return Err(Errno::MSGSIZE.into());
         }
-        let source = match transmit.chosen_source() {
-            Some(chosen) => check_source(engine.ip.routes(), chosen)?,
-            None => usual_source,
-        };
+        if let Some(chosen) = transmit.chosen_source() {
+            check_source(engine.ip.routes(), chosen)?;
+        }
         self.ready_key(engine)?;
-        let is_broadcast = engine.ip.routes().is_broadcast(to.ip());
         let binding = &mut engine.udp.bindings[key];
-        let (ttl, loops) = match to.ip() {
-            ip if !ip.is_multicast() => (binding.ttl, is_broadcast),
-            IpAddr::V4(_) => (binding.multicast_ttl_v4, binding.multicast_loop_v4),
-            IpAddr::V6(_) => (1, binding.multicast_loop_v6),
+        let (ttl, loops) = match to {
+            ip if !ip.is_multicast() => (binding.ttl, matches!(way, Way::Broadcast(_))),
+            IpAddr::V4(_) => (Some(binding.multicast_ttl_v4), binding.multicast_loop_v4),
+            IpAddr::V6(_) => (Some(1), binding.multicast_loop_v6),
         };
-        let mut datagram = self.outgoing((source, binding.local.port()).into(), to, ttl);
+        let mut datagram = self.outgoing(query, source, ttl);
         if let Some(ecn) = transmit.ecn {
             datagram.traffic_class = ecn.mark(datagram.traffic_class);
         }
-        let path = binding.path_to(to.ip());
+        let path = binding.path_to(&query);
         match transmit.cut_size() {
-            _ if ttl == 0 => {}
-            Some(size) => engine.ip.send_udp_segments(datagram, path, data, size)?,
-            None => engine.ip.send_udp(datagram, path, data)?,
+            _ if ttl == Some(0) => {}
+            Some(size) => engine.ip.send_udp_segments(&datagram, path, data, size)?,
+            None => engine.ip.send_udp(&datagram, path, data)?,
         }
         if loops {
             loop_back(engine, datagram, transmit);
@@ -218,9 +291,9 @@ impl Socket {
 }
 
 /// Fails as Linux does unless `source` is an address of the link.
-fn check_source(routes: &Routes, source: IpAddr) -> Result<IpAddr, Errno> {
+fn check_source(routes: &Routes, source: IpAddr) -> Result<(), Errno> {
     match source {
-        _ if routes.has_address(source) => Ok(source),
+        _ if routes.has_address(source) => Ok(()),
         IpAddr::V4(v4) if !(v4.is_loopback() || v4.is_multicast() || v4.is_broadcast()) => {
             Err(Errno::NETUNREACH)
         }
@@ -231,7 +304,7 @@ fn check_source(routes: &Routes, source: IpAddr) -> Result<IpAddr, Errno> {
 /// Gives the stack's own sockets their copies of a broadcast or multicast.
 fn loop_back(engine: &mut Engine, datagram: Outgoing, transmit: &Transmit<'_>) {
     let envelope = Envelope {
-        from: datagram.from,
+        from: scoped(datagram.from, datagram.query.interface),
         to: datagram.to.ip(),
         traffic_class: datagram.traffic_class,
     };

@@ -10,8 +10,10 @@
 //! memory, and touches pages only by copying.
 //!
 //! The [`control`] module has the messages by which a service gets a channel and claims ports, and
-//! [`connections`] the table by which its peers learn of its death.
+//! [`connections`] the table by which its peers learn of its death. The [`bulletin`] tells it when
+//! the kernel's routes change.
 
+pub mod bulletin;
 pub mod connections;
 pub mod control;
 mod descriptor;

@@ -30,6 +30,15 @@ unsafe impl Sync for Region {}
 
 impl Region {
     pub(crate) fn map(file: BorrowedFd<'_>, layout: Layout) -> io::Result<Self> {
+        Self::map_with(file, layout, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// Of such a region, only relaxed loads of its words may be made.
+    pub(crate) fn map_read_only(file: BorrowedFd<'_>, layout: Layout) -> io::Result<Self> {
+        Self::map_with(file, layout, ProtFlags::READ)
+    }
+
+    fn map_with(file: BorrowedFd<'_>, layout: Layout, access: ProtFlags) -> io::Result<Self> {
         // Touching a mapping beyond the end of its file would raise SIGBUS.
         let cannot_shrink = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         let len = layout.file_len();
@@ -39,7 +48,6 @@ impl Region {
                  is the control socket really usnetd's?",
             ));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
         let base =
             unsafe { rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };

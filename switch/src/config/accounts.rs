@@ -44,7 +44,7 @@ pub(crate) fn user_name(uid: u32) -> Option<String> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct User(pub(super) u32);
+pub(crate) struct User(pub(crate) u32);
 
 impl FromStr for User {
     type Err = BadValue;

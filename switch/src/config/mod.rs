@@ -19,7 +19,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::{fmt, io};
 
-pub(crate) use self::accounts::{Account, user_name};
+pub(crate) use self::accounts::{Account, User, user_name};
 use self::conflicts::Conflict;
 pub(crate) use self::exemption::Exemption;
 use self::file::Source;

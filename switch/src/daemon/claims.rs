@@ -47,7 +47,8 @@ impl Entry {
 
 impl Services {
     /// Claims all of `rules` or none, and keeps the proof of each for as long as the claim lasts.
-    /// Without `proofs` the daemon binds the ports, and returns the sockets.
+    /// Without `proofs` the daemon binds the ports, and returns the sockets unless the
+    /// client is in another network namespace.
     pub(super) fn claim(
         &mut self,
         id: StackId,
@@ -70,7 +71,8 @@ impl Services {
             }
             let is_shown = shown.is_some();
             let proof = self.authorise(service, rule, shown)?;
-            if let Some(reservation) = proof.as_ref().filter(|_| !is_shown && !rule.draining) {
+            let is_due = !is_shown && !rule.draining && !service.connection.is_foreign;
+            if let Some(reservation) = proof.as_ref().filter(|_| is_due) {
                 reservations.push(reservation::hand_over(rule, reservation)?);
             }
             fresh.insert(key, proof);
@@ -152,6 +154,12 @@ impl Services {
         {
             return Ok(None);
         }
+        // Whoever binds such an address means that network, which would not be served.
+        if let Some(address) = rule.address.filter(|it| self.other_networks.contains(it)) {
+            let message =
+                format!("{address} is on an interface that usnetd does not serve; bind another");
+            return Err(Refusal::new(Code::NoSuchAddress, message));
+        }
         let port = rule.port.filter(|_| reservation::has_ports(rule.protocol));
         if port == Some(0) {
             return Err(Refusal::new(
@@ -178,6 +186,9 @@ impl Services {
                 format!("port {port}")
             });
             return Err(denied(&what, service));
+        }
+        if port.is_some() && service.connection.is_foreign {
+            return self.reserve_for_container(service, rule).map(Some);
         }
         // A shared port's socket would be the daemon's user's, and so could join that user's listeners.
         if !is_granted && (rule.shard.is_some() || rule.reuse_port) {

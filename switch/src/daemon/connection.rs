@@ -21,6 +21,8 @@ const REQUEST_BURST: u32 = 20_000;
 pub(crate) struct Connection {
     pub(super) socket: Arc<ClientFd>,
     pub(super) greeted: bool,
+    /// The client is in another network namespace.
+    pub(super) is_foreign: bool,
     allowance: Allowance,
     /// It has yet to be told of the network as it is now.
     pub(super) behind: bool,
@@ -51,10 +53,11 @@ impl Message {
 }
 
 impl Connection {
-    pub(super) fn new(socket: Socket) -> Self {
+    pub(super) fn new(socket: Socket, is_foreign: bool) -> Self {
         Self {
             socket: Arc::new(socket.into()),
             greeted: false,
+            is_foreign,
             allowance: Allowance::new(REQUEST_INTERVAL, REQUEST_BURST, Instant::now()),
             behind: false,
             features: Vec::new(),

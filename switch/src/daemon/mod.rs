@@ -4,6 +4,7 @@
 mod channels;
 mod claims;
 mod connection;
+mod containers;
 mod departure;
 mod errands;
 mod error;
@@ -54,6 +55,7 @@ use crate::config::Settings;
 use crate::launcher::Launcher;
 use crate::nic::Nic;
 use crate::notify::Supervisor;
+use crate::routing::Router;
 use crate::worker::Notice;
 
 /// How often the cards' links are looked at.
@@ -132,6 +134,7 @@ struct Daemon {
     services: Services,
     links: Links,
     firewall: firewall::Firewall,
+    router: Router,
     settings: Settings,
     poll: Poll,
     signals: Signals,
@@ -292,6 +295,8 @@ impl Daemon {
     fn follow_kernel(&mut self) {
         if self.links.follow_kernel(Instant::now()) {
             (self.services.fabric).edit(|registry| self.links.update(registry));
+            self.router.set_links(&self.links.network().links);
+            self.services.other_networks = self.links.local().of_other_networks;
             self.announce_network(true);
         }
     }

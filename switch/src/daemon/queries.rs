@@ -87,6 +87,10 @@ impl Daemon {
                     Ok(serde_json::to_writer(out, &with_counts(status, &workers))?)
                 })
             }
+            Query::Route { packet, user } => {
+                let report = self.router.report(packet, user.unwrap_or(who.uid));
+                as_report(move |out| Ok(serde_json::to_writer(out, &report)?))
+            }
             Query::Flows => {
                 let names = names();
                 as_report(move |out| write_flows(&workers, &names, out))

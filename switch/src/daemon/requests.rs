@@ -23,6 +23,8 @@ const FEATURES: &[Feature] = &[
     Feature::ConnectionTable,
     Feature::ReusePort,
     Feature::Links,
+    Feature::Routing,
+    Feature::OtherNamespace,
 ];
 
 /// The errands that close the connections of clients who were not admitted go by this id.
@@ -71,7 +73,9 @@ impl Daemon {
         match self.services.admit(who.uid) {
             Ok(id) if self.watch_service(id, &socket).is_ok() => {
                 let name = name.unwrap_or_else(|| process_name(&who));
-                self.services.insert(id, who, name, Connection::new(socket));
+                let is_foreign = self.services.registrar.is_foreign(&socket);
+                self.services
+                    .insert(id, who, name, Connection::new(socket, is_foreign));
                 return Some(id);
             }
             Ok(_) => self.turn_away(socket),
@@ -160,6 +164,10 @@ impl Daemon {
             .connection(id)
             .is_some_and(|connection| connection.greeted);
         if let (true, Ok(query)) = (greeted, serde_json::from_slice(request)) {
+            if self.connection(id).is_some_and(|it| it.is_foreign) {
+                let message = "a report comes on a socket of the host's; ask from the host's network namespace";
+                return Err(Refusal::new(Code::Denied, message));
+            }
             return Ok((Reply::Done, vec![self.answer_query(id, query)?]));
         }
         let request = serde_json::from_slice(request).map_err(|error| {
@@ -181,6 +189,12 @@ impl Daemon {
             _ if !greeted => return Err(Refusal::new(Code::Invalid, "send `hello` first")),
             Request::Attach { pages } => return self.services.attach(id, pages),
             Request::Start => {}
+            Request::Follow => return Ok((Reply::Done, vec![self.router.bulletin()?])),
+            Request::Resolve(questions) => {
+                let user = self.services.attached(id)?.who.uid;
+                let answers = self.router.resolve(&questions, user)?;
+                return Ok((Reply::Resolved(answers), Vec::new()));
+            }
             Request::Publish => self.services.publish(id, passed)?,
             Request::Claim { rules } => {
                 let proofs = Proof::take_all(passed)?;
@@ -214,6 +228,7 @@ impl Daemon {
         let mut features = FEATURES.to_vec();
         features.retain(|feature| asked.as_ref().is_some_and(|asked| asked.contains(feature)));
         if let Some(connection) = self.connection(id) {
+            features.retain(|&it| it != Feature::OtherNamespace || connection.is_foreign);
             connection.greeted = true;
             connection.features.clone_from(&features);
         }

@@ -34,6 +34,19 @@ impl Proof {
         }
         Ok(passed.drain(..).map(Self).collect())
     }
+
+    pub(super) fn try_clone(&self) -> Result<Self, Refusal> {
+        let copy = self.0.try_clone().map(|socket| Self(socket.into()));
+        copy.map_err(|error| {
+            let message = format!("cannot share the port: {error}; see usnetd's limits");
+            Refusal::new(Code::Other, message)
+        })
+    }
+
+    /// Leaves hardly any room for datagrams, which nobody would read.
+    pub(super) fn shrink(&self) {
+        let _ = self.0.set_recv_buffer_size(0);
+    }
 }
 
 impl Drop for Proof {
@@ -67,6 +80,11 @@ impl Registrar {
     pub(super) fn new() -> io::Result<Self> {
         let namespace = namespace_cookie(Socket::new(Domain::IPV4, Type::DGRAM, None)?)?;
         Ok(Self { namespace })
+    }
+
+    /// Whether an accepted `connection` comes from another network namespace, whose it then is.
+    pub(super) fn is_foreign(&self, connection: &Socket) -> bool {
+        namespace_cookie(connection).ok() != Some(self.namespace)
     }
 
     /// Checks that `proof` holds all that `rule` would take.

@@ -79,6 +79,8 @@ pub(crate) struct Services {
     pub(super) mac: Mac,
     last_id: u16,
     pub(super) registrar: Registrar,
+    /// The host's addresses on networks that only the kernel is on.
+    pub(super) other_networks: Vec<IpAddr>,
     /// The user who started the daemon, and so could have granted anything.
     operator: u32,
     pub(super) grants: Vec<Grant>,
@@ -103,6 +105,7 @@ impl Services {
             mac,
             last_id: 0,
             registrar: Registrar::new()?,
+            other_networks: Vec::new(),
             operator,
             grants: settings.grants.clone(),
             quotas: settings.quotas.clone(),

@@ -25,6 +25,7 @@ use crate::config::Settings;
 use crate::kernel::Kernel;
 use crate::launcher::Launcher;
 use crate::nic::Nic;
+use crate::routing::Router;
 use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
 use crate::{bridge, client_fd, notify, sandbox};
@@ -116,13 +117,15 @@ impl Daemon {
         let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
         let kernel_flows = KernelFlows::start(&fabric, &links.network())?;
         let first = &links.kernels()[0];
-        let services = Services::new(
+        let router = Router::start(&links.network().links)?;
+        let mut services = Services::new(
             fabric,
             errands,
             first.network().mac,
             &settings,
             operator.uid,
         )?;
+        services.other_networks = links.local().of_other_networks;
         let sockets = bridge::Sockets { legacy, endpoints };
         bridge::start(&settings, sockets, first.former_name(), operator, switch)?;
 
@@ -132,6 +135,7 @@ impl Daemon {
             services,
             links,
             firewall,
+            router,
             settings,
             poll,
             signals,

@@ -7,6 +7,7 @@ mod links;
 pub(crate) mod metrics;
 mod recording;
 pub(crate) mod report;
+mod route;
 mod tables;
 mod top;
 
@@ -45,6 +46,8 @@ pub(crate) enum Command {
     Connections(connections::Options),
     /// List rules and flows with their owners
     Flows(Format),
+    /// Show where a service's packet to an address would go, and why
+    Route(route::Arguments),
     /// Show live rates per port and service
     Top {
         /// Stop after this many screens
@@ -117,6 +120,7 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
     match command {
         Command::Status(format) => print(&format, &Query::Status, tables::status, out)?,
         Command::Flows(format) => print(&format, &Query::Flows, tables::flows, out)?,
+        Command::Route(packet) => print(&packet.format, &packet.query(), route::describe, out)?,
         Command::Top { iterations, daemon } => {
             top::run(|| daemon.ask(&Query::Status), iterations, out)?
         }

@@ -18,6 +18,10 @@ pub(crate) enum Query {
     Status,
     Flows,
     Firewall(Order),
+    Route {
+        packet: usnet_channel::control::routing::RouteQuery,
+        user: Option<u32>,
+    },
     Connections(Selection),
     Record(Recording),
     /// What earlier versions send in place of `Record`.

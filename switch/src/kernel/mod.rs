@@ -5,6 +5,7 @@
 
 mod alias;
 mod backoff;
+mod local;
 mod plan;
 mod queues;
 pub(crate) mod record;
@@ -21,6 +22,7 @@ use usnet_channel::Network;
 use usnet_tapdev::{Link, Mac, Netlink, Watcher};
 
 use self::backoff::Backoff;
+pub(crate) use self::local::LocalAddresses;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::queues::Queue;
 use self::queues::Queues;
@@ -28,9 +30,12 @@ use self::record::Snapshot;
 pub(crate) use self::takeover::Takeover;
 use self::view::View;
 use crate::config::Nic;
+use crate::routing::REST_FACTOR;
 
 /// Notices come in bursts, and each look lists every route.
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// From this many routes on, a look is followed by a rest in proportion.
+const LARGE_TABLE: usize = 4096;
 /// After a look that failed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// When nothing has been announced.
@@ -79,9 +84,12 @@ pub(crate) struct Kernel {
     carrier: bool,
     network: Network,
     all_addresses: Vec<IpNet>,
+    local: LocalAddresses,
     resumed: bool,
     last_look: Instant,
     next_look: Instant,
+    /// The least time from one look to the next that a notice calls for.
+    rest: Duration,
     repairs: Backoff,
     exit: Exit,
 }
@@ -111,9 +119,11 @@ impl Kernel {
             carrier: false,
             network: Network::default(),
             all_addresses: Vec::new(),
+            local: LocalAddresses::default(),
             resumed: matches!(exit, Exit::Restore(_)),
             last_look: now,
             next_look: now,
+            rest: MIN_INTERVAL,
             repairs: Backoff::new(now),
             exit,
         };
@@ -168,7 +178,7 @@ impl Kernel {
     /// Follows and repairs. Returns whether the network or the addresses changed.
     pub(crate) fn poll(&mut self, now: Instant) -> bool {
         if self.watcher.changed().unwrap_or(true) {
-            self.look_by(self.last_look + MIN_INTERVAL);
+            self.look_by(self.last_look + self.rest);
         }
         if now < self.next_look {
             return false;
@@ -193,6 +203,11 @@ impl Kernel {
     /// The interface's addresses, with those that duplicate address detection is still checking.
     pub(crate) fn all_addresses(&self) -> &[IpNet] {
         &self.all_addresses
+    }
+
+    /// The host's other addresses.
+    pub(crate) fn local(&self) -> &LocalAddresses {
+        &self.local
     }
 
     /// Whether an earlier daemon had left the interface, so that connections may be under way.
@@ -230,7 +245,20 @@ impl Kernel {
         // A duplicate is a neighbour's, perhaps the gateway's, whose packets must not look forged.
         let ours = view.addresses.iter().filter(|address| !address.duplicate);
         let all_addresses: Vec<IpNet> = ours.map(|address| address.net).collect();
-        let changed = network != self.network || all_addresses != self.all_addresses;
+        let local = LocalAddresses::read(&mut self.netlink, &view.routes, self.index)?;
+        if let Some(prefix) = local.left_out.filter(|&it| Some(it) != self.local.left_out) {
+            log::warn!(
+                "there is no room to serve {prefix} or wider local routes; add narrower ones"
+            );
+        }
+        let changed =
+            network != self.network || all_addresses != self.all_addresses || local != self.local;
+        self.local = local;
+        // With a table of the whole Internet, a look takes seconds and notices never end.
+        self.rest = match view.routes.len() > LARGE_TABLE {
+            true => now.elapsed() * (1 + REST_FACTOR),
+            false => MIN_INTERVAL,
+        };
         (self.network, self.all_addresses) = (network, all_addresses);
         Ok(changed)
     }

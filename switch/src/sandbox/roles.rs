@@ -16,6 +16,8 @@ use crate::launcher::Child;
 pub(crate) enum Role {
     /// Talks to clients, and keeps the kernel's interface in order.
     Control,
+    /// Hears the kernel's notices of routes, and publishes them.
+    RouteFollower,
     /// Forwards frames.
     Worker,
     /// Watches the card's link and resets the card, or plays the software card's cable.
@@ -38,6 +40,7 @@ impl Role {
     /// In the order of their declaration.
     pub(super) const ALL: [Self; 9] = [
         Self::Control,
+        Self::RouteFollower,
         Self::Worker,
         Self::Card,
         Self::Report,
@@ -54,6 +57,7 @@ impl Role {
             Self::Control => {
                 CapabilitySet::NET_ADMIN | CapabilitySet::NET_BIND_SERVICE | CapabilitySet::IPC_LOCK
             }
+            Self::RouteFollower => CapabilitySet::empty(),
             // To send to a stack at a path of its own, which is often in a private folder.
             Self::Bridge | Self::Endpoint => CapabilitySet::DAC_OVERRIDE,
             Self::Worker
@@ -73,6 +77,7 @@ impl Role {
                 wait, forward, drive_card, talk, start_threads, make_channels, read_files,
                 ask_kernel, manage_host, interrupt_closing,
             ],
+            Self::RouteFollower => &[wait, talk],
             Self::Worker => &[wait, forward],
             Self::Card => &[wait, drive_card],
             // It looks up the names of users.
@@ -261,7 +266,7 @@ fn manage_host(calls: &mut Calls) {
     calls.allow_if(SYS_prlimit64, &[Test::is(0, 0)]);
     calls.allow_if(SYS_prctl, &[Test::is(0, PR_SET_TIMERSLACK)]);
     calls.allow_if(SYS_socket, &[Test::is(0, AF_UNIX)]);
-    for protocol in [NETLINK_ROUTE, NETLINK_NETFILTER] {
+    for protocol in [NETLINK_ROUTE, NETLINK_NETFILTER, NETLINK_XFRM] {
         calls.allow_if(SYS_socket, &[Test::is(0, AF_NETLINK), Test::is(2, protocol)]);
     }
     for family in [AF_INET, AF_INET6] {

@@ -100,6 +100,7 @@ fn each_role_has_its_own_list() {
         assert_eq!(role as usize, index);
         let allowed: &[&str] = match role {
             Role::Control => &["memory", "thread", "pair", "udp"],
+            Role::RouteFollower => &["memory"],
             Role::Bridge => &["memory", "thread", "pair"],
             Role::Worker
             | Role::Card

@@ -2,7 +2,10 @@
 
 mod address;
 mod conntrack;
+mod ipsec;
 mod link;
+mod lookup;
+mod notices;
 mod route;
 mod sockets;
 mod watcher;
@@ -20,7 +23,10 @@ use rustix::net::RecvFlags;
 
 pub use self::address::Address;
 pub use self::conntrack::{ConnectionWatcher, TrackedConnection, tracked_connections};
+pub use self::ipsec::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
 pub use self::link::Link;
+pub use self::lookup::{NeighbourEntry, RouteChoice, RouteKey};
+pub use self::notices::{Notice, Notices, Selector};
 pub use self::route::{Route, RouteKind};
 pub use self::sockets::{KernelSocket, SocketState, calling_sockets, tcp_and_udp_sockets};
 pub use self::watcher::Watcher;

@@ -64,6 +64,11 @@ impl Runtime {
         result
     }
 
+    /// Whether the kernel's sockets are of another network namespace than the daemon's.
+    pub(crate) fn is_in_container(&self) -> bool {
+        self.lock_control().is_in_container
+    }
+
     /// Claims ports that kernel sockets reserve, or groups, and returns the leases of those that
     /// are granted. It fails if none is.
     pub(crate) fn claim(
@@ -215,6 +220,7 @@ impl Runtime {
         let mut state = self.lock();
         let next_expiry = state.engine.source_ports.expire(self.clock());
         let strays = state.engine.take_strays();
+        control.take_questions(&mut state.engine);
         drop(state);
         control.maintain(self);
         if !strays.is_empty() {
@@ -242,12 +248,18 @@ impl Runtime {
 
     pub(super) fn apply_changes(&self, control: &mut Control, state: &mut State) {
         for change in control.changes.drain(..) {
-            if matches!(change, Change::Attached(_) | Change::Detached) {
+            if matches!(change, Change::Attached(..) | Change::Detached) {
                 let (driver, io) = self.driver(state);
                 driver.replace_channel(io);
             }
             match change {
-                Change::Attached(channel) => state.engine.plug(*channel, None),
+                Change::Attached(channel, bulletin) => {
+                    state.engine.plug(*channel, None);
+                    if let Some(bulletin) = bulletin {
+                        state.engine.ip.follow_kernel(bulletin);
+                    }
+                }
+                Change::Answers(answers) => state.engine.hear(answers),
                 Change::Detached => {
                     if let Some(channel) = state.engine.unplug() {
                         self.bell.remove(channel);

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
+use usnet_channel::bulletin::Bulletin;
+use usnet_channel::control::routing::{Answers, Questions};
 use usnet_channel::control::{
     Client, Code, Error, Feature, Refusal, Reply, Request, Rule, VERSION, transport,
 };
@@ -22,7 +24,7 @@ use usnet_tcp::Unaccepted;
 
 use super::claims::Claims;
 use super::handover;
-use crate::engine::Stray;
+use crate::engine::{Engine, Stray};
 use crate::ip::routes::Routes;
 use crate::runtime::poller::Token;
 use crate::runtime::{Runtime, warn_of_no_resets};
@@ -43,7 +45,8 @@ const REJOIN_TIME: Duration = Duration::from_secs(5);
 
 /// News for the engine.
 pub(super) enum Change {
-    Attached(Box<ServiceEnd>),
+    Attached(Box<ServiceEnd>, Option<Bulletin>),
+    Answers(Answers),
     Detached,
     Routes(Routes),
     Shared(u16, bool),
@@ -72,6 +75,11 @@ struct Session {
     client: Client,
     /// The channel, until the claims are restored. The switch would drop what was sent before.
     channel: Option<ServiceEnd>,
+    /// It goes to the engine with the channel.
+    bulletin: Option<Bulletin>,
+    /// The engine's questions until they are sent, and then whether they await their reply.
+    questions: Option<Questions>,
+    is_resolving: bool,
     /// The network as the engine knows it.
     network: Option<Network>,
     /// When the request that awaits its reply was sent.
@@ -94,6 +102,8 @@ pub(in crate::runtime) struct Control {
     shared_ports: Vec<u16>,
     rejoin_until: Duration,
     joinable_ports: HashSet<u16>,
+    /// Whether the last daemon was in another network namespace.
+    pub(super) is_in_container: bool,
 }
 
 impl Control {
@@ -111,6 +121,7 @@ impl Control {
             Some(Err(Error::Refused(refusal))) => warn_of_no_resets(&refusal),
             published => published.unwrap_or(Ok(()))?,
         }
+        let bulletin = client.follow_routes()?;
         let memberships = add_own_addresses(&mut client, &runtime.settings)?;
         runtime.events.add(&client, Token::Control, false)?;
         runtime.bell.add(&channel, Token::Bell, false)?;
@@ -119,10 +130,14 @@ impl Control {
             self.rejoin_until = runtime.clock() + REJOIN_TIME;
         }
         self.probe = None;
+        self.is_in_container = client.has(Feature::OtherNamespace);
         self.claims.set_can_share(client.has(Feature::ReusePort));
         self.daemon = Daemon::Present(Box::new(Session {
             client,
             channel: Some(channel),
+            bulletin,
+            questions: None,
+            is_resolving: false,
             network: None,
             asked_at: None,
             one_off: None,
@@ -134,6 +149,16 @@ impl Control {
 
     pub(super) fn is_attached(&self) -> bool {
         matches!(self.daemon, Daemon::Present(_))
+    }
+
+    /// Takes what the engine has to ask about routes and neighbours, which goes ahead of any claim.
+    pub(in crate::runtime) fn take_questions(&mut self, engine: &mut Engine) {
+        if let Daemon::Present(session) = &mut self.daemon
+            && session.channel.is_none()
+            && let Some(questions) = engine.ip.take_questions()
+        {
+            session.questions = Some(questions);
+        }
     }
 
     /// When the daemon was sent the request that it has yet to answer.
@@ -318,7 +343,7 @@ impl Session {
         claims: &mut Claims,
         changes: &mut Vec<Change>,
     ) -> Result<(), Error> {
-        self.receive(claims)?;
+        self.receive(claims, changes)?;
         for file in self.client.take_handed_over() {
             match handover::unpack(file) {
                 Ok(connections) => changes.push(Change::HandedOver(connections)),
@@ -335,10 +360,24 @@ impl Session {
                 self.asked_at = Some(runtime.clock());
             }
         }
+        if let Some(questions) = self.questions.take_if(|_| self.asked_at.is_none()) {
+            self.is_resolving = self
+                .client
+                .submit(&Request::Resolve(questions), &[])
+                .is_ok();
+            match self.is_resolving {
+                true => self.asked_at = Some(runtime.clock()),
+                false => changes.push(Change::Answers(Answers::default())),
+            }
+        }
         while self.asked_at.is_none()
             && let Some((request, proofs)) = claims.next_request()
         {
-            let proofs: Vec<_> = proofs.iter().map(|proof| proof.as_fd()).collect();
+            // A container's sockets reserve its ports in its own namespace only.
+            let proofs = proofs
+                .iter()
+                .filter(|_| !self.client.has(Feature::OtherNamespace));
+            let proofs: Vec<_> = proofs.map(|proof| proof.as_fd()).collect();
             match self.client.submit(&request, &proofs) {
                 Ok(()) => self.asked_at = Some(runtime.clock()),
                 Err(error @ Error::Io(_)) => claims.answer(Err(Refusal::new(Code::Other, error))),
@@ -346,26 +385,34 @@ impl Session {
             }
         }
         if let Some(channel) = self.channel.take_if(|_| claims.is_settled()) {
-            changes.push(Change::Attached(Box::new(channel)));
+            changes.push(Change::Attached(Box::new(channel), self.bulletin.take()));
         }
         let network = self.client.network();
         if self.channel.is_none() && self.network.as_ref() != Some(network) {
             let settings = &runtime.settings;
             let own = (!settings.shares_addresses()).then_some(&settings.addresses[..]);
-            changes.push(Change::Routes(Routes::new(
-                network,
-                own,
-                &settings.gateways,
-            )));
+            let asks_kernel = self.client.has(Feature::Routing) && settings.gateways.is_empty();
+            changes.push(Change::Routes(match asks_kernel {
+                true => Routes::asking_kernel(network, own),
+                false => Routes::new(network, own, &settings.gateways),
+            }));
             self.network = Some(network.clone());
         }
         Ok(())
     }
 
-    fn receive(&mut self, claims: &mut Claims) -> Result<(), Error> {
+    fn receive(&mut self, claims: &mut Claims, changes: &mut Vec<Change>) -> Result<(), Error> {
         loop {
             let reply = match self.client.try_receive() {
                 Ok(None) => return Ok(()),
+                Ok(Some((reply, _))) if std::mem::take(&mut self.is_resolving) => {
+                    self.asked_at = None;
+                    changes.push(Change::Answers(match reply {
+                        Reply::Resolved(answers) => answers,
+                        _ => Answers::default(),
+                    }));
+                    continue;
+                }
                 Ok(Some((Reply::Done, sockets))) => Ok(sockets),
                 Ok(Some((Reply::Refused(refusal), _))) => Err(refusal),
                 Ok(Some((other, _))) => {

@@ -246,6 +246,10 @@ impl Connection {
         (self.sender).set_link_mss(handshake::link_mss(config, &self.flow));
     }
 
+    pub(crate) fn limit_mtu(&mut self, mtu: u16) {
+        (self.sender).set_link_mss(mtu.saturating_sub(self.flow.header_len()));
+    }
+
     fn reply(&self, shared: &mut Shared, header: impl Into<Option<Header>>) {
         shared.reply(&self.flow, self.options.ip_fields(), header);
     }

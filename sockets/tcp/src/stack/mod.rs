@@ -173,6 +173,14 @@ impl<T: Default> Tcp<T> {
         }
     }
 
+    /// Keeps one connection's packets within `mtu` from now on, for a path that carries less than
+    /// the link.
+    pub fn limit_mtu(&mut self, flow: &Flow, mtu: u16) {
+        if let Some(&index) = self.flows.get(flow) {
+            self.visit(index, |connection, _| connection.limit_mtu(mtu));
+        }
+    }
+
     /// The statistics so far.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters

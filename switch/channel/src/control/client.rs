@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::transport::{self, MAX_REPLY_LEN};
 use super::{Code, Feature, Network, Refusal, Reply, Request, Rule, SOCKET_VARIABLE, VERSION};
+use crate::bulletin::Bulletin;
 use crate::connections::Table;
 use crate::service::Holders;
 use crate::{ServiceEnd, Shape};
@@ -25,6 +26,8 @@ const FEATURES: &[Feature] = &[
     Feature::ReusePort,
     Feature::ConnectionTable,
     Feature::Links,
+    Feature::Routing,
+    Feature::OtherNamespace,
 ];
 
 /// Why a request failed.
@@ -194,10 +197,21 @@ impl Client {
         Ok(())
     }
 
+    /// The bulletin of changes to the kernel's routes, unless the switch lacks [`Feature::Routing`].
+    pub fn follow_routes(&mut self) -> Result<Option<Bulletin>, Error> {
+        if !self.has(Feature::Routing) {
+            return Ok(None);
+        }
+        let file = self.call(&Request::Follow, &[])?.pop();
+        let file = file.ok_or_else(|| Error::Protocol("no bulletin came".into()))?;
+        Ok(Some(Bulletin::open(file.as_fd())?))
+    }
+
     /// Claims all of `rules` or none, with a bound socket in `proofs` for each.
     ///
     /// With no proofs, the switch binds what is needed and the result holds those sockets. Keep
-    /// them: they reserve the ports, and are the proofs after a restart of the switch.
+    /// them: they reserve the ports, and are the proofs after a restart of the switch. A client
+    /// in [another namespace](Feature::OtherNamespace) gets none.
     pub fn claim(
         &mut self,
         rules: &[Rule],

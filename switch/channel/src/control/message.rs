@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Network;
+use super::routing::{Answers, Questions};
 use crate::Shape;
 
 /// The version of the messages. The protocol grows by [`Feature`]s, under the same version.
@@ -29,6 +30,12 @@ pub enum Feature {
     /// Every frame on the channel carries the number of its [`Link`](super::Link). Without this a
     /// client is not told where a frame came from, and sends by the first link.
     Links,
+    /// A client may ask where the kernel would send a packet: [`Request::Follow`] and
+    /// [`Request::Resolve`].
+    Routing,
+    /// The client is in another network namespace than the switch, which lists this only then. It
+    /// claims ports without proofs, and gets no sockets.
+    OtherNamespace,
     /// A feature of a later version.
     #[serde(other)]
     Unknown,
@@ -103,6 +110,11 @@ pub enum Request {
     },
     /// Passes the client's [table of connections](crate::connections), in place of any before.
     Publish,
+    /// Asks for the [bulletin](crate::bulletin), whose file comes with the reply.
+    Follow,
+    /// Has the kernel asked about routes, as the client's user, and about neighbours. The reply is
+    /// [`Reply::Resolved`].
+    Resolve(Questions),
     /// Like [`Request::Join`], on any link. It needs [`Feature::Links`].
     JoinOn {
         /// The link's number.
@@ -181,6 +193,8 @@ pub enum Reply {
     /// The descriptor of another client's [`Request::HandOver`] comes with this, which answers no
     /// request.
     HandedOver,
+    /// What the kernel has said.
+    Resolved(Answers),
 }
 
 impl From<Shape> for Reply {

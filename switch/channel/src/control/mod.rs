@@ -6,6 +6,7 @@
 mod client;
 mod message;
 mod network;
+pub mod routing;
 pub mod transport;
 
 use std::path::PathBuf;

@@ -36,6 +36,9 @@ pub struct Network {
     /// [`all_links`](Self::all_links).
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<Link>,
+    /// The shared addresses that are on no link: those of other interfaces, and of `local` routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub local: Vec<IpNet>,
 }
 
 impl Network {

@@ -21,7 +21,7 @@ use super::Error;
 use super::fabric::Fabric;
 use crate::bond::message::Lacpdu;
 use crate::config::Nic;
-use crate::kernel::{self, Kernel, Takeover};
+use crate::kernel::{self, Kernel, LocalAddresses, Takeover};
 use crate::worker::Pools;
 
 /// The fields stand in the order of shutdown: no DMA, and only then the host's configuration.
@@ -51,7 +51,9 @@ impl Links {
 
     /// Gives `registry` the links' addresses and MTUs as they are now.
     pub(super) fn update(&self, registry: &mut Registry) {
-        registry.set_addresses(&self.all_addresses());
+        let mut addresses = self.all_addresses();
+        addresses.extend(self.local().each());
+        registry.set_addresses(&addresses);
         let mut scopes = Vec::new();
         for (id, kernel) in (0..).map(LinkId).zip(&self.kernels) {
             registry.set_mtu(id, kernel.network().mtu);
@@ -66,11 +68,21 @@ impl Links {
         addresses.copied().collect()
     }
 
+    /// The host's addresses that are on none of the links.
+    pub(super) fn local(&self) -> LocalAddresses {
+        let (mut local, of_links) = (self.kernels[0].local().clone(), self.all_addresses());
+        let is_on_link = |address| of_links.iter().any(|net| net.addr() == address);
+        (local.prefixes).retain(|it| *it != IpNet::from(it.addr()) || !is_on_link(it.addr()));
+        local.of_other_networks.retain(|&it| !is_on_link(it));
+        local
+    }
+
     /// The links, as services are told of them.
     pub(super) fn network(&self) -> Network {
         let mut network = self.kernels[0].network().clone();
         let links = self.kernels.iter().flat_map(|it| &it.network().links);
         network.links = links.cloned().collect();
+        network.local = self.local().prefixes;
         for (number, link) in (0..).zip(&mut network.links) {
             link.number = number;
         }
