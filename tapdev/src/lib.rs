@@ -30,6 +30,9 @@ pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials}
 pub use tap::{Tap, TapOptions};
 pub use virtio::Transport;
 
+/// The index of the loopback interface, in every network namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
+
 /// An Ethernet address.
 pub type Mac = [u8; 6];
 

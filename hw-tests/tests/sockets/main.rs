@@ -1,10 +1,12 @@
 //! The socket library against the real Linux stack.
 
 mod changes;
+mod containers;
 mod deploys;
 mod drive;
 mod examples;
 mod extras;
+mod kernel_decides;
 mod oracle;
 mod outages;
 mod own_device;

@@ -16,8 +16,8 @@ use crate::counters::Dropped;
 
 const TCP_HEADER_LEN: usize = 20;
 const FLAGS_OFFSET: usize = 13;
-/// The kind and the length of the option that states the segment size.
-const MSS_OPTION: [u8; 2] = [2, 4];
+const NO_OPERATION: u8 = 1;
+const MSS: u8 = 2;
 /// TCP cuts its segments no smaller, whatever the route says.
 const LEAST_MTU: u16 = 128;
 
@@ -135,13 +135,25 @@ pub(super) fn adjust(frame: &mut [u8], egress: Egress, is_ipv4: bool) {
     let ip_len = ip_header_len(is_ipv4);
     let tcp = &mut frame[ETHERNET_LEN + ip_len..];
     if Flags(tcp[FLAGS_OFFSET]).any(SYN)
-        && let Some([kind, len, mss @ ..]) = tcp[TCP_HEADER_LEN..].first_chunk_mut::<4>()
-        && [*kind, *len] == MSS_OPTION
+        && let Some(mss) = mss_option(&mut tcp[TCP_HEADER_LEN..])
     {
         let headers_len = u16::try_from(ip_len + TCP_HEADER_LEN).unwrap_or_default();
         let by_mtu = egress.mtu.max(LEAST_MTU) - headers_len;
         let advertised = egress.advertised_mss.unwrap_or(by_mtu);
         *mss = advertised.min(u16::from_be_bytes(*mss)).to_be_bytes();
+    }
+}
+
+/// The value of the option that states the segment size.
+fn mss_option(mut options: &mut [u8]) -> Option<&mut [u8; 2]> {
+    loop {
+        let len = match *options {
+            [MSS, ..] => return options.get_mut(2..)?.first_chunk_mut(),
+            [NO_OPERATION, ..] => 1,
+            [_, len @ 2..=u8::MAX, ..] => len,
+            _ => return None,
+        };
+        options = options.get_mut(len.into()..)?;
     }
 }
 

@@ -34,6 +34,7 @@ complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove wh
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "connections" -d 'List the TCP connections of services and the shield, with their queues, round trips and windows'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "flows" -d 'List rules and flows with their owners'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "route" -d 'Show where a service\'s packet to an address would go, and why'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "top" -d 'Show live rates per port and service'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "capture" -d 'Show frames with the verdict on each, or record them as pcapng'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "metrics" -d 'Print the counters in Prometheus\'s text format'
@@ -99,6 +100,16 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s h -l help 
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l json -d 'Print JSON instead of tables'
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l from -l source -d 'The address that the socket is bound to [default: the route\'s choice]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l user -d 'The service\'s user [default: yours]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l protocol -d 'The socket\'s protocol' -r -f -a "tcp\t''
+udp\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l port -l dport -d 'The destination\'s port' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l source-port -l sport -d 'The socket\'s own port' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l tos -d 'The socket\'s type of service or traffic class, such as 16 or 0x10' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l json -d 'Print JSON instead of tables'
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s n -l iterations -d 'Stop after this many screens' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand top" -s h -l help -d 'Print help'

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use usnet_channel::control::routing::RouteQuery;
 use usnet_packet::protocol::TCP;
 
 use crate::firewall::{Order, Summary};
@@ -19,7 +20,7 @@ pub(crate) enum Query {
     Flows,
     Firewall(Order),
     Route {
-        packet: usnet_channel::control::routing::RouteQuery,
+        packet: RouteQuery,
         user: Option<u32>,
     },
     Connections(Selection),

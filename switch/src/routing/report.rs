@@ -92,49 +92,53 @@ impl Router {
         report.mtu = Some(hop.mtu.map_or(link.mtu, |mtu| mtu.min(link.mtu)));
     }
 
-fn reason(&self, finding: &Finding, interface: &str) -> String {
-    let route = finding.route.map_or("the kernel's route".into(), |route| {
-        let table = match route.table {
-            253 => "default".into(),
-            254 => "main".into(),
-            255 => "local".into(),
-            number => number.to_string(),
-        };
-        let share = match route.is_multipath {
-            true => ", by one of its next hops,",
-            false => "",
-        };
-        format!("the route to {} in table {table}{share}", route.destination)
-    });
-    match finding.decision {
-        Decision::Link(_) => format!("{route} leads to {interface}"),
-        Decision::Local => format!("{route} says that the address is this host's"),
-        Decision::Refused(errno) => {
-            let cause = match errno {
-                libc::ENETUNREACH => {
-                    "no route matches, a rule says `unreachable`, or the source is not this host's"
-                }
-                libc::EHOSTUNREACH => "a route says `unreachable`",
-                libc::EACCES => "a route or rule says `prohibit`",
-                libc::EINVAL => "a route or rule says `blackhole`, or the source cannot be used",
-                libc::EPERM => "an IPsec policy blocks it",
-                libc::EADDRNOTAVAIL => "there is no source address for it",
-                _ => "the kernel refuses it",
+    fn reason(&self, finding: &Finding, interface: &str) -> String {
+        let route = finding.route.map_or("the kernel's route".into(), |route| {
+            let table = match route.table {
+                253 => "default".into(),
+                254 => "main".into(),
+                255 => "local".into(),
+                number => number.to_string(),
             };
-            format!("{cause}: {}", io::Error::from_raw_os_error(errno))
-        }
-        _ => {
-            let chosen = finding.chosen.unwrap_or_default();
-            let is_ours = self.links.iter().any(|it| it.index == chosen.interface);
-            let way = match (chosen.is_encapsulated, is_ours) {
-                (true, _) => "puts it in a tunnel".into(),
-                (false, true) => format!("leads to {interface}, but an IPsec policy protects it"),
-                (false, false) => format!("leads to {interface}, which usnetd does not serve"),
+            let share = match route.is_multipath {
+                true => ", by one of its next hops,",
+                false => "",
             };
-            format!(
-                "{route} {way}; only with USNET_OTHER_INTERFACES=kernel does a service reach it"
-            )
+            format!("the route to {} in table {table}{share}", route.destination)
+        });
+        match finding.decision {
+            Decision::Link(_) => format!("{route} leads to {interface}"),
+            Decision::Local => format!("{route} says that the address is this host's"),
+            Decision::Refused(errno) => {
+                let cause = match errno {
+                    libc::ENETUNREACH => {
+                        "no route matches, a rule says `unreachable`, or the source is not this host's"
+                    }
+                    libc::EHOSTUNREACH => "a route says `unreachable`",
+                    libc::EACCES => "a route or rule says `prohibit`",
+                    libc::EINVAL => {
+                        "a route or rule says `blackhole`, or the source cannot be used"
+                    }
+                    libc::EPERM => "an IPsec policy blocks it",
+                    libc::EADDRNOTAVAIL => "there is no source address for it",
+                    _ => "the kernel refuses it",
+                };
+                format!("{cause}: {}", io::Error::from_raw_os_error(errno))
+            }
+            _ => {
+                let chosen = finding.chosen.unwrap_or_default();
+                let is_ours = self.links.iter().any(|it| it.index == chosen.interface);
+                let way = match (chosen.is_encapsulated, is_ours) {
+                    (true, _) => "puts it in a tunnel".into(),
+                    (false, true) => {
+                        format!("leads to {interface}, but an IPsec policy protects it")
+                    }
+                    (false, false) => format!("leads to {interface}, which usnetd does not serve"),
+                };
+                format!(
+                    "{route} {way}; only with USNET_OTHER_INTERFACES=kernel does a service reach it"
+                )
+            }
         }
     }
-}
 }

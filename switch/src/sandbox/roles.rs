@@ -38,7 +38,7 @@ pub(crate) enum Role {
 
 impl Role {
     /// In the order of their declaration.
-    pub(super) const ALL: [Self; 9] = [
+    pub(super) const ALL: [Self; 10] = [
         Self::Control,
         Self::RouteFollower,
         Self::Worker,

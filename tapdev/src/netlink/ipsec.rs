@@ -99,11 +99,16 @@ impl IpsecPolicy {
         let ports = PORTS.map(|at| [at, at + 2].map(|at| u16::from_be_bytes(field(info, at))));
         (info[DIRECTION] == XFRM_POLICY_OUT).then_some(Self {
             priority: u32::from_ne_bytes(field(info, PRIORITY)),
-            action: if info[ACTION] == 0 { action } else { IpsecAction::Block },
+            action: if info[ACTION] == 0 {
+                action
+            } else {
+                IpsecAction::Block
+            },
             selector: Selector {
                 destination: destination?.trunc(),
                 ports: ports.map(|[port, mask]| Some([port & mask, port | !mask])),
-                is_irregular: (ports.iter()).any(|[_, mask]| mask.leading_ones() != mask.count_ones()),
+                is_irregular: (ports.iter())
+                    .any(|[_, mask]| mask.leading_ones() != mask.count_ones()),
             },
             source: source?,
             ports,

@@ -16,7 +16,7 @@ use netlink_packet_route::route::{
 use super::route::{ip, towards};
 use super::{Netlink, family};
 use crate::error::Context;
-use crate::{Mac, Result};
+use crate::{LOOPBACK_INDEX, Mac, Result};
 
 /// All that routing sees of a packet from a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +123,7 @@ impl RouteChoice {
                 _ => {}
             }
         }
+        choice.is_local |= choice.interface == LOOPBACK_INDEX;
         // A group of next hops, in whichever form it is listed, has no interface of its own.
         choice.is_multipath = choice.interface == 0;
         Some(choice)

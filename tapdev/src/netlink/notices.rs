@@ -20,8 +20,8 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use super::{DATAGRAM_LEN, NeighbourEntry, Netlink, exchange, split};
-use crate::Result;
 use crate::error::Context;
+use crate::{LOOPBACK_INDEX, Result};
 
 /// The fixed part of a route, a rule and an address label alike.
 const HEADER_LEN: usize = 12;
@@ -34,7 +34,6 @@ const FRA_DPORT_MASK: u16 = 29;
 /// `FRA_DSCP_MASK`, the newest selector of Linux 6.15.
 const LAST_KNOWN_SELECTOR: u16 = 30;
 const RTNLGRP_NEXTHOP: u32 = 32;
-const LOOPBACK_INDEX: u32 = 1;
 /// Room for the notices of some thousand routes.
 const QUEUE_LEN: usize = 4 << 20;
 

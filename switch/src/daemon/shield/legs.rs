@@ -60,7 +60,7 @@ impl Daemon {
             Leg::Wire => "shield",
             Leg::Inner => "shield-inner",
         };
-        let connection = ControlConnection::new(ours);
+        let connection = ControlConnection::new(ours, false);
         self.services.insert(id, who, name.into(), connection);
         if let Some(service) = self.services.get_mut(id) {
             service.leg = Some(leg);
