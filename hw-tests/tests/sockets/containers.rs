@@ -59,6 +59,26 @@ fn a_container_listens_connects_and_outlives_a_restart() {
 }
 
 #[test]
+fn the_host_joins_a_containers_groups() {
+    isolated(|| {
+        let (net, group) = (Network::tap().start(), Ipv4Addr::new(233, 252, 0, 1));
+        let bind = || Stack::builder().build()?.udp_bind("0.0.0.0:7000");
+        let socket = Host::new("container").run(bind).unwrap();
+        let is_joined = || {
+            std::fs::read_to_string("/proc/net/igmp")
+                .unwrap()
+                .contains("0100FCE9")
+        };
+        socket.join_multicast_v4(&group, &SERVER_V4).unwrap();
+        assert!(is_joined());
+        (kernel_udp(&net.client, "192.0.2.2:0").send_to(b"all", (group, 7000))).unwrap();
+        assert_eq!(next_datagram!(socket).0, b"all");
+        drop(socket);
+        eventually("the host to leave", || !is_joined());
+    });
+}
+
+#[test]
 fn a_container_gets_no_socket_and_no_port_that_the_host_has() {
     isolated(|| {
         let (_net, container) = (Network::tap().start(), Host::new("container"));

@@ -9,7 +9,8 @@ use usnet_channel::control::Rule;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Claim {
     Port(Rule),
-    Group(IpAddr),
+    /// On the link of this number.
+    Group(u8, IpAddr),
 }
 
 /// Gives claims back to the switch.
@@ -28,7 +29,7 @@ impl Lease {
     pub(crate) fn port(&self) -> Option<u16> {
         match self.claim {
             Claim::Port(rule) => rule.port,
-            Claim::Group(_) => None,
+            Claim::Group(..) => None,
         }
     }
 }

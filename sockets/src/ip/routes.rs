@@ -100,10 +100,10 @@ impl Routes {
         !special && address == address.to_canonical() && !self.is_broadcast(address)
     }
 
-    /// The first link that has `address` in one of its subnets.
-    pub(crate) fn link_towards(&self, address: IpAddr) -> Option<&Link> {
-        let mut links = self.links.iter();
-        links.find(|link| link.addresses.iter().any(|net| net.contains(&address)))
+    /// The first link that has `address` in one of its subnets, or else the first of all.
+    pub(crate) fn link_towards(&self, address: IpAddr) -> &Link {
+        let is_its = |link: &&Link| link.addresses.iter().any(|net| net.contains(&address));
+        self.links.iter().find(is_its).unwrap_or(self.link(0))
     }
 
     /// What becomes of a packet, unless that is for the kernel to say.
@@ -139,9 +139,7 @@ impl Routes {
         let next_hop = hop.gateway.unwrap_or(destination);
         let link = match query.interface {
             // A device of the stack's own has no index, and any scope means it.
-            index if index == 0 || self.link(0).index == 0 => {
-                Some(self.link_towards(next_hop).unwrap_or(self.link(0)))
-            }
+            index if index == 0 || self.link(0).index == 0 => Some(self.link_towards(next_hop)),
             index => self.links.iter().find(|link| link.index == index),
         };
         let Some(link) = link else {

@@ -47,11 +47,14 @@ struct Socket {
     watch: Watch,
 }
 
+/// The number of a link, and a group on it.
+type Membership = (u8, IpAddr);
+
 #[derive(Default)]
 struct Session {
     /// This end's address and the peer's, if the peer is on the link.
     connected: Option<(SocketAddr, SocketAddr)>,
-    groups: Vec<(IpAddr, Option<Arc<Lease>>)>,
+    groups: Vec<(Membership, Option<Arc<Lease>>)>,
 }
 
 impl UdpSocket {

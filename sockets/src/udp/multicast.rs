@@ -14,12 +14,12 @@ use crate::settings::Attachment;
 
 impl UdpSocket {
     /// Joins an IPv4 group, on the interface that has the given address or, if that is unspecified,
-    /// on the stack's.
+    /// on the stack's first link.
     pub fn join_multicast_v4(&self, group: &Ipv4Addr, interface: &Ipv4Addr) -> io::Result<()> {
         (self.0).set_membership((*group).into(), Interface::Address(*interface), true)
     }
 
-    /// Joins an IPv6 group, on the interface with the given index or, if that is 0, on the stack's.
+    /// Joins an IPv6 group, on the interface with the given index or, if that is 0, on the stack's first link.
     pub fn join_multicast_v6(&self, group: &Ipv6Addr, interface: u32) -> io::Result<()> {
         (self.0).set_membership((*group).into(), Interface::Index(interface), true)
     }
@@ -79,19 +79,20 @@ impl Socket {
     fn set_membership(&self, group: IpAddr, interface: Interface, member: bool) -> io::Result<()> {
         let runtime = self.runtime();
         runtime.check_caller()?;
-        let our_index = runtime.inspect(|engine| {
+        let our_link = runtime.inspect(|engine| {
             let routes = engine.ip.routes();
             let link = match interface {
                 Interface::Index(0) | Interface::Address(Ipv4Addr::UNSPECIFIED) => {
                     Some(routes.link(0))
                 }
                 Interface::Index(index) => routes.links.iter().find(|link| link.index == index),
-                Interface::Address(ip) => (routes.link_towards(ip.into()).or(Some(routes.link(0))))
-                    .filter(|_| routes.has_address(ip.into())),
+                Interface::Address(ip) => routes
+                    .has_address(ip.into())
+                    .then(|| routes.link_towards(ip.into())),
             };
-            link.map(|link| link.index)
+            link.map(|link| (link.number, link.index))
         });
-        let Some(index) = our_index.filter(|_| self.bound.on_link.is_some()) else {
+        let Some((link, index)) = our_link.filter(|_| self.bound.on_link.is_some()) else {
             if self.bound.on_link.is_some() {
                 self.watch.stack.allow_other_interface(group)?;
             }
@@ -99,7 +100,10 @@ impl Socket {
         };
         let mut session = self.session()?;
         match (
-            session.groups.iter().any(|(joined, _)| *joined == group),
+            session
+                .groups
+                .iter()
+                .any(|(joined, _)| *joined == (link, group)),
             member,
         ) {
             _ if !group.is_multicast() => return Err(Errno::INVAL.into()),
@@ -110,13 +114,24 @@ impl Socket {
         let mut lease = None;
         if matches!(runtime.settings.attachment, Attachment::Daemon(_)) {
             if member {
-                lease = runtime.join(group)?;
+                lease = runtime.join(link, group)?;
             }
-            self.tell_kernel(group, &Interface::Index(index), member)?;
+            // The daemon does this for a container, which has none of the host's interfaces.
+            if !runtime.is_in_container() {
+                self.tell_kernel(group, &Interface::Index(index), member)?;
+            }
         }
-        session.groups.retain(|(joined, _)| *joined != group);
-        session.groups.extend(member.then_some((group, lease)));
-        let groups = session.groups.iter().map(|(group, _)| *group).collect();
+        session
+            .groups
+            .retain(|(joined, _)| *joined != (link, group));
+        session
+            .groups
+            .extend(member.then_some(((link, group), lease)));
+        let groups = session
+            .groups
+            .iter()
+            .map(|((_, group), _)| *group)
+            .collect();
         self.with_binding(|binding| binding.groups = groups);
         Ok(())
     }

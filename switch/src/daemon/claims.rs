@@ -127,9 +127,11 @@ impl Services {
     }
 
     /// Keeps one user from taking the descriptors that the daemon needs for others.
-    fn check_descriptors(&self, user: u32, more: usize) -> Result<(), Refusal> {
+    pub(super) fn check_descriptors(&self, user: u32, more: usize) -> Result<(), Refusal> {
         let services = self.iter().filter(|(_, service)| service.who.uid == user);
-        let held: usize = services.map(|(_, service)| service.proofs).sum();
+        let held: usize = services
+            .map(|(_, service)| service.proofs + service.memberships.len())
+            .sum();
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTOR_SHARE;
         if more > 0 && (held + more) as u64 > limit {
             let message = format!(
@@ -256,6 +258,9 @@ impl Services {
     pub(super) fn leave(&mut self, id: StackId, link: LinkId, group: IpAddr) {
         self.fabric
             .edit(|registry| registry.leave_on(id, link, group));
+        if let Some(service) = self.get_mut(id) {
+            service.memberships.remove(&(link, group));
+        }
     }
 
     pub(super) fn attached(&self, id: StackId) -> Result<&Service, Refusal> {

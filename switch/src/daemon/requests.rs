@@ -1,7 +1,7 @@
 //! The control socket's clients: requests in, replies out.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsFd, OwnedFd};
 
 use socket2::Socket;
@@ -204,8 +204,8 @@ impl Daemon {
             Request::Drain { rules } => self.services.drain(id, &rules)?,
             Request::HandOver { rule } => self.services.hand_over(id, rule, passed)?,
             Request::AddAddress { address } => self.services.add_address(id, address)?,
-            Request::Join { group } => self.services.join(id, LinkId::FIRST, group)?,
-            Request::JoinOn { link, group } => self.services.join(id, LinkId(link), group)?,
+            Request::Join { group } => self.join(id, LinkId::FIRST, group)?,
+            Request::JoinOn { link, group } => self.join(id, LinkId(link), group)?,
             Request::Leave { group } => self.services.leave(id, LinkId::FIRST, group),
             Request::LeaveOn { link, group } => self.services.leave(id, LinkId(link), group),
             _ => {
@@ -216,6 +216,16 @@ impl Daemon {
             }
         }
         Ok((Reply::Done, Vec::new()))
+    }
+
+    fn join(&mut self, id: StackId, link: LinkId, group: IpAddr) -> Result<(), Refusal> {
+        self.services.join(id, link, group)?;
+        let kernel = self.links.kernels().get(usize::from(link.0));
+        let interface = kernel.map_or(0, |kernel| kernel.network().index);
+        (self
+            .services
+            .join_for_container(id, (link, interface), group))
+        .inspect_err(|_| self.services.leave(id, link, group))
     }
 
     fn greet(&mut self, id: StackId, version: u32, asked: Option<Vec<Feature>>) -> Answer {

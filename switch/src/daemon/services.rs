@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use socket2::Socket;
 use usnet_channel::control::{Code, Refusal, Rule};
-use usnet_matcher::{Leg, StackId};
+use usnet_matcher::{Leg, LinkId, StackId};
 use usnet_tapdev::{Credentials, Mac};
 
 use super::channels::Attachment;
@@ -38,6 +39,8 @@ pub(crate) struct Service {
     /// How many of them have a proof.
     pub(super) proofs: usize,
     pub(crate) addresses: Vec<IpAddr>,
+    /// The sockets that have joined groups for it, if it is in another network namespace.
+    pub(super) memberships: HashMap<(LinkId, IpAddr), Socket>,
     pub(super) membership: Membership,
     /// Which side of the shield it is, if the daemon has admitted it as one.
     pub(super) leg: Option<Leg>,
@@ -196,6 +199,7 @@ impl Services {
             rules: HashMap::new(),
             proofs: 0,
             addresses: Vec::new(),
+            memberships: HashMap::new(),
             membership: Membership::default(),
             leg: None,
             published: None,

@@ -206,6 +206,13 @@ fn one_listener_serves_every_link_and_keeps_their_scopes_apart() {
             let theirs = net.client.connect(to);
             exchange(&listener.accept().unwrap().0, &theirs);
         }
+        let (group, second) = (
+            Ipv4Addr::new(233, 252, 0, 1),
+            Ipv4Addr::new(198, 51, 100, 1),
+        );
+        socket.join_multicast_v4(&group, &second).unwrap();
+        (kernel_udp(&net.client, "198.51.100.2:0").send_to(b"all", (group, 7))).unwrap();
+        assert_eq!(next_datagram!(socket).0, b"all");
         let scoped = |ip: &str, port, scope| SocketAddrV6::new(ip.parse().unwrap(), port, 0, scope);
         for (interface, cable) in [("usnet0", CABLE), ("usnet1", "cable1")] {
             let (here, there) = (

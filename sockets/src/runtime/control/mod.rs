@@ -106,9 +106,9 @@ impl Runtime {
     }
 
     /// Asks for a multicast group's datagrams.
-    pub(crate) fn join(&self, group: IpAddr) -> io::Result<Option<Arc<Lease>>> {
+    pub(crate) fn join(&self, link: u8, group: IpAddr) -> io::Result<Option<Arc<Lease>>> {
         Ok(self
-            .claim(vec![(Claim::Group(group), None)], PATIENCE)?
+            .claim(vec![(Claim::Group(link, group), None)], PATIENCE)?
             .pop())
     }
 

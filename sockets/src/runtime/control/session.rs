@@ -459,12 +459,18 @@ fn add_own_addresses(client: &mut Client, settings: &Settings) -> Result<Option<
         client.add_address(address)?;
         let whole = [protocol::TCP, protocol::UDP].map(|of| Rule::protocol(of, Some(address)));
         client.claim(&whole, &[])?;
-        if let Err(error) = report_membership(&mut memberships, address, client.network().index) {
+        let interface = Routes::asking_kernel(client.network(), None)
+            .link_towards(address)
+            .index;
+        if let Err(error) = report_membership(&mut memberships, address, interface) {
             log::debug!("cannot join the solicited-node group of {address}: {error}");
         }
     }
     if own().any(|address| address.is_ipv4()) {
-        client.join([255; 4].into())?;
+        let links = client.network().all_links().into_owned();
+        for link in links {
+            client.join_on(link.number, [255; 4].into())?;
+        }
     }
     Ok(memberships)
 }

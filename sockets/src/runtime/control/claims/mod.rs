@@ -88,7 +88,7 @@ impl Claims {
     ) -> Arc<Lease> {
         let (claim, reuse_port) = match claim {
             Claim::Port(rule) => (Claim::Port(rule.without_flags()), rule.reuse_port),
-            Claim::Group(_) => (claim, false),
+            Claim::Group(..) => (claim, false),
         };
         let held = self.held.entry(claim).or_insert_with(|| Held {
             lease: Weak::new(),
@@ -243,8 +243,8 @@ impl Claims {
         let rules = rules.collect();
         let mut proofs = Vec::new();
         let request = match (first, wanted) {
-            (Claim::Group(group), ClaimState::Absent) => Request::Leave { group },
-            (Claim::Group(group), _) => Request::Join { group },
+            (Claim::Group(link, group), ClaimState::Absent) => Request::leave(link, group),
+            (Claim::Group(link, group), _) => Request::join(link, group),
             (Claim::Port(_), ClaimState::Absent) => Request::Release { rules },
             (Claim::Port(_), ClaimState::Draining) if !is_claim => Request::Drain { rules },
             (Claim::Port(_), _) => {
