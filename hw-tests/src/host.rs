@@ -233,6 +233,13 @@ impl Host {
         self.run(|| Wire::open(index))
     }
 
+    /// A socket that sends frames out of an interface, each behind a virtio-net header.
+    #[track_caller]
+    pub fn offloading_sender(&self, interface: &str) -> socket2::Socket {
+        let index = self.link(interface).index;
+        self.run(|| Wire::offloading_sender(index))
+    }
+
     fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         let network = Some(LinkNameSpaceType::Network);
         rustix::thread::move_into_link_name_space(self.as_fd(), network).unwrap();

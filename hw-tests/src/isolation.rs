@@ -44,7 +44,7 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
         unsafe { libc::_exit(PASSED) };
     }
     if env::var_os(HALFWAY).is_some() {
-        process::exit(run_copy().unwrap().into());
+        process::exit(run_copy(same_command()).unwrap().into());
     }
 
     let thread = thread::current();
@@ -72,6 +72,15 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
 ///
 /// The program also serves as `usnetd` there, so `cargo run` need not build a second binary.
 pub fn isolated_main(main: impl FnOnce() -> ExitCode) -> ExitCode {
+    isolated_main_with(|_| Ok(()), main)
+}
+
+/// Like [`isolated_main`]. `outside` is first given the command that will run `main`, and what it
+/// returns lives in the machine's own namespaces until that has ended.
+pub fn isolated_main_with<T>(
+    outside: impl FnOnce(&mut Command) -> Result<T>,
+    main: impl FnOnce() -> ExitCode,
+) -> ExitCode {
     if programs::called_as_daemon() {
         return usnetd::main();
     }
@@ -80,7 +89,8 @@ pub fn isolated_main(main: impl FnOnce() -> ExitCode) -> ExitCode {
     let outcome = if is_inside() {
         settle().map(|()| main())
     } else {
-        run_copy().map(ExitCode::from)
+        let mut copy = same_command();
+        outside(&mut copy).and_then(|_kept| run_copy(copy).map(ExitCode::from))
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -123,9 +133,9 @@ pub(crate) fn same_command() -> Command {
     command
 }
 
-/// Runs this program one step further in, and returns its exit code.
-fn run_copy() -> Result<u8> {
-    let status = with_copy(same_command(), Child::wait)??;
+/// Runs a `copy` of this program one step further in, and returns its exit code.
+fn run_copy(copy: Command) -> Result<u8> {
+    let status = with_copy(copy, Child::wait)??;
     Ok(status
         .code()
         .and_then(|code| code.try_into().ok())

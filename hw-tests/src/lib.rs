@@ -28,7 +28,7 @@ mod wait;
 mod wire;
 
 pub use host::{Counters, Host};
-pub use isolation::{isolated, isolated_for, isolated_main};
+pub use isolation::{isolated, isolated_for, isolated_main, isolated_main_with};
 pub use mapping::Mapping;
 pub use network::{
     CABLE, CLIENT_MAC, CLIENT_V4, CLIENT_V6, CONTROL_SOCKET, KERNEL_INTERFACE, Network,
@@ -36,7 +36,7 @@ pub use network::{
 };
 pub use path::{FAR_V4, FAR_V6, Faults, Path, Tally};
 pub use pattern::{Pattern, check_echo, expect_pattern, send_pattern};
-pub use process::{Process, command, signal};
+pub use process::{Process, command, cpu_time_of_others, signal};
 pub use programs::is_installed;
 pub use rustix::process::Signal;
 pub use service::{hear, ready, tell};

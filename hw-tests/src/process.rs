@@ -172,7 +172,7 @@ impl Process {
 
     /// The processor time used so far, by threads that have ended too.
     pub fn cpu_time(&self) -> Duration {
-        cpu_time(self.pid)
+        cpu_time(self.pid).unwrap_or_else(|| panic!("{} has ended", self.name))
     }
 
     /// The memory in use, shared pages included.
@@ -235,8 +235,16 @@ fn copy_lines(name: &str, output: io::PipeReader, log: &Mutex<String>) {
     }
 }
 
+/// The processor time of all other processes in these namespaces, whoever started them.
+pub fn cpu_time_of_others() -> Duration {
+    let names = fs::read_dir("/proc").unwrap().flatten();
+    let pids = names.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let others = pids.filter(|&pid| pid != rustix::process::getpid());
+    others.filter_map(cpu_time).sum()
+}
+
 #[allow(unsafe_code)]
-fn cpu_time(pid: Pid) -> Duration {
+fn cpu_time(pid: Pid) -> Option<Duration> {
     let mut clock = 0;
     // SAFETY: all zeroes is a valid `timespec`, and both calls write only to the locals given them.
     let (failed, time) = unsafe {
@@ -245,7 +253,7 @@ fn cpu_time(pid: Pid) -> Duration {
             || libc::clock_gettime(clock, &raw mut time) != 0;
         (failed, time)
     };
-    assert!(!failed, "process {pid} has ended");
-    Duration::from_secs(time.tv_sec.cast_unsigned())
-        + Duration::from_nanos(time.tv_nsec.cast_unsigned())
+    let time = Duration::from_secs(time.tv_sec.cast_unsigned())
+        + Duration::from_nanos(time.tv_nsec.cast_unsigned());
+    (!failed).then_some(time)
 }

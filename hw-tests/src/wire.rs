@@ -16,8 +16,22 @@ pub struct Wire(Socket);
 
 impl Wire {
     /// Opens the interface with this index on the calling thread's host.
-    #[allow(unsafe_code)]
     pub(crate) fn open(index: u32) -> Self {
+        Self(Self::bind(
+            index,
+            libc::ETH_P_ALL,
+            libc::PACKET_IGNORE_OUTGOING,
+        ))
+    }
+
+    /// A socket that only sends, and takes a virtio-net header before each frame.
+    pub(crate) fn offloading_sender(index: u32) -> Socket {
+        Self::bind(index, 0, libc::PACKET_VNET_HDR)
+    }
+
+    /// A packet socket that hears `protocol`, and has `option` switched on.
+    #[allow(unsafe_code)]
+    fn bind(index: u32, protocol: i32, option: i32) -> Socket {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None).expect("no packet socket");
         // Only real root may go past the machine's limit.
         if set_socket_recv_buffer_size_force(&socket, BUFFER_LEN).is_err() {
@@ -29,17 +43,17 @@ impl Wire {
         let address = unsafe {
             let link = storage.view_as::<libc::sockaddr_ll>();
             link.sll_family = libc::AF_PACKET.try_into().unwrap();
-            link.sll_protocol = u16::try_from(libc::ETH_P_ALL).unwrap().to_be();
+            link.sll_protocol = u16::try_from(protocol).unwrap().to_be();
             link.sll_ifindex = index.cast_signed();
             SockAddr::new(storage, len)
         };
-        let (level, name) = (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING);
+        let (level, name) = (libc::SOL_PACKET, option);
         // SAFETY: the option's value is the four bytes of `on`.
         let failed =
             unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4) };
-        assert_eq!(failed, 0, "cannot leave out outgoing frames");
+        assert_eq!(failed, 0, "cannot set option {option} of a packet socket");
         socket.bind(&address).expect("cannot bind a packet socket");
-        Self(socket)
+        socket
     }
 
     /// Sends one frame.

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{self, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use socket2::{Domain, Socket, Type};
 use usnet_hw_tests::{Pattern, ready, tell};
@@ -13,7 +13,7 @@ use crate::site::{Job, Site};
 /// The size of a request, and of its reply.
 pub(crate) const MESSAGE_LEN: usize = 64;
 /// What a bulk stream reads or writes at once, as iperf3 does.
-const BULK_CHUNK: usize = 128_000;
+pub(crate) const BULK_CHUNK: usize = 128_000;
 /// The listen queue on both stacks.
 pub(crate) const BACKLOG: u16 = 4096;
 
@@ -58,6 +58,53 @@ impl Sockets for Linux {
         let socket = Self::socket(address);
         socket.connect(&address.into()).unwrap();
         socket.into()
+    }
+}
+
+/// std's sockets, which never sleep: they yield the core and try again, as ours do while they spin.
+pub(crate) struct Spinning(net::TcpStream);
+
+impl Spinning {
+    fn new(stream: net::TcpStream) -> Self {
+        stream.set_nonblocking(true).unwrap();
+        Self(stream)
+    }
+
+    fn spin<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        loop {
+            match call() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::yield_now(),
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Read for Spinning {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Self::spin(|| self.0.read(buffer))
+    }
+}
+
+impl Write for Spinning {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        Self::spin(|| self.0.write(data))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Sockets for Spinning {
+    type Stream = Self;
+
+    fn listen(address: SocketAddr) -> impl Iterator<Item = Self> {
+        Linux::listen(address).map(Self::new)
+    }
+
+    fn connect(address: SocketAddr) -> Self {
+        Self::new(Linux::connect(address))
     }
 }
 
@@ -141,9 +188,9 @@ fn receive_bulk<S: Sockets>(job: Job) {
 pub(crate) fn latency<S: Sockets>(site: &Site, percentile: usize, effort: Effort) -> Sample {
     let job = site.job(1, effort);
     let (work, percentiles) = site.run_and_ask(job, answer::<S>, ask::<S>, |client| {
-        client.hear::<Vec<Duration>>()
+        client.hear::<Vec<f64>>()
     });
-    work.with_value(percentiles[percentile].as_secs_f64() * 1e6)
+    work.with_value(percentiles[percentile])
 }
 
 /// The mean round trip on one connection, while `idle` others are open.
@@ -196,6 +243,6 @@ fn ask<S: Sockets>(job: Job) {
     });
     let mut times = times.split_off(times.len() - usize::try_from(measured).unwrap());
     times.sort();
-    let percentiles = (0..100).map(|percentile| times[times.len() * percentile / 100]);
+    let percentiles = (0..100).map(|percent| meter::percentile(&times, percent));
     tell(&percentiles.collect::<Vec<_>>());
 }

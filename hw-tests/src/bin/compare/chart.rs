@@ -1,6 +1,6 @@
 //! The ratios as a chart: a bar from parity for each row, with its spread and its target.
 
-use crate::method::Outcome;
+use crate::method::{Outcome, Target};
 use crate::report::figure;
 
 /// The scale is logarithmic, so that twice as good and half as good are equally long.
@@ -15,7 +15,10 @@ const STYLE: &str = "text{font:13px sans-serif;fill:#1f2328;dominant-baseline:mi
     .note{fill:#59636e;font-size:12px}.end{text-anchor:end}.middle{text-anchor:middle}\
     .grid{stroke:#d1d9e0}.mark{stroke:#1f2328}.met{fill:#54aeff}.missed{fill:#fb8f44}";
 
+/// Rows that have only a limit for a peer are left out.
 pub(crate) fn svg(outcomes: &[Outcome]) -> String {
+    let has_peer = |outcome: &&Outcome| !matches!(outcome.target, Target::Limit);
+    let outcomes: Vec<_> = outcomes.iter().filter(has_peer).collect();
     let bottom = TOP + ROW_HEIGHT * outcomes.len() as f64;
     let height = bottom + 32.0;
     let mut lines = vec![
@@ -52,10 +55,12 @@ pub(crate) fn svg(outcomes: &[Outcome]) -> String {
 fn row(outcome: &Outcome, y: f64) -> Vec<String> {
     let name = text(LEFT - 14.0, y, "end", &outcome.name);
     let right = position(f64::MAX);
-    let (Some(ratio), Some(spread)) = (outcome.ratio, outcome.spread) else {
+    let (Some(ratio), Some(spread), Some(target)) =
+        (outcome.ratio, outcome.spread, outcome.target_ratio())
+    else {
         return vec![name, text(right + 66.0, y, "note", &outcome.excuse())];
     };
-    let [parity, end, target] = [1.0, ratio, outcome.target].map(position);
+    let [parity, end, target] = [1.0, ratio, target].map(position);
     let [low, high] = spread.map(position);
     let class = if outcome.meets_target() {
         "met"

@@ -100,7 +100,7 @@ pub(crate) fn connects<M: Mio>(site: &Site, connections: usize, effort: Effort) 
 }
 
 /// Sends each request back. A message is one segment, so one read takes all that is there.
-fn serve<M: Mio, const KEEP_ALIVE: bool>(job: Job) {
+pub(crate) fn serve<M: Mio, const KEEP_ALIVE: bool>(job: Job) {
     let (mut poll, mut listener) = (M::new_poll(), M::listen(job.address));
     (M::registry(&poll).register(&mut listener, LISTENER, Interest::READABLE)).unwrap();
     ready();
@@ -233,7 +233,7 @@ impl<M: Mio> Client<M> {
 }
 
 #[track_caller]
-fn unless_blocked<T>(result: io::Result<T>) -> Option<T> {
+pub(crate) fn unless_blocked<T>(result: io::Result<T>) -> Option<T> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => None,
         result => Some(result.unwrap()),

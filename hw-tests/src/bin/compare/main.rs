@@ -4,8 +4,11 @@ mod blocking;
 mod chart;
 mod driver;
 mod event_loop;
+mod everyday;
+mod flood;
 mod frames;
 mod idle;
+mod meeting;
 mod memif;
 mod meter;
 mod method;
@@ -13,6 +16,8 @@ mod report;
 mod restart;
 mod ring;
 mod rows;
+mod server;
+mod shield;
 mod site;
 mod switch;
 mod tcp;
@@ -30,7 +35,6 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use crate::meter::Effort;
 use crate::method::Outcome;
-use crate::rows::ROWS;
 
 /// Measures usnet and a peer in turn. A ratio above 1 means that usnet is better.
 #[derive(Parser)]
@@ -64,8 +68,7 @@ struct Options {
 
 fn row_names() -> PossibleValuesParser {
     PossibleValuesParser::new(
-        ROWS.iter()
-            .map(|row| PossibleValue::new(row.name).help(row.work)),
+        rows::all().map(|(_, row)| PossibleValue::new(row.name).help(row.work)),
     )
 }
 
@@ -74,7 +77,7 @@ fn main() -> ExitCode {
         driver::workload();
         return ExitCode::SUCCESS;
     }
-    usnet_hw_tests::isolated_main(|| {
+    usnet_hw_tests::isolated_main_with(server::napi::serve_requests, || {
         compare(&Options::parse()).unwrap_or_else(|error| {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -127,10 +130,8 @@ fn measure(options: &Options) -> Result<impl Iterator<Item = Outcome>> {
             .iter()
             .any(|row| row.eq_ignore_ascii_case(name))
     };
-    let wanted = ROWS
-        .iter()
-        .filter(move |row| options.rows.is_empty() || named(row.name));
-    Ok(wanted.map(move |row| row.measure(rounds, effort)))
+    let wanted = rows::all().filter(move |(_, row)| options.rows.is_empty() || named(row.name));
+    Ok(wanted.map(move |(group, row)| row.measure(group, rounds, effort)))
 }
 
 fn load(path: &Path) -> Result<Vec<Outcome>> {

@@ -31,7 +31,7 @@ pub(crate) fn rate(len: usize, effort: Effort) -> Sample {
     let sender = testpmd(sending, "client", &format!("txonly --txpkts={len}"));
 
     // The first second with traffic is not a whole one, and serves to warm up.
-    let cpu_time = || meter::cpu_time(&[&sender, &receiver]);
+    let cpu_time = || sender.cpu_time() + receiver.cpu_time();
     let first = busy_seconds(&receiver, 1).len();
     let (start, before) = (Instant::now(), cpu_time());
     let seconds = usize::try_from(effort.duration.as_secs().max(1)).unwrap();

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
-use usnet_hw_tests::{Process, hear, ready, tell};
+use usnet_hw_tests::{Process, cpu_time_of_others, hear, ready, tell};
 
 /// How hard to try.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -36,6 +36,8 @@ impl Unit {
     pub(crate) const PACKETS: Self = Self::rate("Mpps", "packet", 1e-6);
     pub(crate) const REQUESTS: Self = Self::rate("k requests/s", "request", 1e-3);
     pub(crate) const GIGABITS: Self = Self::rate("Gbit/s", "kB", 8e-6);
+    pub(crate) const REQUESTS_PER_CORE: Self = Self::rate("k/s of a core", "request", 1e-3);
+    pub(crate) const GIGABITS_PER_CORE: Self = Self::rate("Gbit/s of a core", "kB", 8e-6);
     pub(crate) const ROUND_TRIP: Self = Self {
         work: "request",
         ..Self::cost("µs")
@@ -60,10 +62,11 @@ impl Unit {
 }
 
 /// One side's result in one round.
-#[derive(Clone, Copy)]
 pub(crate) struct Sample {
     pub(crate) value: f64,
     pub(crate) cpu_nanos: Option<f64>,
+    /// Further figures, each with what it is and its unit.
+    pub(crate) asides: Vec<(&'static str, f64)>,
 }
 
 impl Sample {
@@ -72,7 +75,13 @@ impl Sample {
         Self {
             value,
             cpu_nanos: None,
+            asides: Vec::new(),
         }
+    }
+
+    pub(crate) fn with_aside(mut self, name: &'static str, value: f64) -> Self {
+        self.asides.push((name, value));
+        self
     }
 }
 
@@ -84,17 +93,18 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    /// Lets a process that is in [`work`] begin, and adds up its processor time and its `partners`'.
-    pub(crate) fn watch<'a>(
-        worker: &'a Process,
-        partners: impl IntoIterator<Item = &'a Process>,
-    ) -> Self {
-        let processes: Vec<_> = partners.into_iter().chain([worker]).collect();
+    /// Lets a process that is in [`work`] begin, and adds up the processor time of all processes.
+    pub(crate) fn watch(worker: &Process) -> Self {
+        Self::watch_by(worker, cpu_time_of_others)
+    }
+
+    /// Like [`Work::watch`], with another clock for the processor time.
+    pub(crate) fn watch_by(worker: &Process, cpu_time: impl Fn() -> Duration) -> Self {
         worker.tell(&());
         worker.hear::<()>();
-        let before = cpu_time(&processes);
+        let before = cpu_time();
         let (count, elapsed): (u64, _) = worker.hear();
-        let cpu = cpu_time(&processes) - before;
+        let cpu = cpu_time().saturating_sub(before);
         worker.tell(&());
         Self {
             count: count as f64,
@@ -109,12 +119,17 @@ impl Work {
 
     pub(crate) fn with_value(&self, value: f64) -> Sample {
         let cpu_nanos = Some(self.cpu.as_secs_f64() * 1e9 / self.count);
-        Sample { value, cpu_nanos }
+        Sample {
+            cpu_nanos,
+            ..Sample::of(value)
+        }
     }
-}
 
-pub(crate) fn cpu_time(processes: &[&Process]) -> Duration {
-    processes.iter().map(|process| process.cpu_time()).sum()
+    /// The rate for each second of processor time, beside the share of the time that this was.
+    pub(crate) fn rate_per_core(&self, unit: Unit) -> Sample {
+        let busy = 100.0 * self.cpu.div_duration_f64(self.elapsed);
+        Sample::of(self.count / self.cpu.as_secs_f64() * unit.scale).with_aside("% busy", busy)
+    }
 }
 
 /// The worker's side of [`Work::watch`]: repeats `step`, which returns how many pieces of work it
@@ -166,4 +181,25 @@ pub(crate) fn pin_to_core(which: usize) {
     let mut one = CpuSet::new();
     one.set(cores()[which]);
     sched_setaffinity(None, &one).unwrap();
+}
+
+/// A clock that runs while the first core does anything, interrupts and kernel threads included.
+pub(crate) fn first_core_clock() -> impl Fn() -> Duration {
+    let (label, start) = (format!("cpu{} ", cores()[0]), Instant::now());
+    let ticks_per_second = rustix::param::clock_ticks_per_second() as f64;
+    // Linux samples busy time only at each tick, but measures idle and stolen time exactly.
+    let unused = move || {
+        let stat = std::fs::read_to_string("/proc/stat").unwrap();
+        let line = stat.lines().find_map(|line| line.strip_prefix(&label));
+        let fields: Vec<_> = line.unwrap().split(' ').collect();
+        let [idle, iowait, steal] = [3, 4, 7].map(|at| fields[at].parse::<f64>().unwrap());
+        Duration::from_secs_f64((idle + iowait + steal) / ticks_per_second)
+    };
+    let unused_at_start = unused();
+    move || start.elapsed().saturating_sub(unused() - unused_at_start)
+}
+
+/// The value that `percent` of the `sorted` times are below, in microseconds.
+pub(crate) fn percentile(sorted: &[Duration], percent: usize) -> f64 {
+    sorted[sorted.len() * percent / 100].as_secs_f64() * 1e6
 }

@@ -13,11 +13,32 @@ pub(crate) struct Row {
     pub(crate) work: &'static str,
     pub(crate) peer_name: &'static str,
     pub(crate) unit: Unit,
-    /// The least ratio that we aim for.
-    pub(crate) target: f64,
+    pub(crate) target: Target,
     pub(crate) needs: &'static [Program],
     pub(crate) ours: fn(Effort) -> Sample,
     pub(crate) peer: fn(Effort) -> Sample,
+}
+
+/// Rows that answer one question, and so share a table.
+pub(crate) struct Group {
+    pub(crate) title: &'static str,
+    pub(crate) rows: &'static [Row],
+}
+
+/// What a row aims for.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Target {
+    /// At least this ratio.
+    Ratio(f64),
+    /// The same, in every round.
+    RatioInEveryRound(f64),
+    /// The same, with at most `cpu` times the peer's processor time.
+    RatioAtCost { ratio: f64, cpu: f64 },
+    /// A figure that exceeds the peer's by at most this much.
+    Excess(f64),
+    /// A figure as good as a fixed limit, which stands in for the peer.
+    Limit,
 }
 
 /// A program without which a row is skipped.
@@ -28,15 +49,16 @@ pub(crate) struct Program {
 }
 
 /// A row's result, as `--json` prints it. Figures are medians, and absent if the row did not run.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome {
     pub(crate) name: String,
+    pub(crate) group: String,
     pub(crate) ours: Option<f64>,
     pub(crate) peer: Option<f64>,
     pub(crate) unit: String,
     /// Above 1 where we are better.
     pub(crate) ratio: Option<f64>,
-    pub(crate) target: f64,
+    pub(crate) target: Target,
     /// The lowest and the highest ratio of any round.
     pub(crate) spread: Option<[f64; 2]>,
     pub(crate) rounds: u32,
@@ -44,6 +66,9 @@ pub(crate) struct Outcome {
     pub(crate) ours_cpu_ns: Option<f64>,
     pub(crate) peer_cpu_ns: Option<f64>,
     pub(crate) cpu_per: String,
+    /// Further figures: what each is, ours, and the peer's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) asides: Vec<(String, f64, f64)>,
     pub(crate) work: String,
     pub(crate) peer_name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -54,7 +79,28 @@ pub(crate) struct Outcome {
 
 impl Outcome {
     pub(crate) fn meets_target(&self) -> bool {
-        self.ratio.is_some_and(|ratio| ratio >= self.target)
+        let judge = || {
+            Some(match self.target {
+                Target::RatioInEveryRound(least) => self.spread?[0] >= least,
+                Target::RatioAtCost { ratio, cpu } => {
+                    self.ratio? >= ratio && self.ours_cpu_ns? <= cpu * self.peer_cpu_ns?
+                }
+                Target::Excess(most) => self.ours? - self.peer? <= most,
+                Target::Ratio(_) | Target::Limit => self.ratio? >= self.target_ratio()?,
+            })
+        };
+        judge().unwrap_or(false)
+    }
+
+    /// The ratio that the target amounts to.
+    pub(crate) fn target_ratio(&self) -> Option<f64> {
+        match self.target {
+            Target::Ratio(ratio)
+            | Target::RatioInEveryRound(ratio)
+            | Target::RatioAtCost { ratio, .. } => Some(ratio),
+            Target::Excess(most) => self.peer.map(|peer| peer / (peer + most)),
+            Target::Limit => Some(1.0),
+        }
     }
 
     /// Why there are no figures.
@@ -65,7 +111,7 @@ impl Outcome {
 }
 
 impl Row {
-    pub(crate) fn measure(&self, rounds: u32, effort: Effort) -> Outcome {
+    pub(crate) fn measure(&self, group: &Group, rounds: u32, effort: Effort) -> Outcome {
         let blank = Outcome {
             name: self.name.into(),
             unit: self.unit.name.into(),
@@ -73,7 +119,17 @@ impl Row {
             cpu_per: self.unit.work.into(),
             work: self.work.into(),
             peer_name: self.peer_name.into(),
-            ..Outcome::default()
+            group: group.title.into(),
+            ours: None,
+            peer: None,
+            ratio: None,
+            spread: None,
+            rounds: 0,
+            ours_cpu_ns: None,
+            peer_cpu_ns: None,
+            asides: Vec::new(),
+            skipped: None,
+            failed: false,
         };
         if let Some(missing) = self
             .needs
@@ -101,7 +157,16 @@ impl Row {
         let value = |side: &[Sample]| median(&sorted(side.iter().map(|sample| sample.value)));
         let cpu =
             |side: &[Sample]| median(&sorted(side.iter().filter_map(|sample| sample.cpu_nanos)));
+        let aside = |side: &[Sample], at: usize| {
+            median(&sorted(
+                side.iter().filter_map(|it| Some(it.asides.get(at)?.1)),
+            ))
+        };
+        let asides = (ours[0].asides.iter().enumerate()).filter_map(|(at, (name, _))| {
+            Some(((*name).into(), aside(&ours, at)?, aside(&peer, at)?))
+        });
         Outcome {
+            asides: asides.collect(),
             ours: value(&ours),
             peer: value(&peer),
             ratio: median(&ratios),

@@ -1,6 +1,6 @@
 //! Results as text and as Markdown.
 
-use crate::method::Outcome;
+use crate::method::{Outcome, Target};
 
 pub(crate) fn heading() -> String {
     columns(
@@ -12,7 +12,7 @@ pub(crate) fn heading() -> String {
             "ratio",
             "spread",
             "target",
-            "CPU, ours / peer",
+            "beside it, ours / peer",
         ]
         .map(Into::into),
     )
@@ -27,50 +27,45 @@ pub(crate) fn line(outcome: &Outcome) -> String {
 
 fn columns([name, ours, peer, unit, ratio, spread, target, cpu]: [String; 8]) -> String {
     let line = format!(
-        "{name:<16} {ours:>7} {peer:>7} {unit:<19} {ratio:>6} {spread:<11} {target:<11} {cpu}"
+        "{name:<16} {ours:>7} {peer:>7} {unit:<19} {ratio:>6} {spread:<11} {target:<22} {cpu}"
     );
     line.trim_end().into()
 }
 
+/// A table for each group, under its title.
 pub(crate) fn markdown(outcomes: &[Outcome]) -> String {
-    let row = |outcome: &Outcome| {
-        let Outcome {
-            name,
-            work,
-            peer_name,
-            target,
-            ..
-        } = outcome;
-        let figures = match cells(outcome) {
-            Some([_, ours, peer, unit, ratio, spread, target, cpu]) => {
-                format!("{ours} | {peer} | {unit} | **{ratio}** | {spread} | {target} | {cpu}")
+    let groups = outcomes.chunk_by(|a, b| a.group == b.group).map(|group| {
+        let heading = match group[0].target {
+            Target::Limit => "| Row | Work | Ours | Limit | Unit | |\n|---|---|--:|--:|---|---|\n",
+            _ => {
+                "| Row | Work | Peer | Ours | Theirs | Unit | Ratio | Spread | Target | Beside it, ours / theirs |\n\
+                 |---|---|---|--:|--:|---|--:|---|---|---|\n"
             }
-            None => format!("{} | | | | | {target:.2} |", outcome.excuse()),
         };
-        format!("| `{name}` | {work} | {peer_name} | {figures} |\n")
+        let rows: String = group.iter().map(markdown_row).collect();
+        format!("## {}\n\n{heading}{rows}", group[0].group)
+    });
+    groups.collect::<Vec<_>>().join("\n")
+}
+
+fn markdown_row(outcome: &Outcome) -> String {
+    let figures = match (cells(outcome), outcome.target) {
+        (None, _) => outcome.excuse(),
+        (Some([_, ours, limit, unit, _, _, verdict, _]), Target::Limit) => {
+            format!("{ours} | {limit} | {unit} | {verdict}")
+        }
+        (Some([_, ours, peer, unit, ratio, spread, target, asides]), _) => {
+            let name = &outcome.peer_name;
+            format!(
+                "{name} | {ours} | {peer} | {unit} | **{ratio}** | {spread} | {target} | {asides}"
+            )
+        }
     };
-    let heading = "| Row | Work | Peer | Ours | Theirs | Unit | Ratio | Spread | Target | CPU, ours / theirs |\n\
-                   |---|---|---|--:|--:|---|--:|---|---|---|\n";
-    heading.to_owned() + &outcomes.iter().map(row).collect::<String>()
+    format!("| `{}` | {} | {figures} |\n", outcome.name, outcome.work)
 }
 
 fn cells(outcome: &Outcome) -> Option<[String; 8]> {
     let [low, high] = outcome.spread?.map(figure);
-    let verdict = if outcome.meets_target() {
-        "met"
-    } else {
-        "missed"
-    };
-    let cpu = outcome.ours_cpu_ns.zip(outcome.peer_cpu_ns);
-    let cpu = cpu.map(|(ours, peer)| {
-        let (scale, unit) = if ours.min(peer) < 1e3 {
-            (1.0, "ns")
-        } else {
-            (1e3, "µs")
-        };
-        let [ours, peer] = [ours, peer].map(|nanos| figure(nanos / scale));
-        format!("{ours} / {peer} {unit} per {}", outcome.cpu_per)
-    });
     Some([
         outcome.name.clone(),
         figure(outcome.ours?),
@@ -78,9 +73,38 @@ fn cells(outcome: &Outcome) -> Option<[String; 8]> {
         outcome.unit.clone(),
         figure(outcome.ratio?),
         format!("{low}–{high}"),
-        format!("{:.2} {verdict}", outcome.target),
-        cpu.unwrap_or_default(),
+        target(outcome),
+        asides(outcome),
     ])
+}
+
+fn target(outcome: &Outcome) -> String {
+    let verdict = match outcome.meets_target() {
+        true => "met",
+        false => "missed",
+    };
+    match outcome.target {
+        Target::Ratio(ratio) => format!("{ratio:.2} {verdict}"),
+        Target::RatioInEveryRound(ratio) => format!("{ratio:.2} each round {verdict}"),
+        Target::RatioAtCost { ratio, cpu } => format!("{ratio:.2} at {cpu}× CPU {verdict}"),
+        Target::Excess(most) => format!("+{most} {} {verdict}", outcome.unit),
+        Target::Limit => verdict.into(),
+    }
+}
+
+fn asides(outcome: &Outcome) -> String {
+    let cpu = outcome.ours_cpu_ns.zip(outcome.peer_cpu_ns);
+    let cpu = cpu.map(|(ours, peer)| {
+        let (scale, unit) = match ours.min(peer) < 1e3 {
+            true => (1.0, "ns"),
+            false => (1e3, "µs"),
+        };
+        let name = format!("{unit} of CPU per {}", outcome.cpu_per);
+        (name, ours / scale, peer / scale)
+    });
+    let all = cpu.iter().chain(&outcome.asides);
+    let all = all.map(|(name, ours, peer)| format!("{} / {} {name}", figure(*ours), figure(*peer)));
+    all.collect::<Vec<_>>().join("; ")
 }
 
 /// About three significant digits.

@@ -8,7 +8,7 @@ use usnet_hw_tests::{CLIENT_V4, Host, Network, Process, SERVER_V4};
 use crate::meter::{Effort, Work};
 
 /// The listener's port, which is outside the range of source ports.
-const PORT: u16 = 8080;
+pub(crate) const PORT: u16 = 8080;
 
 /// Where a listener and a connector run.
 pub(crate) struct Site {
@@ -85,7 +85,16 @@ impl Site {
 
     /// A listener behind the daemon, and a Linux connector at the other end of a `tap:` cable.
     pub(crate) fn tap() -> Self {
-        let network = Network::tap().start();
+        Self::behind(Network::tap().start())
+    }
+
+    /// The same, for a listener that is a kernel socket behind the shield.
+    pub(crate) fn shield() -> Self {
+        let flags = format!("--kernel-port tcp:{PORT}");
+        Self::behind(Network::tap().shield().args(&flags).start())
+    }
+
+    fn behind(network: Network) -> Self {
         Self {
             listener: network.server.clone(),
             connector: network.client.clone(),
@@ -95,18 +104,12 @@ impl Site {
     }
 
     /// The other way round: the connector is behind the daemon.
-    pub(crate) fn tap_outgoing() -> Self {
-        let Self {
-            listener,
-            connector,
-            network,
-            ..
-        } = Self::tap();
+    pub(crate) fn reversed(self) -> Self {
         Self {
-            listener: connector,
-            connector: listener,
+            listener: self.connector,
+            connector: self.listener,
             address: CLIENT_V4.into(),
-            network,
+            network: self.network,
         }
     }
 
@@ -118,8 +121,9 @@ impl Site {
         }
     }
 
-    pub(crate) fn daemon(&self) -> Option<&Process> {
-        self.network.as_ref().map(Network::daemon)
+    /// Starts a server that needs to know no number of connections.
+    pub(crate) fn serve(&self, effort: Effort, server: fn(Job)) -> Process {
+        self.listener.spawn_with(self.job(0, effort), server)
     }
 
     /// Measures `client`, which calls [`work`](crate::meter::work), against `server`.
@@ -135,9 +139,9 @@ impl Site {
         client: fn(Job),
         ask: impl FnOnce(&Process) -> T,
     ) -> (Work, T) {
-        let server = self.listener.spawn_with(job, server);
+        let _server = self.listener.spawn_with(job, server);
         let client = self.connector.spawn_with(job, client);
-        let work = Work::watch(&client, self.daemon().into_iter().chain([&server]));
+        let work = Work::watch(&client);
         (work, ask(&client))
     }
 }

@@ -88,7 +88,7 @@ fn rate_after(prepare: fn(&Process), flows: Option<u32>, effort: Effort) -> Samp
         "the switch lacks some flows"
     );
     daemon.tell(&());
-    Work::watch(&service, [&daemon]).rate(Unit::PACKETS)
+    Work::watch(&service).rate(Unit::PACKETS)
 }
 
 fn peer(number: u32) -> SocketAddr {
@@ -178,7 +178,7 @@ fn daemon(peers: u32) {
             }),
             transmitter: Box::new(Sink),
         }],
-        control: Box::new(Sink),
+        control: Box::new(AlwaysUp),
     };
     let flags = format!(
         "usnetd run --nic tap:memory --address {SERVER_V4}/24 --cpus {}",
@@ -221,7 +221,7 @@ impl AsFd for Source {
     }
 }
 
-/// The rest of the card: its link is up, and leads nowhere.
+/// A transmit queue that leads nowhere.
 struct Sink;
 
 impl Transmitter for Sink {
@@ -238,7 +238,10 @@ impl Transmitter for Sink {
     }
 }
 
-impl Control for Sink {
+/// The rest of a card that is only memory.
+pub(crate) struct AlwaysUp;
+
+impl Control for AlwaysUp {
     fn status(&self) -> Status {
         Status {
             description: "memory".into(),

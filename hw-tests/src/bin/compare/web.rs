@@ -4,10 +4,10 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::time::Duration;
 use std::{fs, thread};
 
-use usnet_hw_tests::{command, ready};
+use usnet_hw_tests::{command, cpu_time_of_others, ready};
 
 use crate::blocking::Sockets;
-use crate::meter::{self, Effort, Sample, Unit, Work};
+use crate::meter::{Effort, Sample, Unit, Work};
 use crate::method::Program;
 use crate::site::{Job, Site};
 
@@ -27,7 +27,8 @@ pub(crate) fn ab<S: Sockets>(site: &Site, effort: Effort) -> Sample {
         (number_after(report, "Complete requests:"), seconds)
     };
     let tool = |seconds| format!("ab -q -c 32 -t {seconds} -n 5000000");
-    load(site, effort, serve_with_threads::<S>, tool, read)
+    let _server = site.serve(effort, serve_with_threads::<S>);
+    load(site, effort, tool, read)
 }
 
 fn serve_with_threads<S: Sockets>(job: Job) {
@@ -46,19 +47,16 @@ fn serve_with_threads<S: Sockets>(job: Job) {
     }
 }
 
-/// Runs the command that `tool` gives for a number of seconds. From its report, `read` takes the
-/// number of requests and the seconds that they took.
+/// Runs the command that `tool` gives for a number of seconds, against a server that is running.
+/// From its report, `read` takes the number of requests and the seconds that they took.
 pub(crate) fn load(
     site: &Site,
     effort: Effort,
-    server: fn(Job),
     tool: impl Fn(u64) -> String,
     read: impl Fn(&str) -> (f64, f64),
 ) -> Sample {
     let job = site.job(0, effort);
-    let server = site.listener.spawn_with(job, server);
-    let processes: Vec<_> = site.daemon().into_iter().chain([&server]).collect();
-    let cpu_time = || meter::cpu_time(&processes) + cpu_time_of_ended_children();
+    let cpu_time = || cpu_time_of_others() + cpu_time_of_ended_children();
 
     check_response(site.connector.connect(job.address));
     let before = cpu_time();

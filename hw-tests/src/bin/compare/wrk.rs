@@ -37,8 +37,14 @@ impl Tokio for Usnet {
     }
 }
 
-/// 100 connections from one thread of `wrk`, to a server on one thread.
+/// `wrk` against axum on one thread.
 pub(crate) fn rate<T: Tokio>(site: &Site, effort: Effort) -> Sample {
+    let _server = site.serve(effort, serve::<T>);
+    run(site, effort)
+}
+
+/// 100 connections from one thread of `wrk`, to a server that is running.
+pub(crate) fn run(site: &Site, effort: Effort) -> Sample {
     let read = |report: &str| {
         assert!(!report.contains("Socket errors"), "{report}");
         let summary = report.lines().find(|line| line.contains(" requests in "));
@@ -46,12 +52,16 @@ pub(crate) fn rate<T: Tokio>(site: &Site, effort: Effort) -> Sample {
         (count, count / number_after(report, "Requests/sec:"))
     };
     let tool = |seconds| format!("wrk -t 1 -c 100 -d {seconds} --timeout 30");
-    load(site, effort, serve::<T>, tool, read)
+    load(site, effort, tool, read)
 }
 
-fn serve<T: Tokio>(job: Job) {
+pub(crate) fn on_one_thread(work: impl Future<Output = ()>) {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().build().unwrap().block_on(async {
+    runtime.enable_all().build().unwrap().block_on(work);
+}
+
+pub(crate) fn serve<T: Tokio>(job: Job) {
+    on_one_thread(async {
         let listener = T::listen(job.address);
         ready();
         let app = Router::new().route("/", get(async || BODY));
