@@ -19,6 +19,8 @@ use usnet_channel::Wait;
 /// With more preemptions the tests take minutes. `LOOM_MAX_PREEMPTIONS` overrides this.
 const PREEMPTIONS: usize = 2;
 const TIMER: Duration = Duration::from_secs(1);
+/// When every promise of a loop runs out.
+const PROMISE: Duration = Duration::from_millis(16);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Event {
@@ -285,19 +287,20 @@ impl Stack {
         drop(self.sleep(index, Duration::MAX, |it| it.woken[index]));
     }
 
-    fn turn(&self) {
+    /// A turn in `dense` traffic, or else one with a promise to hear the doorbell.
+    fn turn(&self, dense: bool) {
         let mut guard = self.state.lock().unwrap();
         let State { engine, driver, .. } = &mut *guard;
-        driver.begin_turn(Model(self, engine));
+        driver.begin_turn((!dense).then_some(PROMISE), dense, Model(self, engine));
         self.finish(guard);
     }
 
     /// A loop that sleeps as mio's does.
-    fn event_loop(self: &Arc<Self>, index: usize, event: Event) {
+    fn event_loop(self: &Arc<Self>, index: usize, event: Event, dense: bool) {
         let waker = Waker::from(Arc::new(Waiter(self.clone(), index)));
         self.register(&mut self.state.lock().unwrap(), event, &waker);
         loop {
-            self.turn();
+            self.turn(dense);
             let mut guard = self.state.lock().unwrap();
             if guard.engine.happened.contains(&event) {
                 return;
@@ -320,12 +323,16 @@ impl Stack {
             };
             let mut outside = self.sleep(2, until, |it| it.background_is_interrupted || rang(it));
             let rang = rang(&outside);
+            let now = match rang || outside.background_is_interrupted {
+                true => Duration::ZERO,
+                false => until,
+            };
             let calls_continue = std::mem::take(&mut outside.has_called);
             outside.background_is_interrupted = false;
             drop(outside);
             let mut guard = self.state.lock().unwrap();
             let State { engine, driver, .. } = &mut *guard;
-            match driver.stand_in(rang, calls_continue, Model(self, engine)) {
+            match driver.stand_in(now, rang, calls_continue, Model(self, engine)) {
                 Some(next) => pause = next,
                 None => return,
             }
@@ -419,7 +426,7 @@ fn a_task_gets_its_frame_its_room_and_its_timer() {
 #[test]
 fn a_loop_that_stalls_in_a_batch_is_replaced() {
     fn stall(stack: &Arc<Stack>) {
-        stack.turn();
+        stack.turn(true);
         stack.task(1, Event::Timer);
     }
     fn stall_beside_a_leader(stack: &Arc<Stack>) {
@@ -438,8 +445,27 @@ fn a_loop_that_stalls_in_a_batch_is_replaced() {
 #[test]
 fn a_sleeping_loop_and_a_blocked_thread_share_a_stack() {
     const PARTIES: &[Party] = &[
-        |stack| stack.event_loop(0, FIRST),
+        |stack| stack.event_loop(0, FIRST, true),
         |stack| stack.blocking_call(1, SECOND),
     ];
     check(true, PARTIES, &[FIRST, SECOND]);
+}
+
+#[test]
+fn so_they_do_while_traffic_is_sparse() {
+    const PARTIES: &[Party] = &[
+        |stack| stack.event_loop(0, FIRST, false),
+        |stack| stack.blocking_call(1, SECOND),
+    ];
+    check_with(1, true, PARTIES, &[FIRST, SECOND]);
+}
+
+#[test]
+fn a_loop_that_breaks_its_promise_is_replaced() {
+    fn stall(stack: &Arc<Stack>, event: Event) {
+        stack.turn(false);
+        stack.task(0, event);
+    }
+    check(true, &[|stack| stall(stack, FIRST)], &[FIRST]);
+    check(true, &[|stack| stall(stack, Event::Timer)], &[]);
 }

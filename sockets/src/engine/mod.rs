@@ -114,7 +114,7 @@ impl Engine {
         self.ip.now = self.ip.now.max(now);
     }
 
-    /// A number that changes whenever a socket may have become ready.
+    /// A number that grows with each frame, and whenever else a socket may have become ready.
     pub(crate) fn activity(&self) -> u64 {
         self.activity
     }
@@ -191,6 +191,7 @@ impl Engine {
         if count > 0 {
             // An event loop's driver is woken first, so that the tasks after it form a batch.
             self.note_activity();
+            self.activity += count as u64;
             self.deliver_events();
         }
         count > 0

@@ -63,9 +63,14 @@ impl Runtime {
             ready.retain(|&token| token != Token::Control);
             let mut state = self.lock_now();
             self.dispatch(&mut state, &ready);
-            let calls_continue = state.engine.now() < self.next_tick();
+            let now = state.engine.now();
             let (driver, io) = self.driver(&mut state);
-            match driver.stand_in(ready.contains(&Token::Bell), calls_continue, io) {
+            match driver.stand_in(
+                now,
+                ready.contains(&Token::Bell),
+                now < self.next_tick(),
+                io,
+            ) {
                 Some(next) => pause = next,
                 None => return,
             }

@@ -111,7 +111,7 @@ impl Runtime {
         };
         if self.receive(&mut state) {
             let now = state.engine.now();
-            state.spin.waited(now.saturating_sub(waiting.idle_since));
+            state.spin.waited(waiting.idle_since, now);
             waiting.idle_since = now;
         }
         state

@@ -3,7 +3,8 @@
 //! At any moment that right is with one party, the first of these that exists:
 //!
 //! 1. the *leader*: a blocked caller or a sleeping event loop, which holds the [`Lead`];
-//! 2. a running event loop, which has promised to take another turn;
+//! 2. an event loop, which has promised to take another turn: soon if it is in a batch, and
+//!    otherwise when the doorbell rings;
 //! 3. the background thread.
 //!
 //! [`Driver`] passes the right on so that no frame and no timer goes unattended, and so that a busy
@@ -88,6 +89,9 @@ pub(super) struct Driver {
     background: Background,
     /// Whether a ring wakes the background thread. A change costs a system call, so it is put off.
     background_listens: bool,
+    /// Until when an event loop has promised to hear the doorbell. The background thread is then
+    /// spared it, and only checks at that time whether the promise has been renewed.
+    promise: Option<Duration>,
     /// Threads that are parked until their own socket is ready.
     followers: usize,
     /// Whether anything has ever waited outside a call. Such waiters do not say when they stop.
@@ -107,6 +111,7 @@ impl Driver {
                 false => Background::Absent,
             },
             background_listens: has_background,
+            promise: None,
             followers: 0,
             has_tasks: false,
             successors: Vec::new(),
@@ -125,8 +130,7 @@ impl Driver {
             }
             (Leader::Nobody { .. }, Background::Asleep { until }) => {
                 if !self.arm_for_background(&mut io) || io.deadline() < until {
-                    self.background = Background::Ticking;
-                    io.wake_background();
+                    self.rouse_background(&mut io);
                 }
             }
             (Leader::Nobody { .. }, Background::Ticking) => {
@@ -231,15 +235,25 @@ impl Driver {
 
 /// Event loops.
 impl Driver {
-    /// Opens a batch of calls. It takes a background thread, in case the loop breaks its promise.
-    pub(super) fn begin_turn(&mut self, mut io: impl Io) {
+    /// Begins a turn of a loop, with its `promise` if it can hear the doorbell. Either takes a
+    /// background thread, in case the loop stalls: a `batch` one that ticks, which only dense
+    /// traffic is worth.
+    pub(super) fn begin_turn(&mut self, promise: Option<Duration>, batch: bool, mut io: impl Io) {
         self.disarm_for_background(&mut io);
-        match self.background {
-            Background::Absent => return,
-            Background::Asleep { .. } => io.wake_background(),
-            Background::Ticking | Background::BehindLoop { .. } => {}
+        if self.background == Background::Absent {
+            return;
         }
-        self.background = Background::BehindLoop { calls: 0 };
+        self.promise = self.promise.max(promise);
+        match (self.background, batch) {
+            (Background::Asleep { until }, false) if Some(until) <= self.promise => {}
+            (_, false) => self.rouse_background(&mut io),
+            (before, true) => {
+                self.background = Background::BehindLoop { calls: 0 };
+                if let Background::Asleep { .. } = before {
+                    io.wake_background();
+                }
+            }
+        }
     }
 
     /// Whether a call that does not wait may leave receiving and sending to the loop's next turn.
@@ -271,6 +285,7 @@ impl Driver {
     /// Returns the next sleep, or none if the thread is to end.
     pub(super) fn stand_in(
         &mut self,
+        now: Duration,
         rang: bool,
         calls_continue: bool,
         mut io: impl Io,
@@ -288,11 +303,15 @@ impl Driver {
         }
         // Under a leader too, since an event loop may have left a batch behind.
         io.transmit();
-        let until = match is_leaderless {
-            true => io.deadline(),
-            false => Duration::MAX,
+        self.promise.take_if(|until| *until <= now);
+        let until = match (self.promise, is_leaderless) {
+            (Some(promise), _) => promise.min(io.deadline()),
+            (None, true) => io.deadline(),
+            (None, false) => Duration::MAX,
         };
-        let (next, pause, needs_doorbell) = match (calls_continue, self.background) {
+        let is_spared =
+            self.promise.is_some() && matches!(self.background, Background::Asleep { .. });
+        let (next, pause, needs_doorbell) = match (calls_continue && !is_spared, self.background) {
             (false, _) => (Background::Asleep { until }, Pause::Until(until), true),
             (true, batch @ Background::BehindLoop { .. }) => (batch, Pause::Tick, false),
             (true, _) => (Background::Ticking, Pause::Tick, self.has_waiters()),
@@ -318,13 +337,24 @@ impl Driver {
         io.wake_background();
     }
 
-    /// Has the doorbell wake the background thread. Returns false if there is work already.
+    /// Has the background thread look at the stack now, and plan its sleep anew.
+    fn rouse_background(&mut self, io: &mut impl Io) {
+        let until = Duration::ZERO;
+        self.background = match self.promise {
+            Some(_) => Background::Asleep { until },
+            None => Background::Ticking,
+        };
+        io.wake_background();
+    }
+
+    /// Has the doorbell wake the background thread, or the loop that has promised to hear it.
+    /// Returns false if there is work already.
     fn arm_for_background(&mut self, io: &mut impl Io) -> bool {
         let wanted = Some(io.awaited());
         let is_armed = self.leader == Leader::Nobody { armed: wanted } || io.arm();
         let armed = wanted.filter(|_| is_armed);
         self.leader = Leader::Nobody { armed };
-        self.set_background_listens(true, io);
+        self.set_background_listens(self.promise.is_none() || self.followers > 0, io);
         is_armed
     }
 

@@ -1,8 +1,11 @@
 //! Lets an event loop's own thread drive the engine.
 //!
-//! After a [`EventLoop::turn`], non-blocking calls form a batch: they read no clock and make no system
-//! call, and what they send leaves together. The loop takes another turn when it has served its
-//! sockets. Should it not, the background thread takes over within a tick.
+//! While traffic is dense, the non-blocking calls after a [`EventLoop::turn`] form a batch: they read
+//! no clock and make no system call, and what they send leaves together. The loop takes another turn
+//! when it has served its sockets. Should it not, the background thread takes over within a tick.
+//!
+//! Sparse traffic is not worth those ticks. Each call then sends for itself, and the background
+//! thread only checks now and then that the loop still hears the doorbell.
 
 #![cfg_attr(not(all(feature = "mio", feature = "tokio")), allow(dead_code))]
 
@@ -16,6 +19,11 @@ use rustix::io::Errno;
 
 use super::{Mode, Runtime, State};
 use crate::engine::{Engine, Interest};
+
+/// The longest that frames go unattended if a loop stalls while traffic is sparse.
+const PROMISE: Duration = Duration::from_millis(16);
+/// With this much activity within a [`PROMISE`], traffic is dense: some dozen frames to a tick.
+const DENSE: u64 = 256;
 
 /// Whatever keeps a stack running.
 pub(crate) trait HasRuntime {
@@ -39,6 +47,29 @@ pub(crate) struct EventLoop<S> {
     /// The engine's activity at the last turn.
     seen: u64,
     idle_since: Option<Duration>,
+    /// Whether the doorbell can wake the loop itself.
+    hears_doorbell: bool,
+    pace: Pace,
+}
+
+/// Tells dense traffic from sparse.
+#[derive(Default)]
+struct Pace {
+    period_ends: Duration,
+    activity_at_start: u64,
+    was_dense: bool,
+}
+
+impl Pace {
+    fn is_dense(&mut self, now: Duration, activity: u64) -> bool {
+        let is_dense = activity - self.activity_at_start >= DENSE;
+        if now >= self.period_ends {
+            self.was_dense = is_dense && now < self.period_ends + PROMISE;
+            self.period_ends = now + PROMISE;
+            self.activity_at_start = activity;
+        }
+        is_dense || self.was_dense
+    }
 }
 
 impl<S: HasRuntime> EventLoop<S> {
@@ -47,7 +78,19 @@ impl<S: HasRuntime> EventLoop<S> {
             stack,
             seen: 0,
             idle_since: None,
+            hears_doorbell: true,
+            pace: Pace::default(),
         }
+    }
+
+    /// Lets `watch` make the doorbell end the loop's [`rest`](Self::rest), if it can.
+    pub(crate) fn watch_doorbell<T>(
+        &mut self,
+        watch: impl FnOnce(BorrowedFd<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let watched = watch(self.stack.runtime().bell.as_fd());
+        self.hears_doorbell = watched.is_some();
+        watched
     }
 
     /// Sends the last batch and receives the next, waking the sockets concerned.
@@ -55,15 +98,18 @@ impl<S: HasRuntime> EventLoop<S> {
         let runtime = self.stack.runtime();
         runtime.check_caller()?;
         let mut state = runtime.lock_now();
+        let now = state.engine.now();
+        let promise = self.hears_doorbell.then_some(now + PROMISE);
+        let batch = self.pace.is_dense(now, state.engine.activity()) || promise.is_none();
         let (driver, io) = runtime.driver(&mut state);
-        driver.begin_turn(io);
+        driver.begin_turn(promise, batch, io);
         state.engine.transmit();
         runtime.receive(&mut state);
 
-        let (now, activity) = (state.engine.now(), state.engine.activity());
+        let activity = state.engine.activity();
         let turn = if std::mem::replace(&mut self.seen, activity) != activity {
             if let Some(since) = self.idle_since.take() {
-                state.spin.waited(now.saturating_sub(since));
+                state.spin.waited(since, now);
             }
             Turn::Busy
         } else {
@@ -85,7 +131,8 @@ impl<S: HasRuntime> EventLoop<S> {
         runtime.unlock(runtime.yield_now(runtime.lock_now()));
     }
 
-    /// Leaves the engine to the background thread, and has `waker` woken when a turn is due.
+    /// Leaves the timers to the background thread, and has `waker` woken when a turn is due for any
+    /// cause but a doorbell that the loop watches.
     pub(crate) fn rest(&self, waker: &Waker) {
         let runtime = self.stack.runtime();
         let mut state = runtime.lock_now();

@@ -13,7 +13,6 @@ mod exit;
 pub(crate) mod poller;
 pub(crate) mod process;
 mod sleeper;
-mod spin;
 mod streak;
 mod wiring;
 
@@ -24,6 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use usnet_channel::Spin;
 use usnet_channel::connections::Table;
 
 pub(crate) use control::PATIENCE;
@@ -35,7 +35,6 @@ use control::{Control, Upkeep};
 use driver::Driver;
 use poller::{Poller, Token};
 use process::Generation;
-use spin::Spin;
 
 /// The longest that frames, timers and batched sends go unattended after the last call.
 const TICK: Duration = Duration::from_millis(2);
@@ -112,7 +111,7 @@ impl Runtime {
         let state = State {
             engine,
             driver: Driver::new(settings.background_thread),
-            spin: Spin::default(),
+            spin: Spin::new(Duration::ZERO),
             events_due: Duration::ZERO,
         };
         let runtime = Arc::new(Self {

@@ -2,10 +2,13 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::panic::RefUnwindSafe;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::panic::{self, RefUnwindSafe};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Poll;
 
+use ::tokio::io::Interest;
+use ::tokio::io::unix::AsyncFd;
 use ::tokio::runtime::{self, Handle};
 use ::tokio::task::{self, AbortHandle};
 use rustix::io::Errno;
@@ -108,12 +111,13 @@ impl Drop for Reactor {
 }
 
 async fn drive(mut event_loop: EventLoop<Stack>) {
+    let doorbell = event_loop.watch_doorbell(register);
     while let Ok(turn) = event_loop.turn() {
         match turn {
             Turn::Busy => {}
             Turn::Idle => event_loop.yield_now(),
             Turn::Sleep => {
-                rest(&event_loop).await;
+                rest(&event_loop, doorbell.as_ref()).await;
                 continue;
             }
         }
@@ -122,9 +126,28 @@ async fn drive(mut event_loop: EventLoop<Stack>) {
     }
 }
 
-async fn rest(event_loop: &EventLoop<Stack>) {
+/// Has the runtime's own sleep end when the doorbell rings, unless it was built without I/O.
+#[allow(
+    deprecated,
+    reason = "it is unsound only for a descriptor that is not owned"
+)]
+fn register(doorbell: BorrowedFd<'_>) -> Option<AsyncFd<OwnedFd>> {
+    let doorbell = doorbell.try_clone_to_owned().ok()?;
+    let register = || AsyncFd::with_interest(doorbell, Interest::READABLE).ok();
+    // Tokio tells that a runtime has no I/O only by a panic.
+    match cfg!(panic = "unwind") {
+        true => panic::catch_unwind(register).ok()?,
+        false => None,
+    }
+}
+
+async fn rest(event_loop: &EventLoop<Stack>, doorbell: Option<&AsyncFd<OwnedFd>>) {
     let mut has_rested = false;
     poll_fn(|context| {
+        // A ring from before the doorbell is armed is stale, and the turn answers any later one.
+        while let Some(Poll::Ready(Ok(mut rung))) = doorbell.map(|it| it.poll_read_ready(context)) {
+            rung.clear_ready();
+        }
         if std::mem::replace(&mut has_rested, true) {
             return Poll::Ready(());
         }

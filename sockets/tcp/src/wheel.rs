@@ -111,6 +111,16 @@ impl Wheel {
 
     /// Takes a timer that is due.
     pub fn pop(&mut self, now: Micros) -> Option<usize> {
+        self.pop_or_defer(now, |_| 0)
+    }
+
+    /// Like [`Self::pop`]. A timer that moves down goes to its `present` deadline, if that has
+    /// receded, so that needless firings come in batches and wake nobody one by one.
+    pub(crate) fn pop_or_defer(
+        &mut self,
+        now: Micros,
+        present: impl Fn(usize) -> Micros,
+    ) -> Option<usize> {
         while self.earliest <= now {
             let first = self.first_slot();
             self.earliest = first.map_or(NEVER, |(_, start)| start.saturating_mul(TICK));
@@ -123,7 +133,7 @@ impl Wheel {
                 if slot < SLOTS {
                     return Some(key);
                 }
-                self.insert(key, at);
+                self.set(key, present(key).max(at));
             }
         }
         self.tick = self.tick.max(now / TICK);
@@ -171,5 +181,13 @@ mod tests {
             let first = model.iter().min().unwrap().saturating_add(TICK);
             assert!(wheel.deadline() <= first);
         }
+    }
+
+    #[test]
+    fn a_deadline_that_has_receded_wakes_nobody_at_its_old_time() {
+        let mut wheel = Wheel::default();
+        (0..8).for_each(|key| wheel.set_by(key, 41_000 + 1000 * key as Micros));
+        assert_eq!(wheel.pop_or_defer(wheel.deadline(), |_| 200_000), None);
+        assert!(wheel.deadline() > 190_000);
     }
 }

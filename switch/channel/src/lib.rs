@@ -28,6 +28,7 @@ mod region;
 mod ring;
 mod sent;
 mod service;
+mod spin;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -45,4 +46,5 @@ pub use outlet::{DeliverError, Outlet};
 pub use region::{Buffer, Pool};
 pub use sent::{HEAD_LEN, Sent};
 pub use service::{ServiceEnd, Wait};
+pub use spin::Spin;
 pub use switch::{Broken, Channel, Handover, SwitchEnd, pair};

@@ -8,6 +8,7 @@
 
 pub mod arp;
 mod checksum;
+mod coalesce;
 pub mod ethernet;
 mod fragment;
 pub mod icmp;
@@ -24,6 +25,7 @@ pub mod tcp;
 mod tests;
 pub mod udp;
 
+pub use coalesce::Run;
 pub use fragment::fragment;
 pub use layout::{IpVersion, Layout, ParseError};
 pub use offload::{Checksum, Offload};

@@ -9,6 +9,7 @@ use usnet_matcher::{Action, DropReason, LinkId, Matcher, StackId};
 use usnet_packet::{MAX_FRAME_LEN, Offload, ethernet};
 
 use super::capture::{Capture, Origin};
+use super::coalescing::{coalesce, may_coalesce};
 use super::outlets::{Outlets, Target};
 use super::own_frames::OwnFrame;
 use super::{Drops, Loss, Pools, Traffic};
@@ -60,6 +61,7 @@ pub(super) struct Forwarder {
     pub(super) loans: Slab<Option<(StackId, Loan)>>,
     pub(super) own_frames: Vec<OwnFrame>,
     whole: Box<[u8]>,
+    joined: Vec<u8>,
 }
 
 /// The outlets, and the accounts of what went through them and what did not.
@@ -91,11 +93,32 @@ impl Forwarder {
             loans: Slab::new(),
             own_frames: Vec::new(),
             whole: vec![0; MAX_FRAME_LEN].into(),
+            joined: Vec::new(),
+        }
+    }
+
+    pub(super) fn forward_from_wire(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
+        if !may_coalesce(batch) {
+            return self.forward_each(link, batch);
+        }
+        let mut joined = std::mem::take(&mut self.joined);
+        let (mut packets, mut bytes) = (0, 0);
+        coalesce(batch, &mut joined, |arrival| {
+            packets += 1;
+            bytes += arrival.0.len();
+            self.forward_each(link, &[arrival]);
+        });
+        self.joined = joined;
+        // The link's counters are of what was on its wire.
+        if let Some(total) = self.exits.outlets.wires.traffic_mut(link) {
+            let on_wire: usize = batch.iter().map(|(bytes, _)| bytes.len()).sum();
+            total.taken.packets += (batch.len() - packets) as u64;
+            total.taken.bytes += (on_wire - bytes) as u64;
         }
     }
 
     #[inline(never)]
-    pub(super) fn forward_from_wire(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
+    fn forward_each(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
         self.exits.outlets.link = link;
         let mut traffic = Traffic::default();
         self.matcher

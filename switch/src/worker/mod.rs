@@ -4,6 +4,7 @@
 mod by_id;
 mod calls;
 mod capture;
+mod coalescing;
 mod counters;
 mod forwarder;
 mod inlet;
@@ -106,6 +107,8 @@ pub(crate) struct Worker {
     notifier: Notifier,
     epoch: Instant,
     busy_poll: bool,
+    /// Whether the worker means to sleep after this turn, and so arms every port that is empty.
+    is_drowsy: bool,
     running: bool,
 }
 
@@ -160,6 +163,7 @@ impl Worker {
                 notifier: notifier.clone(),
                 epoch,
                 busy_poll,
+                is_drowsy: false,
                 running: true,
             };
             (

@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use mio::{Events, Token};
+use usnet_channel::Spin;
 use usnet_matcher::StackId;
 
 use super::inlet::{InletId, Stop};
@@ -16,8 +17,8 @@ use super::{Attention, FIRST_CARD, Forwarder, Notice, Worker};
 const CALLS_PER_TURN: usize = 8;
 /// The most turns that stacks get within one such call.
 const CATCH_UP_ROUNDS: usize = 4;
-/// How long a quiet port is still looked at. Sleeping and waking costs about half of this.
-const SPIN: Duration = Duration::from_micros(50);
+/// How long a worker that stays awake still looks at a quiet port.
+const LINGER: Duration = Duration::from_micros(50);
 /// How often a busy worker asks the kernel whether an armed port has signalled.
 const SIGNAL_INTERVAL: Duration = Duration::from_micros(50);
 /// When ports have only waited for room for this long, the worker naps between turns.
@@ -36,29 +37,48 @@ impl Worker {
     /// Forwards until [`stop`](Self::stop).
     pub(crate) fn run(mut self) {
         let mut events = Events::with_capacity(256);
-        let (mut last_work, mut last_signals) = (Duration::ZERO, Duration::ZERO);
+        let mut spin = Spin::new(self.now());
+        let (mut last_signals, mut idle_since, mut worked_before) = (Duration::ZERO, None, false);
         while self.running {
             let now = self.now();
+            // After two busy turns in a row more is likely to come, whatever spinning has earned.
+            self.is_drowsy = !worked_before && !spin.goes_on(idle_since.unwrap_or(now), now);
             let turn = self.turn(now);
             let next_expiry = self.forwarder.matcher.expire(now);
-            let wait = match turn {
-                Turn::Worked => {
-                    last_work = now;
-                    if now < last_signals + SIGNAL_INTERVAL {
-                        continue;
-                    }
-                    Some(Duration::ZERO)
+            worked_before = matches!(turn, Turn::Worked) && idle_since.is_none();
+            let wait = if let Turn::Worked = turn {
+                if let Some(since) = idle_since.take() {
+                    spin.waited(since, now);
+                    last_signals = now;
                 }
-                _ if self.busy_poll => Some(Duration::ZERO),
-                Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
-                Turn::Watching if now > last_work + NAP => Some(NAP),
-                Turn::Watching => {
-                    std::thread::yield_now();
-                    Some(Duration::ZERO)
+                if now < last_signals + SIGNAL_INTERVAL {
+                    continue;
+                }
+                Some(Duration::ZERO)
+            } else {
+                let since = *idle_since.get_or_insert(now);
+                match turn {
+                    _ if self.busy_poll => Some(Duration::ZERO),
+                    Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
+                    _ if now > since + NAP => Some(NAP),
+                    _ => {
+                        std::thread::yield_now();
+                        spin.yielded(now, self.now());
+                        Some(Duration::ZERO)
+                    }
                 }
             };
             last_signals = now;
             self.take_signals(&mut events, wait);
+        }
+    }
+
+    /// The time before which a port must have had its last frame to be armed in this turn.
+    fn quiet_before(&self, now: Duration) -> Duration {
+        match (self.busy_poll, self.is_drowsy) {
+            (true, _) => Duration::ZERO,
+            (false, true) => Duration::MAX,
+            (false, false) => now.saturating_sub(LINGER),
         }
     }
 
@@ -149,7 +169,7 @@ impl Worker {
     }
 
     fn serve_cards(&mut self, now: Duration) -> bool {
-        let mut worked = false;
+        let (mut worked, quiet_before) = (false, self.quiet_before(now));
         for intake in &mut self.intakes {
             let Attention::Active(since) = intake.attention else {
                 continue;
@@ -157,7 +177,7 @@ impl Worker {
             if intake.take_turn(&mut self.forwarder, &self.notifier) {
                 intake.attention = Attention::Active(now);
                 worked = true;
-            } else if !self.busy_poll && now > since + SPIN && intake.arm() {
+            } else if since < quiet_before && intake.arm() {
                 intake.attention = Attention::Armed;
             }
         }
@@ -170,6 +190,7 @@ impl Worker {
     /// Gives each active stack a turn. Those that moved frames go to the back of the queue, so when
     /// the wire is full, whatever room opens goes to the stack that has waited longest.
     fn serve_stacks(&mut self, now: Duration) -> bool {
+        let quiet_before = self.quiet_before(now);
         self.queue.retain(|&id| {
             let Some(inlet) = self.inlets.get_mut(id) else {
                 return false;
@@ -178,8 +199,7 @@ impl Worker {
             if let Stop::WantsPool = stop {
                 self.notifier.tell(Notice::WantsPool(inlet.stack()));
             }
-            let quiet = !self.busy_poll
-                && matches!(inlet.attention, Attention::Active(since) if now > since + SPIN);
+            let quiet = matches!(inlet.attention, Attention::Active(since) if since < quiet_before);
             let notice = match stop {
                 Stop::Failed(cause) => Notice::Failed(inlet.stack(), cause),
                 _ if moved => {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use mio::{Events, Poll, Token, Waker};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
-use usnet_channel::Wait;
+use usnet_channel::{Spin, Wait};
 
 use super::channels::{Channels, NEWS};
 use super::leftovers::Leftovers;
@@ -20,8 +20,6 @@ use crate::{Leg, Proxy, Settings};
 const COMMAND: Token = Token(2);
 /// The most frames that are taken from a leg before the proxy may answer.
 const BATCH: usize = 64;
-/// How long quiet legs are still looked at. The kernel's answer to a segment comes about this soon.
-const SPIN: Duration = Duration::from_micros(30);
 /// How often a busy thread looks for commands and news.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -96,14 +94,16 @@ impl Thread {
 
     fn work(&mut self) -> ! {
         let mut events = Events::with_capacity(8);
-        let (mut last_work, mut last_signals) = (Duration::ZERO, Duration::ZERO);
+        let (mut spin, mut idle_since, mut last_signals) = (Spin::new(clock()), None, clock());
         loop {
-            let now = now();
+            let now = clock();
             let (has_worked, deadline) = self.take_turn(now);
-            if has_worked {
-                last_work = now;
+            if !has_worked {
+                idle_since.get_or_insert(now);
+            } else if let Some(since) = idle_since.take() {
+                spin.waited(since, now);
             }
-            let is_quiet = now > last_work + SPIN;
+            let is_quiet = idle_since.is_some_and(|since| !spin.goes_on(since, now));
             let timeout = if is_quiet && self.arm() {
                 deadline.map(|deadline| deadline.saturating_sub(now))
             } else if now > last_signals + SIGNAL_INTERVAL {
@@ -111,6 +111,7 @@ impl Thread {
             } else {
                 if !has_worked {
                     std::thread::yield_now();
+                    spin.yielded(now, clock());
                 }
                 continue;
             };
@@ -195,6 +196,6 @@ impl Thread {
 }
 
 /// The system's clock, so that the timestamps which the kernel gets rise from one shield to the next.
-fn now() -> Duration {
+fn clock() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }

@@ -13,6 +13,8 @@ const ORPHAN_RETRY_LIMIT: Micros = 102 * SECOND;
 const FIN_WAIT_2_LIMIT: Micros = 60 * SECOND;
 /// The silence after which a connection frees the memory that only a busy one needs.
 const IDLE_AFTER: Micros = 100 * MILLISECOND;
+/// Connections become idle only this often, so that many share one wake-up.
+const IDLE_STEP: Micros = 1 << 16;
 
 impl Connection {
     /// When [`Self::on_timer`] next has work.
@@ -124,7 +126,7 @@ impl Connection {
     fn idle_at(&self) -> Micros {
         match self.is_idle {
             true => NEVER,
-            false => self.heard_at + IDLE_AFTER,
+            false => (self.heard_at + IDLE_AFTER) | (IDLE_STEP - 1),
         }
     }
 }

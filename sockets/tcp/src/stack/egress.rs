@@ -72,7 +72,9 @@ impl<T: Default> Tcp<T> {
         if self.shared.pool.is_under_pressure() && now >= self.relieve_at {
             self.relieve_pressure();
         }
-        while let Some(index) = self.timers.pop(now) {
+        while let Some(index) =
+            (self.timers).pop_or_defer(now, |index| self.entries[index].connection.deadline())
+        {
             if self.entries[index].connection.deadline() <= now {
                 self.visit(index, |connection, shared| connection.on_timer(shared));
             }

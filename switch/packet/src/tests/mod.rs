@@ -1,5 +1,6 @@
 //! smoltcp's `wire` module, which shares no code with this crate, builds and checks the frames.
 
+mod coalescing;
 mod headers;
 
 use std::net::IpAddr;
