@@ -38,8 +38,8 @@ pub(super) fn queue_of(registry: &Registry, stack: &Stack) -> Option<Arc<Queue>>
 
 /// Waits for events, with the methods of [`mio::Poll`].
 ///
-/// What the loop writes between two polls is sent together: at the next poll, after 64 calls, or
-/// after 2 ms, whichever comes first.
+/// While traffic is dense, what the loop writes between two polls is sent together: at the next
+/// poll, after 64 calls, or after 2 ms, whichever comes first.
 pub struct Poll {
     kernel: ::mio::Poll,
     kernel_due: Instant,

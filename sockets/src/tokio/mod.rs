@@ -13,8 +13,8 @@
 //! nothing. Every call counts against the task's [budget](::tokio::task::coop), so a busy socket
 //! cannot starve others.
 //!
-//! While a runtime has sockets, one task on it drives the stack, and what the other tasks write
-//! between two of its turns is sent together. `bind` and `connect` use the global
+//! While a runtime has sockets, one task on it drives the stack. While traffic is dense, what the
+//! other tasks write between two of its turns is sent together. `bind` and `connect` use the global
 //! [`Stack`](crate::Stack). For another, convert its sockets with `from_std`.
 
 #[cfg(feature = "axum")]

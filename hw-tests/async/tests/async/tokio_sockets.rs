@@ -433,3 +433,32 @@ fn the_driving_task_ends_with_the_last_socket() {
         assert!(error.to_string().contains("background thread"), "{error}");
     });
 }
+
+#[test]
+fn a_runtime_without_io_is_woken_by_the_background_thread() {
+    on_network(|network| {
+        let runtime = Builder::new_current_thread().build().unwrap();
+        runtime.block_on(async {
+            let (mut ours, theirs) = pair(&network.client).await;
+            let client = thread::spawn(move || check_echo(&theirs, 1, 100_000));
+            let (mut reader, mut writer) = ours.split();
+            tokio::io::copy(&mut reader, &mut writer).await.unwrap();
+            client.join().unwrap();
+        });
+    });
+}
+
+#[test]
+fn peers_are_served_after_a_resting_runtime_is_abandoned() {
+    on_network(|network| {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let listener = runtime.block_on(async {
+            let listener = TcpListener::bind((SERVER_V4, 0)).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            listener
+        });
+        let peer = network.client.connect(listener.local_addr().unwrap());
+        let (_, address) = runtime.block_on(listener.accept()).unwrap();
+        assert_eq!(address, peer.local_addr().unwrap());
+    });
+}

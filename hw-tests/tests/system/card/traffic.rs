@@ -183,3 +183,19 @@ fn idle_workers_sleep_until_rss_and_msi_x_bring_each_its_flows() {
         stop_cleanly(net);
     });
 }
+
+#[test]
+fn a_stream_reaches_the_kernel_in_frames_longer_than_the_wires() {
+    isolated(|| {
+        let net = Network::model().args("--kernel-port tcp:7").start();
+        net.server.kernel_echo((SERVER_V4, 7));
+        net.server.kernel_echo((SERVER_V6, 7));
+        for server in [SocketAddr::from((SERVER_V4, 7)), (SERVER_V6, 7).into()] {
+            let usnet0 = net.usnet0();
+            eventually("a joined frame", || {
+                check_echo(&net.client.connect(server), 1, 500_000);
+                usnet0.drain().iter().any(|frame| frame.len() > 1514)
+            });
+        }
+    });
+}
