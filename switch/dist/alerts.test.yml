@@ -14,15 +14,15 @@ tests:
             exp_annotations: {summary: "usnetd on a does not answer; see its log."}
   - interval: 1m
     input_series:
-      - series: 'usnet_link_up{instance="a"}'
+      - series: 'usnet_link_carrier{instance="a", link="usnet0"}'
         values: 1 0 1x7 0x20
     alert_rule_test:
       - {eval_time: 9m, alertname: UsnetLinkDown, exp_alerts: []}
       - eval_time: 25m
         alertname: UsnetLinkDown
         exp_alerts:
-          - exp_labels: {severity: critical, instance: a}
-            exp_annotations: {summary: "A link of a is down; check the cable and the module."}
+          - exp_labels: {severity: critical, instance: a, link: usnet0}
+            exp_annotations: {summary: "usnet0 on a is down; check the cable and the module."}
   - interval: 1m
     input_series:
       - series: 'usnet_uptime_seconds{instance="a"}'
@@ -82,3 +82,16 @@ tests:
             exp_annotations: {summary: "The shield on a is down or keeps failing, which cuts off the kernel's TCP; see usnetd's log."}
           - exp_labels: {severity: critical, instance: b}
             exp_annotations: {summary: "The shield on b is down or keeps failing, which cuts off the kernel's TCP; see usnetd's log."}
+  - interval: 1m
+    input_series:
+      - series: 'usnet_link_carrier{instance="a", link="usnet0"}'
+        values: 1x30
+      - series: 'usnet_member_up{instance="a", link="usnet0", card="b"}'
+        values: 1x9 0x20
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UsnetBondDegraded, exp_alerts: []}
+      - eval_time: 25m
+        alertname: UsnetBondDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, link: usnet0, card: b}
+            exp_annotations: {summary: "usnet0 on a has lost its card b; check the cable and the module."}

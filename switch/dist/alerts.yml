@@ -10,11 +10,18 @@ groups:
           summary: "usnetd on {{ $labels.instance }} does not answer; see its log."
 
       - alert: UsnetLinkDown
-        expr: usnet_link_up == 0
+        expr: usnet_link_carrier == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A link of {{ $labels.instance }} is down; check the cable and the module."
+          summary: "{{ $labels.link }} on {{ $labels.instance }} is down; check the cable and the module."
+
+      - alert: UsnetBondDegraded
+        expr: usnet_member_up == 0 and ignoring(card) usnet_link_carrier == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.link }} on {{ $labels.instance }} has lost its card {{ $labels.card }}; check the cable and the module."
 
       - alert: UsnetShieldFailing
         expr: usnet_shield_up == 0 or increase(usnet_shield_failures_total[15m]) > 1

@@ -8,6 +8,7 @@ pub(crate) mod metrics;
 mod recording;
 pub(crate) mod report;
 mod route;
+mod status;
 mod tables;
 mod top;
 
@@ -118,7 +119,7 @@ pub(crate) fn to_stdout(
 
 fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
     match command {
-        Command::Status(format) => print(&format, &Query::Status, tables::status, out)?,
+        Command::Status(format) => print(&format, &Query::Status, status::write, out)?,
         Command::Flows(format) => print(&format, &Query::Flows, tables::flows, out)?,
         Command::Route(packet) => print(&packet.format, &packet.query(), route::describe, out)?,
         Command::Top { iterations, daemon } => {

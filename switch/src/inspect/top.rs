@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use super::Error;
 use super::report::{Counters, Status};
-use super::tables::{Table, headline};
+use super::status::headline;
+use super::tables::{Table, list};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const HISTORY: usize = 20;
-/// The wire, the kernel and the busiest services fit a small terminal.
-const ROWS: usize = 20;
+/// The busiest services fit a small terminal.
+const SERVICE_ROWS: usize = 16;
+const REASONS_SHOWN: usize = 4;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 pub(super) fn run(
@@ -48,10 +50,10 @@ struct View {
 impl View {
     fn advance(&mut self, status: Status, out: &mut impl Write) -> io::Result<()> {
         let seconds = (status.uptime_seconds - self.last.uptime_seconds).max(1e-3);
-        let before: BTreeMap<String, Counters> = self.last.ports().collect();
+        let before: BTreeMap<String, Counters> = rows_of(&self.last).collect();
         let mut past = std::mem::take(&mut self.history);
         let mut rows = Vec::new();
-        for (name, now) in status.ports() {
+        for (name, now) in rows_of(&status) {
             let then = before.get(&name).copied().unwrap_or_default();
             let rate = |of: fn(Counters) -> u64| of(now).saturating_sub(of(then)) as f64 / seconds;
             let rates = [
@@ -69,7 +71,8 @@ impl View {
             rows.push((name, rates, history));
         }
         let recent = |history: &VecDeque<f64>| history.iter().sum::<f64>();
-        rows[2..].sort_by(|a, b| recent(&b.2).total_cmp(&recent(&a.2)));
+        let first_service = rows.len() - status.services.len();
+        rows[first_service..].sort_by(|a, b| recent(&b.2).total_cmp(&recent(&a.2)));
 
         let mut table = Table::new(&[
             "PORT",
@@ -80,13 +83,16 @@ impl View {
             ">DROP/s",
             "PACKETS, LAST 20 s",
         ]);
-        for (name, rates, history) in rows.iter().take(ROWS) {
+        for (name, rates, history) in rows.iter().take(first_service + SERVICE_ROWS) {
             let [a, b, c, d, e] = rates.map(scaled);
             table.push(&[name, &a, &b, &c, &d, &e, &graph(history)]);
         }
+        let is_shield_down = status.shield.as_ref().is_some_and(|shield| !shield.running);
+        let shield = if is_shield_down { ", shield DOWN" } else { "" };
+        let drops = drop_rates(&self.last, &status, seconds);
         writeln!(
             out,
-            "{}; services {}, flows {}\n",
+            "{}; services {}, flows {}{shield}\n",
             headline(&status),
             status.services.len(),
             status.flows
@@ -96,8 +102,32 @@ impl View {
             .map(|(name, _, history)| (name, history))
             .collect();
         self.last = status;
-        table.write(out)
+        table.write(out)?;
+        match drops.is_empty() {
+            true => Ok(()),
+            false => writeln!(out, "\nDropped/s: {}", list(drops.iter(), REASONS_SHOWN)),
+        }
     }
+}
+
+/// Each link if there are several, and then the ports, of which the services come last.
+fn rows_of(status: &Status) -> impl Iterator<Item = (String, Counters)> {
+    let links = status.links.iter().filter(|_| status.links.len() > 1);
+    let links = links.map(|link| (format!("wire {}", link.interface), link.counters));
+    links.chain(status.ports())
+}
+
+/// The reasons for which frames were dropped between two statuses, the commonest first.
+fn drop_rates(before: &Status, now: &Status, seconds: f64) -> Vec<String> {
+    let gains = now.drops.iter().map(|(reason, count)| {
+        let earlier = before.drops.get(reason).copied().unwrap_or(0);
+        (count.saturating_sub(earlier), reason)
+    });
+    let mut gains = Vec::from_iter(gains.filter(|&(gain, _)| gain > 0));
+    gains.sort_unstable();
+    let rates = gains.into_iter().rev();
+    let text = |(gain, reason)| format!("{reason} {}", scaled(gain as f64 / seconds).trim());
+    rates.map(text).collect()
 }
 
 /// A rate in a fixed width, so that the columns stand still.
@@ -136,10 +166,13 @@ mod tests {
             status.uptime_seconds += 2.0;
             status.wire.received.packets += packets;
             status.wire.received.bytes += packets * 1000;
+            *status.drops.entry("banned".into()).or_default() += 6;
+            status.drops.insert("vlan".into(), 1);
             screen.clear();
             view.advance(status.clone(), &mut screen).unwrap();
         }
         let screen = String::from_utf8(screen).unwrap();
+        assert!(screen.ends_with("\nDropped/s: banned 3\n"), "{screen}");
         let wire: Vec<_> = screen.lines().nth(3).unwrap().split_whitespace().collect();
         assert_eq!(
             wire,
