@@ -69,15 +69,13 @@ impl Daemon {
         let address = metrics.address;
         let bound = metrics.bound.take().map_or_else(|| bind(address), Ok)?;
         let bound = &*metrics.bound.insert(bound);
-        let mut launch = || {
-            let (stack, for_stack) = self.connect_exporter()?;
-            let (status, for_status) = self.connect_exporter()?;
-            let launcher = self.launcher.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-            let descriptors = [bound.as_fd(), for_stack.as_fd(), for_status.as_fd()];
-            launcher.launch(Child::Metrics, &descriptors)?;
-            Ok([stack, status])
-        };
-        launch().map_err(|cause| Error::Metrics { address, cause })
+        let (stack, for_stack) = self.connect_exporter()?;
+        let (status, for_status) = self.connect_exporter()?;
+        let descriptors = [bound.as_fd(), for_stack.as_fd(), for_status.as_fd()];
+        if let Some(launcher) = &self.launcher {
+            (launcher.launch(Child::Metrics, &descriptors)).map_err(Error::Launcher)?;
+        }
+        Ok([stack, status])
     }
 
     /// Opens a control connection, and returns the exporter's end.

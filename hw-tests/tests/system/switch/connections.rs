@@ -12,13 +12,15 @@ fn list(net: &Network, flags: &str) -> Vec<Value> {
     serde_json::from_str(&net.cli(&format!("connections --json {flags}"))).unwrap()
 }
 
-/// Accepts connections on port 80, and writes what it is told to without ever reading.
-fn deaf_server() {
+/// Accepts connections on port 80, and on the first reads and writes only as much as it is told.
+fn obedient_server() {
     let listener = usnet_sockets::TcpListener::bind("[::]:80").unwrap();
     ready();
     let mut streams = [(); 2].map(|()| listener.accept().unwrap().0);
     loop {
-        streams[0].write_all(&vec![0; hear()]).unwrap();
+        let [read, written] = hear();
+        streams[0].read_exact(&mut vec![0; read]).unwrap();
+        streams[0].write_all(&vec![0; written]).unwrap();
     }
 }
 
@@ -26,11 +28,11 @@ fn deaf_server() {
 fn a_connection_shows_its_queues_round_trip_and_retransmissions() {
     isolated(|| {
         let net = Network::tap().start();
-        let server = net.server.spawn(deaf_server);
+        let server = net.server.spawn(obedient_server);
         let mut client = net.client.connect((SERVER_V4, 80));
         let other = net.client.connect((SERVER_V6, 80));
         client.write_all(&[0; 1234]).unwrap();
-        server.tell(&10);
+        server.tell(&[0, 10]);
         client.read_exact(&mut [0; 10]).unwrap();
         let ours = || list(&net, "--peer 192.0.2.0/24").remove(0);
         eventually("the queues", || {
@@ -78,8 +80,11 @@ fn a_connection_shows_its_queues_round_trip_and_retransmissions() {
             "{text}"
         );
 
+        server.tell(&[1000, 0]);
+        eventually("the read", || ours()["receive_queue"] == 234);
+
         net.set_cable(false);
-        server.tell(&77);
+        server.tell(&[0, 77]);
         eventually("retransmissions", || ours()["retransmissions"] != 0);
         assert_eq!(ours()["send_queue"], 77);
 
@@ -149,5 +154,19 @@ fn a_user_sees_only_their_own_connections() {
             [1000, 1000]
         );
         assert_eq!(list(&net, "").len(), 5);
+    });
+}
+
+#[test]
+fn the_kernels_connections_behind_the_shield_are_listed_once() {
+    isolated(|| {
+        let net = Network::tap().shield().args("--kernel-port tcp:22").start();
+        let mut stream = net.client.connect(net.server.kernel_echo((SERVER_V4, 22)));
+        stream.write_all(&[0]).unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+        let [row] = &list(&net, "")[..] else {
+            panic!("{}", net.cli("connections"));
+        };
+        assert_eq!([&row["process"], &row["local"]], ["shield", "192.0.2.1:22"]);
     });
 }
