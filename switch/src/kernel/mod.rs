@@ -146,6 +146,9 @@ impl Kernel {
         self.index = index;
         self.netlink.set_alias(index, &alias::of(&self.plan))?;
         self.netlink.set_mtu(index, self.plan.mtu)?;
+        if let Some(len) = self.plan.queue_len {
+            self.netlink.set_queue_len(index, len)?;
+        }
         Ok(self.netlink.link(&self.plan.interface)?)
     }
 

@@ -11,6 +11,9 @@ use super::record::{Record, Snapshot};
 use super::view::View;
 use crate::config::{DEFAULT_MTU, LinkKind, Nic, Settings, is_link_local};
 
+/// The inner leg has no SACK, so a frame that a full queue drops can cost the kernel a timeout.
+const SHIELD_QUEUE_LEN: u32 = 8192;
+
 /// The `proto` of the daemon's addresses and routes, by which the next daemon knows them.
 pub(super) const MARK: u8 = 117;
 pub(super) const MAX_MTU: u32 = 9000;
@@ -30,6 +33,8 @@ pub(crate) struct Plan {
     rank: u32,
     pub(super) interface: String,
     pub(super) remove_on_exit: bool,
+    /// How many of the kernel's frames may wait, if not as many as Linux chooses.
+    pub(super) queue_len: Option<u32>,
     addresses: Vec<IpNet>,
     /// The last that Linux made. It makes none in place of one that is deleted.
     link_local: Option<Address>,
@@ -67,6 +72,7 @@ impl Plan {
             rank: position.try_into().unwrap_or(u32::MAX),
             interface: link.interface.clone(),
             remove_on_exit: settings.cleanup_on_exit || matches!(nics, [Nic::Macvtap(_)]),
+            queue_len: settings.shield.then_some(SHIELD_QUEUE_LEN),
             addresses: link.addresses.clone(),
             link_local: None,
             routes: Vec::new(),
