@@ -107,8 +107,8 @@ fn a_peer_that_calls_a_published_port_from_an_exempt_one_stays_behind_the_shield
         std::fs::write(config, "").unwrap();
         net.start_daemon();
         let usnet0 = net.usnet0();
-        stream.write_all(b"unshielded").unwrap();
-        let error = stream.read(&mut [0]).unwrap_err();
+        let written = stream.write_all(b"unshielded");
+        let error = written.and_then(|()| stream.read(&mut [0])).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ConnectionReset);
         assert!(
             !usnet0
