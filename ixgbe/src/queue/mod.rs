@@ -120,6 +120,12 @@ fn longest_frame_like(head: &[u8], untagged: usize) -> usize {
     }
 }
 
+/// Whether `len` is in `shortest..=longest`, which is not empty. It takes one comparison.
+#[inline]
+fn is_between(len: usize, shortest: usize, longest: usize) -> bool {
+    len.wrapping_sub(shortest) <= longest - shortest
+}
+
 /// Counts drops. Packets that get through touch none.
 #[derive(Default)]
 struct Counter(AtomicU64);

@@ -1,7 +1,6 @@
 //! Free pages.
 
 use std::sync::Arc;
-use std::vec;
 
 use usnet_vfio::DmaSpace;
 
@@ -96,6 +95,16 @@ impl Pool {
         }
     }
 
+    /// Like [`Self::put_all`], for single pages of one region that have no offload request or
+    /// foreign payload. It looks at only the first.
+    pub(super) fn put_bare(&mut self, pages: &mut Vec<Packet>) {
+        if pages.first().is_some_and(|page| self.is_home_of(page)) {
+            self.free.append(pages);
+        } else {
+            pages.clear();
+        }
+    }
+
     /// The tags given to [`Packet::attach`] by the packets freed since the last call. The card no
     /// longer reads their payloads.
     pub fn released_tags(&mut self) -> impl Iterator<Item = u64> {
@@ -118,22 +127,14 @@ impl Pool {
     }
 
     #[inline]
-    fn is_home_of(&self, page: &Packet) -> bool {
+    pub(super) fn is_home_of(&self, page: &Packet) -> bool {
         Arc::ptr_eq(page.0.buffer.arena(), &self.arena)
     }
 
-    /// The free pages, without those that were dropped.
+    /// The free pages, without those that were dropped. The last is the next to be taken.
     #[inline]
-    pub(super) fn at_hand(&self) -> usize {
-        self.free.len()
-    }
-
-    /// Puts free pages in the place of `pages`, no more than are at hand, and returns the old ones.
-    #[inline]
-    pub(super) fn exchange(&mut self, pages: &mut [Packet]) -> vec::Drain<'_, Packet> {
-        let kept = self.free.len() - pages.len();
-        self.free[kept..].swap_with_slice(pages);
-        self.free.drain(kept..)
+    pub(super) fn at_hand(&mut self) -> &mut Vec<Packet> {
+        &mut self.free
     }
 
     #[inline]
@@ -143,7 +144,7 @@ impl Pool {
 
     fn take_chain(&mut self, len: usize) -> Option<Packet> {
         let pages = len.div_ceil(CAPACITY);
-        if len > LONGEST_CHAIN || self.free.len() < pages && self.available() < pages {
+        if len > LONGEST_CHAIN || self.available() < pages {
             return None;
         }
         (0..pages).rev().try_fold(None, |next, page| {

@@ -1,14 +1,13 @@
 //! Receiving.
 
 use std::mem;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::buffer::CAPACITY;
 use super::ring::{Descriptor, Ring, Word, read_barrier, write_barrier};
-use super::{ETHERNET_HEADER_LEN, Interrupt, Port, longest_frame_like};
+use super::{ETHERNET_HEADER_LEN, Interrupt, Port, is_between, longest_frame_like};
 use crate::reg::Reg;
 use crate::{Error, MacAddress, Packet, Pool};
 
@@ -19,6 +18,10 @@ const TRANSPORT_CHECKED: u64 = 1 << 5;
 const FRAME_ERROR: u64 = 1 << 29;
 const TRANSPORT_BAD: u64 = 1 << 30;
 const IPV4_BAD: u64 = 1 << 31;
+const LENGTH: u64 = 0xFFFF << 32;
+
+/// Bounds the free pages that are moved up after a run that ends early.
+const LONGEST_RUN: usize = 32;
 
 /// The descriptor that the card wrote back for a frame's last page.
 #[derive(Clone, Copy, Default)]
@@ -172,7 +175,9 @@ pub(super) struct RxRing {
 impl RxRing {
     /// Makes every page ready for a card that starts at slot 0.
     pub(super) fn rewind(&mut self) {
-        self.offer(0..self.pages.len());
+        for (descriptor, page) in self.descriptors.run_from(0).zip(&self.pages) {
+            offer(descriptor, page);
+        }
         self.next = 0;
         self.frame = Assembly::Idle;
         write_barrier();
@@ -198,31 +203,35 @@ impl RxRing {
         if !matches!(self.frame, Assembly::Idle) {
             return 0;
         }
-        let pages = &mut self.pages[self.next..];
-        let limit = limit.min(pages.len()).min(pool.at_hand());
+        let free = pool.at_hand();
+        let kept = free.len().saturating_sub(limit.min(LONGEST_RUN));
+        let count = self.exchange_ordinary(&mut free[kept..], longest);
+        if self.is_bounced {
+            free[kept..kept + count].iter_mut().for_each(copy_from_card);
+        }
+        batch.extend(free.drain(kept..kept + count));
+        self.next = self.descriptors.wrap(self.next + count);
+        count
+    }
+
+    /// Swaps the pages of that run with `spares`. As a function of its own it has registers enough.
+    #[inline(never)]
+    fn exchange_ordinary(&mut self, spares: &mut [Packet], longest: usize) -> usize {
+        let pages = self.pages[self.next..].iter_mut().zip(spares);
         let mut count = 0;
-        for (page, descriptor) in pages[..limit]
-            .iter_mut()
-            .zip(self.descriptors.run_from(self.next))
-        {
+        for ((page, spare), descriptor) in pages.zip(self.descriptors.run_from(self.next)) {
             let status = descriptor.read(Word::Second);
-            if status & (DONE | END_OF_FRAME | FRAME_ERROR) != DONE | END_OF_FRAME {
+            let Some(len) = ordinary_len(status, longest) else {
                 break;
-            }
+            };
             let received = Received::complete(descriptor, status);
-            if !(ETHERNET_HEADER_LEN..=longest).contains(&received.len()) {
-                break;
-            }
-            let page = &mut *page.0;
-            page.len = received.len();
-            page.received = received;
+            mem::swap(page, spare);
+            offer(descriptor, page);
+            let filled = &mut *spare.0;
+            filled.received = received;
+            filled.len = len;
             count += 1;
         }
-        if self.is_bounced {
-            pages[..count].iter_mut().for_each(copy_from_card);
-        }
-        batch.extend(pool.exchange(&mut pages[..count]));
-        self.advance(count);
         count
     }
 
@@ -234,22 +243,26 @@ impl RxRing {
         if self.is_bounced {
             copy_from_card(&mut page);
         }
-        self.advance(1);
+        offer(descriptor, &self.pages[self.next]);
+        self.next = self.descriptors.wrap(self.next + 1);
         Some(page)
     }
+}
 
-    /// Passes slots whose pages have been replaced.
-    fn advance(&mut self, count: usize) {
-        self.offer(self.next..self.next + count);
-        self.next = self.descriptors.wrap(self.next + count);
-    }
+/// The length of the frame, if `status` is that of a good one, in one page, of at most `longest`.
+#[inline]
+fn ordinary_len(status: u64, longest: usize) -> Option<usize> {
+    const WANTED: u64 = DONE | END_OF_FRAME;
+    // A wrong flag ends up above the length, so that one comparison checks them all.
+    let fields = (status ^ WANTED) & (WANTED | FRAME_ERROR | LENGTH);
+    let len = usize::try_from(fields.rotate_right(32)).ok()?;
+    is_between(len, ETHERNET_HEADER_LEN, longest).then_some(len)
+}
 
-    fn offer(&self, slots: Range<usize>) {
-        let descriptors = self.descriptors.run_from(slots.start);
-        for (page, descriptor) in self.pages[slots].iter().zip(descriptors) {
-            descriptor.fill([page.0.buffer.iova(), 0]);
-        }
-    }
+/// Makes a descriptor ready for the card to fill `page`.
+#[inline]
+fn offer(descriptor: Descriptor<'_>, page: &Packet) {
+    descriptor.fill([page.0.buffer.iova(), 0]);
 }
 
 /// Takes the multicast frames from `own` out of `batch[first..]`, and returns how many.

@@ -9,7 +9,7 @@ use std::{iter, mem};
 use super::buffer::CAPACITY;
 use super::offload::{CHECK_CONTEXT, PLAIN_CONTEXT, Plan, SECOND_CONTEXT};
 use super::ring::{Ring, Word, read_barrier, write_barrier};
-use super::{ETHERNET_HEADER_LEN, Port, longest_frame_like};
+use super::{ETHERNET_HEADER_LEN, Port, is_between, longest_frame_like};
 use crate::reg::Reg;
 use crate::{Error, Packet, Pool};
 
@@ -55,6 +55,7 @@ impl TxQueue {
             oldest: 0,
             unreported: 0,
             next: 0,
+            ordinary_from: 0,
             last_command: 0,
             context: None,
             plain_command: DATA,
@@ -100,9 +101,8 @@ impl TxQueue {
 
         let longest = self.port.longest_frame();
         let (mut waiting, mut sent) = (batch.drain(..), 0);
-        let mut unsent = None;
         while waiting.len() > 0 {
-            let run = ring.push_ordinary(&mut waiting, longest.min(CAPACITY));
+            let run = ring.push_ordinary(&mut waiting, pool, longest.min(CAPACITY));
             sent += run;
             if run == 0
                 && let Some(packet) = waiting.next()
@@ -110,8 +110,7 @@ impl TxQueue {
                 match ring.push_any(packet, longest) {
                     Ok(()) => sent += 1,
                     Err(Refused::NoRoom(packet)) => {
-                        unsent = Some(packet);
-                        break;
+                        self.unsent.extend(iter::once(packet).chain(&mut waiting));
                     }
                     Err(Refused::Invalid(packet)) => {
                         self.port.tx_invalid.add(1);
@@ -120,7 +119,7 @@ impl TxQueue {
                 }
             }
         }
-        self.unsent.extend(unsent.into_iter().chain(waiting));
+        drop(waiting);
         batch.append(&mut self.unsent);
 
         if sent > 0 {
@@ -171,6 +170,8 @@ pub(super) struct TxRing {
     oldest: usize,
     unreported: usize,
     next: usize,
+    /// Every packet from here on has taken the fast path.
+    ordinary_from: usize,
     /// The second word of the descriptor before `next`.
     last_command: u64,
     /// The offload context that the card will have when it gets to `next`.
@@ -190,7 +191,10 @@ impl TxRing {
             self.abandoned.append(&mut packets);
             self.empty_lists.push(packets);
         }
-        (self.oldest, self.unreported, self.next) = (0, 0, 0);
+        self.oldest = 0;
+        self.unreported = 0;
+        self.next = 0;
+        self.ordinary_from = 0;
         self.context = None;
         unsent
     }
@@ -225,18 +229,31 @@ impl TxRing {
             && let Some(mut report) = self.reports.pop_front()
         {
             read_barrier();
+            if self.oldest >= self.ordinary_from {
+                pool.put_bare(&mut report.packets);
+            } else {
+                pool.put_all(&mut report.packets);
+            }
             self.oldest = report.position + 1;
-            pool.put_all(&mut report.packets);
             self.empty_lists.push(report.packets);
         }
     }
 
-    /// The fast path: takes a run of finished frames of one page each, and returns its length.
-    fn push_ordinary(&mut self, batch: &mut Drain<'_, Packet>, longest: usize) -> usize {
+    /// The fast path: takes a run of finished frames, each in one of `pool`'s pages, and returns
+    /// its length.
+    fn push_ordinary(
+        &mut self,
+        batch: &mut Drain<'_, Packet>,
+        pool: &Pool,
+        longest: usize,
+    ) -> usize {
+        if pool.space() != self.descriptors.space() {
+            return 0;
+        }
         let packets = batch.as_slice();
         let packets = &packets[..packets.len().min(self.room()).min(REPORT_INTERVAL)];
         let whole_frame = self.plain_command | END_OF_FRAME;
-        let count = self.describe_ordinary(packets, longest, whole_frame);
+        let count = self.describe_ordinary(packets, pool, longest, whole_frame);
         if self.is_bounced {
             packets[..count].iter().for_each(Packet::copy_to_card);
         }
@@ -251,14 +268,20 @@ impl TxRing {
 
     /// Fills in the descriptors of that run. As a function of its own it has registers enough.
     #[inline(never)]
-    fn describe_ordinary(&self, packets: &[Packet], longest: usize, command: u64) -> usize {
-        let (space, mut count) = (self.descriptors.space(), 0);
+    fn describe_ordinary(
+        &self,
+        packets: &[Packet],
+        pool: &Pool,
+        longest: usize,
+        command: u64,
+    ) -> usize {
+        let mut count = 0;
         for (packet, descriptor) in packets.iter().zip(self.descriptors.run_from(self.next)) {
             let page = &*packet.0;
             if packet.is_chained()
                 || page.offload.is_some()
-                || !(SHORTEST_FRAME..=longest).contains(&page.len)
-                || !packet.is_in(space)
+                || !is_between(page.len, SHORTEST_FRAME, longest)
+                || !pool.is_home_of(packet)
             {
                 break;
             }
@@ -300,6 +323,7 @@ impl TxRing {
             self.push_descriptor([address, command | end | len as u64]);
         }
         self.unreported_packets.push(packet);
+        self.ordinary_from = self.next;
         Ok(())
     }
 
