@@ -129,7 +129,7 @@ impl Phy {
     pub(crate) fn tend(&mut self, bus: &Bus, events: u32) -> Result<Link, Error> {
         let before = self.alarm();
         let link = self.look(bus, events)?;
-        if link.is_up() && events & reg::CAUSE_TEMPERATURE == 0 {
+        if link.is_up() && events & (reg::CAUSE_TEMPERATURE | reg::CAUSE_PHY_ALARM) == 0 {
             self.is_overheated = false;
         }
         if let Some(alarm) = self.alarm().filter(|&alarm| Some(alarm) != before) {
@@ -170,7 +170,8 @@ impl Phy {
 
     fn advance(&mut self, bus: &Bus, events: u32) -> Result<(), Error> {
         self.is_overheated |= events & reg::CAUSE_TEMPERATURE != 0;
-        if events & reg::CAUSE_PHY_ALARM != 0 {
+        // The 82599's two PHYs share the alarm pin, so a lost link may be the only sign.
+        if has_external_phy(bus) && events & (reg::CAUSE_PHY_ALARM | reg::CAUSE_LINK) != 0 {
             self.is_overheated |= copper::is_overheated(bus)?;
         }
         let module_changed = events & reg::CAUSE_MODULE != 0;
@@ -196,7 +197,7 @@ impl Phy {
         note!(bus, Debug, "setting up the link");
         if bus.model.medium == Medium::Copper {
             // Only the 82599's PHY still knows of an alarm from before the reset.
-            self.is_overheated |= bus.is_82599() && copper::is_overheated(bus)?;
+            self.is_overheated |= has_external_phy(bus) && copper::is_overheated(bus)?;
             copper::negotiate(bus)?;
         }
         match self.autoc {
@@ -229,6 +230,10 @@ pub(crate) fn decode(bus: &Bus, links: u32) -> Link {
         (1, true) => Link::Up(Speed::G5),
         _ => Link::Down,
     }
+}
+
+fn has_external_phy(bus: &Bus) -> bool {
+    bus.is_82599() && bus.model.medium == Medium::Copper
 }
 
 /// Whether a management controller that shares the port forbids changes to the link.
