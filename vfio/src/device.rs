@@ -128,6 +128,9 @@ impl Device {
         let file = &self.function.file;
         // Vectors cannot be added while MSI-X is on. This fails, harmlessly, if it is off.
         let _: io::Result<i32> = ioctl::set_msix(file, &[]);
+        if eventfds.is_empty() {
+            return Ok(());
+        }
         check_vectors(eventfds.len(), ioctl::set_msix(file, eventfds))
     }
 
