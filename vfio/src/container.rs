@@ -163,5 +163,7 @@ mod tests {
         assert_eq!(iova_ranges(&info), Some(expected));
         assert_eq!(iova_ranges(&info[..info.len() - 1]), None);
         assert_eq!(iova_ranges(&[24, 1, 0x1000, 0, 0, 0]), None);
+        let in_a_circle = [40, 3, 0x1000, 0, 24, 0, 0x1_0003, 24, 0, 0];
+        assert_eq!(iova_ranges(&in_a_circle), None);
     }
 }

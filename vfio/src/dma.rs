@@ -151,3 +151,37 @@ impl Drop for DmaRegion {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Refusing(Errno);
+
+    impl Iommu for Refusing {
+        fn map(&self, _: u64, _: &Memory, _: Access) -> io::Result<()> {
+            Err(self.0.into())
+        }
+
+        fn unmap(&self, _: u64, _: u64) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn locked_limit(&self) -> u64 {
+            u64::MAX
+        }
+    }
+
+    #[test]
+    fn only_a_limit_that_is_set_is_blamed() {
+        for (errno, message) in [
+            (Errno::NOMEM, "cannot map memory"),
+            (Errno::NOSPC, "dma_entry_limit"),
+        ] {
+            let space = DmaSpace::new(Refusing(errno), vec![0..=u64::MAX]);
+            let error = space.allocate(1).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+            assert_eq!(format!("{space:?}"), "DmaSpace { .. }");
+        }
+    }
+}

@@ -152,4 +152,11 @@ mod tests {
         let error = Error::file(Path::new(NODE), io::ErrorKind::NotFound.into());
         assert!(error.to_string().contains("modprobe vfio"), "{error}");
     }
+
+    #[test]
+    fn other_failures_name_their_file() {
+        let message = |kind: io::ErrorKind| Error::file(Path::new("/x"), kind.into()).to_string();
+        assert!(message(io::ErrorKind::ResourceBusy).starts_with("another process is using /x"));
+        assert!(message(io::ErrorKind::NotFound).starts_with("/x: "));
+    }
 }

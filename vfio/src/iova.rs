@@ -82,4 +82,17 @@ mod tests {
         assert_eq!(allocator.allocate(4 << 30), None);
         assert_eq!(allocator.allocate(u64::MAX), None);
     }
+
+    #[test]
+    fn a_region_needs_a_spare_byte_after_it() {
+        const MIB: u64 = 1 << 20;
+        const START: u64 = 4096 * MIB;
+        let mut allocator = IovaAllocator::new(vec![0..=START + 8 * MIB]);
+        assert_eq!(allocator.allocate(8 * MIB), None);
+        assert_eq!(allocator.allocate(2 * MIB), Some(START));
+        assert_eq!(allocator.allocate(MIB), Some(START + 4 * MIB));
+        allocator.free(START);
+        assert_eq!(allocator.allocate(4 * MIB), None);
+        assert_eq!(allocator.allocate(4 * MIB - 1), Some(START));
+    }
 }

@@ -164,4 +164,28 @@ mod tests {
         let memory = Memory::new(5000).unwrap();
         assert_eq!(ftruncate(&memory, 0), Err(Errno::PERM));
     }
+
+    #[test]
+    fn the_seals_are_final_and_no_other_program_inherits_the_file() {
+        let memory = Memory::new(1).unwrap();
+        assert_eq!(fcntl_add_seals(&memory, SealFlags::WRITE), Err(Errno::PERM));
+        assert_eq!(
+            rustix::io::fcntl_getfd(&memory),
+            Ok(rustix::io::FdFlags::CLOEXEC)
+        );
+    }
+
+    #[test]
+    fn memory_is_unmapped_when_it_is_dropped() {
+        let file = memfd_create("dropped", MemfdFlags::CLOEXEC).unwrap();
+        let is_mapped = || {
+            std::fs::read_to_string("/proc/self/maps")
+                .unwrap()
+                .contains("memfd:dropped")
+        };
+        let memory = Memory::read_only(file.as_fd(), 1).unwrap();
+        assert!(is_mapped());
+        drop(memory);
+        assert!(!is_mapped());
+    }
 }

@@ -371,4 +371,38 @@ mod tests {
             "\n"
         );
     }
+
+    #[test]
+    fn only_vfio_pci_keeps_its_override_and_a_bound_device_stays_bound() {
+        let (root, device) = tree();
+        let (link, driver_override) = (
+            device.path.join("driver"),
+            device.path.join("driver_override"),
+        );
+        for (driver, kept) in [("ixgbe", "\n"), (VFIO_DRIVER, "before")] {
+            fs::remove_file(&link).unwrap();
+            symlink(driver, &link).unwrap();
+            fs::write(&driver_override, "before").unwrap();
+            device.bind(driver).unwrap();
+            assert_eq!(fs::read_to_string(&driver_override).unwrap(), kept);
+        }
+        assert!(!root.path().join("bus/pci/drivers_probe").exists());
+    }
+
+    #[test]
+    fn attributes_are_read_or_their_file_is_named() {
+        let (_root, device) = tree();
+        assert!(device.sysfs.has_driver("ixgbe") && !device.sysfs.has_driver(VFIO_DRIVER));
+        fs::write(device.path.join("class"), "0x010802\n").unwrap();
+        assert!(!device.is_network().unwrap());
+
+        let count = device.path.join("sriov_numvfs");
+        fs::write(&count, "4\n").unwrap();
+        assert_eq!(device.virtual_functions().unwrap(), 4);
+        for rubbish in [&b"four"[..], b"\xFF"] {
+            fs::write(&count, rubbish).unwrap();
+            let error = device.virtual_functions().unwrap_err().to_string();
+            assert!(error.contains("sriov_numvfs"), "{error}");
+        }
+    }
 }

@@ -63,6 +63,10 @@ impl Device {
             Fault::HostResets(time) => self.reset_host(time),
             Fault::Overheat => self.overheat(),
             Fault::CorruptNvm(word) => self.nvm.corrupt(word),
+            Fault::NvmWord(word, value) => self.nvm.program(word, value),
+            Fault::ModuleByte(offset, value) => {
+                self.cage.odd_bytes.insert(offset, value);
+            }
             Fault::FirmwareRecovery => self.faults.firmware_recovery = true,
             Fault::FirmwareSilent => self.faults.firmware_silent = true,
         }

@@ -86,6 +86,17 @@ impl Nvm {
         }
     }
 
+    pub(crate) fn program(&mut self, address: u16, value: u16) {
+        let address = usize::from(address);
+        if address < CHECKSUM {
+            let change = value.wrapping_sub(self.0[address]);
+            self.0[CHECKSUM] = self.0[CHECKSUM].wrapping_sub(change);
+        }
+        if let Some(word) = self.0.get_mut(address) {
+            *word = value;
+        }
+    }
+
     fn word(&self, address: u32) -> u32 {
         self.0.get(address as usize).copied().unwrap_or(END).into()
     }

@@ -1,5 +1,6 @@
 //! The SFP+ cage: modules, and the I2C slave through which they identify themselves.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::busy::Busy;
@@ -95,6 +96,8 @@ enum Phase {
 pub(crate) struct Cage {
     pub(crate) module: Option<Module>,
     pub(crate) rubbish_reads: u32,
+    /// Where the module's page differs from that of its kind.
+    pub(crate) odd_bytes: BTreeMap<u8, u8>,
     /// The module holds the clock low before the first bit of each byte that it sends.
     pub(crate) stretch: Busy,
     phase: Phase,
@@ -181,8 +184,9 @@ impl Cage {
             Phase::Offset => (self.offset, self.phase) = (self.byte, Phase::Idle),
             _ => {
                 self.phase = Phase::Data;
-                self.byte = match self.rubbish_reads {
-                    0 => module.page()[usize::from(self.offset)],
+                self.byte = match (self.rubbish_reads, self.odd_bytes.get(&self.offset)) {
+                    (0, Some(&byte)) => byte,
+                    (0, None) => module.page()[usize::from(self.offset)],
                     _ => 0x5A,
                 };
                 self.rubbish_reads = self.rubbish_reads.saturating_sub(1);

@@ -213,4 +213,8 @@ pub enum Fault {
     FirmwareSilent,
     /// A virtual function's host resets the port, and is away for this long.
     HostResets(Duration),
+    /// This word of the NVM has this value. The checksum allows for a change to the first 63 words.
+    NvmWord(u16, u16),
+    /// This byte of the present module's identification page has this value.
+    ModuleByte(u8, u8),
 }

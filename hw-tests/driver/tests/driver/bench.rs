@@ -56,6 +56,13 @@ pub(crate) fn small() -> Config {
     config
 }
 
+#[track_caller]
+pub(crate) fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in\n{text}");
+    }
+}
+
 pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
     let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
     poll(&mut watched, Some(&Timespec::default())).unwrap() == 1
@@ -90,7 +97,12 @@ impl Bench {
     }
 
     pub(crate) fn with(slot: &Arc<Slot>, config: &Config) -> Self {
-        let (card, queues) = Card::start(slot.clone(), config).unwrap();
+        Self::start(slot.clone(), slot, config)
+    }
+
+    /// `device` leads to `slot`.
+    pub(crate) fn start(device: Arc<dyn Device>, slot: &Arc<Slot>, config: &Config) -> Self {
+        let (card, queues) = Card::start(device, config).unwrap();
         Self {
             queues,
             card,

@@ -1,20 +1,15 @@
-//! The IOMMU's limits, memory on loan, and descriptors that lie.
+//! The IOMMU's limits, and memory on loan.
 
 use std::collections::VecDeque;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::os::fd::AsFd;
 
 use usnet_ixgbe::{Card, Config, Device, Error, ForeignMemory, Queue};
-use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Fault, Kind};
-use usnet_vfio::{Access, DmaSpace, Iommu, Memory, PciId};
 
 use crate::bench::{Bench, slot, small};
 use crate::frames::{pattern, raw, shared_file};
 
-fn borrow(bench: &Bench, len: usize) -> Result<ForeignMemory, Error> {
+pub(crate) fn borrow(bench: &Bench, len: usize) -> Result<ForeignMemory, Error> {
     let file = shared_file(&pattern(0, 4096)).unwrap();
     file.set_len(len as u64).unwrap();
     ForeignMemory::map(bench.slot.dma_space(), file.as_fd(), len)
@@ -102,91 +97,15 @@ fn foreign_memory_stays_mapped_until_the_card_lets_go() {
     assert_eq!(bench.model.mappings(), baseline);
 }
 
-/// The files behind a card's mappings, so that a test can write what the card never would.
-#[derive(Clone, Default)]
-struct Spy(Arc<Mutex<Vec<(u64, std::fs::File)>>>);
-
-impl Iommu for Spy {
-    fn map(&self, iova: u64, memory: &Memory, _: Access) -> io::Result<()> {
-        let file = memory.as_fd().try_clone_to_owned()?.into();
-        self.0.lock().unwrap().push((iova, file));
-        Ok(())
-    }
-
-    fn unmap(&self, _: u64, _: u64) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A card whose registers work, and whose DMA is the test's to do.
-struct Liar(Arc<Slot>, DmaSpace);
-
-impl Device for Liar {
-    fn id(&self) -> PciId {
-        self.0.id()
-    }
-    fn read(&self, offset: u32) -> u32 {
-        self.0.read(offset)
-    }
-    fn write(&self, offset: u32, value: u32) {
-        self.0.write(offset, value);
-    }
-    fn read_config(&self, offset: u16) -> Result<u16, Error> {
-        self.0.read_config(offset)
-    }
-    fn set_bus_master(&self, on: bool) -> Result<(), Error> {
-        self.0.set_bus_master(on)
-    }
-    fn set_interrupts(&self, eventfds: &[BorrowedFd<'_>]) -> Result<(), Error> {
-        self.0.set_interrupts(eventfds)
-    }
-    fn reset(&self) -> Result<(), Error> {
-        self.0.reset()
-    }
-    fn dma_space(&self) -> &DmaSpace {
-        &self.1
-    }
-    fn now(&self) -> Instant {
-        self.0.now()
-    }
-    fn sleep(&self, duration: Duration) {
-        self.0.sleep(duration);
-    }
-}
-
 #[test]
-fn no_descriptor_makes_the_driver_panic_or_lose_a_page() {
-    use std::os::unix::fs::FileExt;
-
-    let (slot, spy) = (slot(Kind::Backplane, |_| {}), Spy::default());
-    let liar = Liar(slot.clone(), DmaSpace::new(spy.clone(), vec![0..=u64::MAX]));
+fn a_card_pins_exactly_what_its_settings_say() {
     let mut config = small();
-    config.mtu = 9000;
-    let (mut card, mut queues) = Card::start(Arc::new(liar), &config).unwrap();
-    let ring_address =
-        u64::from(slot.card().peek(0x1004)) << 32 | u64::from(slot.card().peek(0x1000));
-    let mappings = spy.0.lock().unwrap();
-    let (_, ring) = mappings
-        .iter()
-        .find(|(iova, _)| *iova == ring_address)
-        .unwrap();
-
-    let Queue { rx, pool, .. } = &mut queues[0];
-    let (free, mut random) = (pool.available(), fastrand::Rng::with_seed(2));
-    let (mut batch, mut delivered) = (Vec::new(), 0);
-    for position in 0..20_000 {
-        let len = [0, 13, 60, 3072, 3072, 3072, 3073, random.u64(..1 << 16)][random.usize(..8)];
-        let status = 1 | u64::from(random.u32(..)) | len << 32;
-        ring.write_all_at(&status.to_le_bytes(), position % 64 * 16 + 8)
-            .unwrap();
-        delivered += rx.receive(pool, &mut batch, 32);
-        for packet in batch.drain(..) {
-            assert!((14..=9018).contains(&packet.frame_len()));
-            assert!(packet.pages().all(|page| (1..=3072).contains(&page.len())));
-            pool.put(packet);
-        }
-        assert!(pool.available() >= free - 2);
+    (config.queues, config.rx_ring, config.tx_ring) = (3, 512, 1024);
+    let needed = config.locked_bytes() as u64;
+    for (limit, is_enough) in [(needed, true), (needed - 1, false)] {
+        let slot = slot(Kind::Backplane, |spec| spec.locked_limit = limit);
+        assert_eq!(Card::start(slot, &config).is_ok(), is_enough);
     }
-    card.upkeep().unwrap();
-    assert!(delivered > 1000 && card.stats().rx_errors > 1000 && card.stats().rx_too_long > 0);
+    let mut bench = Bench::with(&slot(Kind::Backplane, |_| {}), &config);
+    assert_eq!(bench.free_pages(), config.tx_ring + config.spare_pages);
 }

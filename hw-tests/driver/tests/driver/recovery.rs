@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use usnet_ixgbe::{Error, Link, Queue};
+use usnet_ixgbe::{Card, Device, Error, Filters, Link, Queue};
 use usnet_ixgbe_slot::model::{Fault, Kind, Speed};
 
 use crate::bench::{Bench, every_slot, is_readable};
 use crate::frames::{self, flows, raw};
+use crate::probe::Probe;
 
 fn burst() -> Vec<Vec<u8>> {
     vec![raw([2; 6], 0, 1000); 100]
@@ -157,4 +158,95 @@ fn resets_do_not_trouble_a_queue_on_another_thread() {
     bench.sent();
     assert_eq!(bench.free_pages(), free);
     bench.assert_passes_traffic();
+}
+
+#[test]
+fn a_stall_may_last_four_seconds_with_link_and_one_without() {
+    for (partner, seconds) in [(Some(Speed::G10), 4), (None, 1)] {
+        let mut bench = Bench::new(Kind::Backplane);
+        bench.model.inject(Fault::TransmitHang);
+        bench.offer(&burst()[..1]);
+        bench.model.set_partner(partner);
+        bench.card.upkeep().unwrap();
+        for (millis, resets) in [(seconds * 1000 - 1, 0), (1, 1)] {
+            bench.slot.sleep(Duration::from_millis(millis));
+            bench.card.upkeep().unwrap();
+            assert_eq!(bench.card.stats().resets, resets);
+        }
+    }
+}
+
+#[test]
+fn a_reset_counts_as_dropped_only_what_has_not_left() {
+    let mut bench = Bench::new(Kind::Backplane);
+    bench.offer(&burst()[..5]);
+    assert_eq!(bench.sent().len(), 5);
+    bench.raise_cause(28);
+    bench.card.upkeep().unwrap();
+    assert_eq!(bench.card.stats().tx_link_down, 0);
+}
+
+#[test]
+fn a_failed_card_is_left_alone_for_two_seconds_and_then_gets_the_new_settings() {
+    let mut bench = Bench::new(Kind::X540);
+    assert_eq!(bench.card.failed_for(), None);
+    bench.model.inject(Fault::GoneAfter(0));
+    bench.card.upkeep().unwrap_err();
+    bench.model.inject(Fault::Returned);
+    bench.model.inject(Fault::StaleSemaphores);
+
+    let (accesses, nearly) = (bench.model.accesses(), Duration::from_millis(1999));
+    let mut filters = Filters::default();
+    filters.promiscuous = true;
+    bench.card.set_filters(filters).unwrap();
+    bench.card.set_mtu(9000).unwrap();
+    bench.slot.sleep(nearly);
+    bench.card.upkeep().unwrap();
+    assert_eq!(bench.model.accesses(), accesses);
+    assert_eq!(bench.card.failed_for(), Some(nearly));
+
+    bench.slot.sleep(Duration::from_millis(1));
+    bench.card.upkeep().unwrap();
+    assert_eq!(bench.card.failed_for(), None);
+    assert_eq!(bench.model.peek(0x10160) & 0b1011, 0, "a claim is stale");
+    bench.model.receive(&raw([4; 6], 0, 9014));
+    assert_eq!(bench.received(0).len(), 1);
+}
+
+#[test]
+fn a_moment_of_all_ones_is_neither_a_failure_nor_believed() {
+    for lapse in [2, 5] {
+        let probe = Probe::on(Kind::Backplane);
+        let (mut bench, mut reads) = (probe.start(), 0);
+        probe.distort(move |_, value| {
+            reads += 1;
+            if reads <= lapse { u32::MAX } else { value }
+        });
+        bench.card.upkeep().unwrap();
+        assert_eq!(bench.card.stats().resets, 0);
+    }
+}
+
+#[test]
+fn waiting_lasts_until_there_is_news() {
+    let waits: [fn(&mut Bench); 2] = [
+        |bench| bench.queues[0].rx.wait(Card::UPKEEP_INTERVAL),
+        |bench| bench.card.wait(),
+    ];
+    for wait in waits {
+        let mut bench = Bench::new(Kind::Backplane);
+        bench.card.upkeep().unwrap();
+        bench.queues[0].rx.wait(Duration::ZERO);
+        let (model, frame) = (bench.model.clone(), raw(bench.card.mac(), 0, 60));
+        let (started, delay) = (Instant::now(), Duration::from_millis(20));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(delay);
+                model.receive(&frame);
+                model.set_partner(None);
+            });
+            wait(&mut bench);
+            assert!(started.elapsed() >= delay);
+        });
+    }
 }

@@ -8,7 +8,7 @@ use usnet_ixgbe::Device;
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Fault, Kind, Module, Spec};
 
-use crate::bench::{every_slot, slot, spec};
+use crate::bench::{assert_has, every_slot, slot, spec};
 
 /// The number of failed steps, and the report.
 pub(crate) fn run(slots: &[Arc<Slot>]) -> (usize, String) {
@@ -16,13 +16,6 @@ pub(crate) fn run(slots: &[Arc<Slot>]) -> (usize, String) {
     let mut out = Vec::new();
     let failures = usnet_ixgbe_self_test::run(&ports, &mut out).unwrap();
     (failures, String::from_utf8(out).unwrap())
-}
-
-#[track_caller]
-pub(crate) fn assert_has(report: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(report.contains(part), "no {part:?} in\n{report}");
-    }
 }
 
 #[test]

@@ -6,7 +6,8 @@ use usnet_ixgbe::{Device, Family, identify};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Fault, Kind, Module};
 
-use crate::bench::{Bench, every_slot, every_spec};
+use crate::bench::{Bench, assert_has, every_slot, every_spec, slot};
+use crate::probe::Probe;
 
 const SWSM: u32 = 0x10140;
 const SW_FW_SYNC: u32 = 0x10160;
@@ -80,5 +81,45 @@ fn one_port_starts_and_stops_while_the_other_runs() {
         first.assert_passes_traffic();
         drop(first);
         second.assert_passes_traffic();
+    }
+}
+
+#[test]
+fn a_port_waits_for_the_claims_that_concern_it_and_no_others() {
+    for (kind, port, heeded) in [
+        (Kind::Cx4, 0, &[0, 1, 3, 5, 6, 8][..]),
+        (Kind::Cx4, 1, &[0, 2, 3, 5, 7, 8]),
+        (Kind::X550, 0, &[0, 1, 3, 4, 5, 6, 8, 10]),
+    ] {
+        let delays = |bit: &u32| {
+            let probe = Probe::new(slot(kind, |spec| spec.port = port));
+            probe.force(SW_FW_SYNC, 1 << bit, u32::MAX);
+            probe.try_start().unwrap();
+            probe.notes().contains("semaphore has been held")
+        };
+        assert_eq!((0..=10).filter(delays).collect::<Vec<_>>(), heeded);
+    }
+}
+
+#[test]
+fn a_killed_drivers_claims_are_released_for_the_firmware() {
+    for slot in every_slot(|_| {}) {
+        slot.card().inject(Fault::StaleSemaphores);
+        let bench = Bench::on(&slot);
+        // What is left is the claim on the other port's PHY.
+        assert_eq!(bench.model.peek(SW_FW_SYNC), 1 << 2);
+    }
+}
+
+#[test]
+fn a_lock_that_cannot_be_broken_stops_start_up() {
+    for (kind, register, lock, state) in [
+        (Kind::Cx4, SWSM, 1, 1),
+        (Kind::Cx4, SWSM, 2, 0),
+        (Kind::X540, SW_FW_SYNC, 1 << 31, 1 << 31),
+    ] {
+        let probe = Probe::on(kind);
+        probe.force(register, lock, state);
+        assert_has(&probe.refusal(), &["the lock on the card's semaphores"]);
     }
 }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_ixgbe::{Card, Config, Device, Error, Link, Pool};
+use usnet_ixgbe::{Card, Config, Device, Error, Link, Pool, identify};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Fault, Kind};
+use usnet_vfio::PciId;
 
-use crate::bench::{Bench, every_slot, slot, small};
+use crate::bench::{Bench, assert_has, every_slot, slot, small};
+use crate::probe::Probe;
 
 /// Nothing is mapped, and the card has no way to reach memory.
 #[track_caller]
@@ -23,6 +25,7 @@ fn every_kind_starts_on_either_port_and_leaves_nothing_behind() {
     for slot in [0, 1].into_iter().flat_map(on_port) {
         let mut bench = Bench::on(&slot);
         assert_eq!(bench.card.mac(), [0x02, 0x00, 0x00, 0x82, 0x59, 0x90]);
+        assert!(!bench.card.must_list_groups());
         bench.assert_passes_traffic();
         drop(bench);
         assert_released(&slot);
@@ -35,6 +38,10 @@ fn other_devices_are_refused_by_name_and_untouched() {
         (0x1558, "8086:1558 (Intel 82599 QSFP+)"),
         (0x10C6, "Intel 82598"),
         (0x15AD, "Intel X552"),
+        (0x154F, "Intel 82599 LS"),
+        (0x15C4, "Intel X553"),
+        (0x57B0, "Intel E610"),
+        (0x15C5, "virtual function of an X552 or X553"),
         (0x152E, "virtual function under Hyper-V"),
         (0x1572, "8086:1572 (not an ixgbe card)"),
     ] {
@@ -42,6 +49,24 @@ fn other_devices_are_refused_by_name_and_untouched() {
         let error = Card::start(slot.clone(), &small()).err().unwrap();
         assert!(error.to_string().contains(name), "{error}");
         assert_eq!(slot.card().accesses(), 0);
+    }
+}
+
+#[test]
+fn a_device_id_means_something_only_for_intel() {
+    for (vendor, device, name) in [
+        (0x8086, 0x10FB, "82599 SFP+"),
+        (0x8086, 0x10F8, "82599 backplane"),
+        (0x8086, 0x10F9, "82599 CX4"),
+        (0x8086, 0x1560, "X540 copper"),
+        (0x15B3, 0x10FB, "not an ixgbe card"),
+        (0x15B3, 0x1558, "not an ixgbe card"),
+    ] {
+        let text = match identify(PciId { vendor, device }) {
+            Ok(model) => model.to_string(),
+            Err(refusal) => refusal.to_string(),
+        };
+        assert_has(&text, &[name]);
     }
 }
 
@@ -56,6 +81,7 @@ fn impossible_settings_are_refused() {
             .to_string()
     };
     assert!(refusal(|config| config.queues = 17).contains("from 1 to 16, not 17"));
+    assert!(refusal(|config| config.spare_pages = 31).contains("from 32 to 1048576"));
     assert!(refusal(|config| config.mtu = 9001).contains("MTU"));
     assert!(refusal(|config| config.rx_ring = 100).contains("power of two"));
     assert!(refusal(|config| config.filters.unicast = vec![[2; 6]; 128]).contains("127"));
@@ -109,6 +135,88 @@ fn a_reset_waits_for_completions_as_long_as_the_bus_allows_them() {
 }
 
 #[test]
+fn completions_that_never_come_are_given_up_soon_after_their_timeout() {
+    const DEVICE_CONTROL_2: usize = 0xC8;
+    const GCR_EXT: u32 = 0x11050;
+    for (fault, control, millis) in [
+        (Fault::MasterDisableStuck, 0x0E, 0),
+        (Fault::SlowCompletions(Duration::MAX), 0x00, 88),
+        (Fault::SlowCompletions(Duration::MAX), 0x1A, 2200),
+    ] {
+        let probe = Probe::on(Kind::Cx4);
+        probe.card().write_config(DEVICE_CONTROL_2, &[control]);
+        probe.card().inject(fault);
+        let started = probe.now();
+        probe.try_start().unwrap();
+        assert_eq!(probe.values(GCR_EXT), [1 << 30, 0]);
+        // Master disable has had its 80 ms first.
+        let waited = (probe.writes_to(GCR_EXT)[0].time - started).as_millis() - 80;
+        assert!(
+            (millis..millis * 17 / 16 + 20).contains(&waited),
+            "{waited}"
+        );
+    }
+}
+
+#[test]
+fn a_reset_that_does_not_end_is_reported() {
+    const CTRL: u32 = 0;
+    for bit in [3, 26] {
+        let probe = Probe::on(Kind::Cx4);
+        probe.force(CTRL, 1 << bit, u32::MAX);
+        assert_has(&probe.refusal(), &["the reset to end"]);
+    }
+}
+
+#[test]
+fn a_long_wait_neither_spins_nor_overshoots() {
+    let slot = slot(Kind::Cx4, |_| {});
+    let run = |millis| {
+        let (started, accesses) = (slot.now(), slot.card().accesses());
+        (slot.card()).inject(Fault::SlowNvm(Duration::from_millis(millis)));
+        let _bench = Bench::on(&slot);
+        (slot.now() - started, slot.card().accesses() - accesses)
+    };
+    let (usual, slow) = (run(0), run(750));
+    assert!(slow.0 - usual.0 < Duration::from_millis(780));
+    assert!(slow.1 < usual.1 + 50);
+}
+
+#[test]
+fn an_error_of_the_firmware_is_logged_with_its_number() {
+    const FWSM: u32 = 0x10148;
+    let probe = Probe::on(Kind::X540);
+    drop(probe.start());
+    assert!(!probe.notes().contains("reports error"));
+    probe.force(FWSM, 0x21 << 19, u32::MAX);
+    drop(probe.start());
+    assert_has(&probe.notes(), &["firmware reports error 33\n"]);
+}
+
+#[test]
+fn the_x550s_firmware_is_asked_to_turn_receive_off() {
+    const FLEX_MNG: u32 = 0x15800;
+    const FWSTS: u32 = 0x15F0C;
+    let probe = Probe::on(Kind::X550);
+    let bench = probe.start();
+    assert!(!probe.values(FLEX_MNG).contains(&0xFF00_01DE));
+    probe.forget_writes();
+    drop(bench);
+    assert_eq!(probe.values(FLEX_MNG), [0xFF00_01DE]);
+    assert_eq!(probe.values(FWSTS), [1 << 9]);
+}
+
+#[test]
+fn the_x550s_firmware_has_answered_only_when_it_says_so_and_is_idle() {
+    const HICR: u32 = 0x15F00;
+    for (bit, state) in [(1, 0), (2, 2), (4, 0)] {
+        let probe = Probe::on(Kind::X550);
+        probe.force(HICR, bit, state);
+        assert_has(&probe.refusal(), &["firmware to answer"]);
+    }
+}
+
+#[test]
 fn a_card_that_is_slow_after_a_reset_is_waited_for() {
     for fault in [Fault::SlowNvm, Fault::SlowDma] {
         for slot in every_slot(|_| {}) {
@@ -121,39 +229,10 @@ fn a_card_that_is_slow_after_a_reset_is_waited_for() {
 }
 
 #[track_caller]
-fn refusal(slot: &Arc<Slot>) -> String {
+pub(crate) fn refusal(slot: &Arc<Slot>) -> String {
     let error = Card::start(slot.clone(), &small()).err().unwrap();
     assert_released(slot);
     error.to_string()
-}
-
-#[test]
-fn a_damaged_nvm_is_refused_wherever_the_checksum_covers_it() {
-    // A word, and whether the 82599, X540 and X550 cover it.
-    for (word, covered) in [
-        (0x00, [true, true, true]),
-        (0x3F, [true, true, true]),
-        (0x41, [false, false, true]),
-        (0x204, [false, false, true]),
-        (0x304, [true, true, true]),
-        (0x305, [false, false, false]),
-        (0x401, [true, false, false]),
-        (0x501, [true, false, false]),
-        (0x623, [false, false, true]),
-        (0x624, [false, false, false]),
-        (0x807, [false, false, true]),
-        (0x901, [true, true, true]),
-    ] {
-        for (kind, is_covered) in [Kind::Cx4, Kind::X540, Kind::X550].into_iter().zip(covered) {
-            let slot = slot(kind, |_| {});
-            slot.card().inject(Fault::CorruptNvm(word));
-            if is_covered {
-                assert!(refusal(&slot).contains("wrong checksum"));
-            } else {
-                Bench::on(&slot);
-            }
-        }
-    }
 }
 
 #[test]

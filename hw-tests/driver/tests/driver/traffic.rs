@@ -1,6 +1,6 @@
 //! Odd frames, full rings and counters.
 
-use usnet_ixgbe::{IpVersion, Queue, Transport, TxOffload};
+use usnet_ixgbe::{Filters, IpVersion, Multicast, Queue, Transport, TxOffload};
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::Kind;
 
@@ -184,4 +184,67 @@ fn only_cards_in_one_address_space_send_each_others_packets() {
         other.free_pages();
         assert_eq!(first.free_pages(), free);
     }
+}
+
+#[test]
+fn each_counter_of_the_card_adds_to_its_total() {
+    let mut bench = Bench::new(Kind::Backplane);
+    let counters: [(&str, &[u32]); 9] = [
+        ("rx_packets", &[0x4074]),
+        ("rx_bytes", &[0x4088]),
+        ("rx_missed", &[0x3FA0, 0x3FBC]),
+        ("rx_ring_full", &[0x1430, 0x17F0]),
+        ("rx_errors", &[0x4000, 0x4040, 0x40A4, 0x40A8, 0x40B0]),
+        ("rx_too_long", &[0x40AC]),
+        ("tx_packets", &[0x4080]),
+        ("tx_bytes", &[0x4090]),
+        ("link_faults", &[0x4034, 0x4038]),
+    ];
+    bench.card.upkeep().unwrap();
+    for (name, registers) in counters {
+        let before = bench.card.stats();
+        registers.iter().for_each(|&at| bench.model.poke(at, 7));
+        bench.card.upkeep().unwrap();
+        let changes = (bench.card.stats().named().zip(before.named()))
+            .map(|((name, after), (_, before))| (name, after - before))
+            .filter(|&(_, change)| change > 0);
+        assert_eq!(
+            Vec::from_iter(changes),
+            [(name, 7 * registers.len() as u64)]
+        );
+    }
+}
+
+#[test]
+fn exactly_the_listed_groups_are_heard() {
+    let mut bench = Bench::new(Kind::Backplane);
+    let group = |number: u16| {
+        let [low, high] = (number << 4).to_le_bytes();
+        [0x33, 0x33, 0, 0, low, high]
+    };
+    let mut filters = Filters::default();
+    let listed = [0, 31, 32, 0x5A7, 0x5A7, 0xFFF];
+    filters.multicast = Multicast::Groups(listed.map(group).into());
+    bench.card.set_filters(filters).unwrap();
+    for number in listed.into_iter().chain([1, 30, 33, 0x5A6, 0x7FF]) {
+        bench.model.receive(&raw(group(number), 0, 60));
+        assert_eq!(bench.received(0).len() == 1, listed.contains(&number));
+    }
+}
+
+#[test]
+fn a_batch_grows_by_no_more_than_the_limit_and_an_empty_ring_is_not_written_to() {
+    let mut bench = Bench::new(Kind::Backplane);
+    let frames: Vec<_> = (0..50).map(|at| raw(bench.card.mac(), at, 60)).collect();
+    frames.iter().for_each(|frame| bench.model.receive(frame));
+    let (Queue { rx, pool, .. }, mut batch) = (&mut bench.queues[0], Vec::new());
+    assert!(!rx.arm());
+    let counts = [0, 3, 40, 40].map(|limit| rx.receive(pool, &mut batch, limit));
+    assert_eq!(counts, [0, 3, 40, 7]);
+    assert!(batch.iter().map(frames::bytes_of).eq(frames));
+
+    assert!(rx.arm());
+    let accesses = bench.model.accesses();
+    assert_eq!((bench.received(0).len(), bench.offer(&[])), (0, 0));
+    assert_eq!(bench.model.accesses(), accesses);
 }

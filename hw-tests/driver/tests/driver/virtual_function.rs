@@ -7,21 +7,21 @@ use usnet_ixgbe::{Card, Config, Device, Error, Filters, Link, MacAddress, Multic
 use usnet_ixgbe_slot::Slot;
 use usnet_ixgbe_slot::model::{Clock, Fault, Host, Kind, Spec, Speed};
 
-use crate::bench::{Bench, is_readable, small};
+use crate::bench::{Bench, assert_has, is_readable, small};
 use crate::frames::{self, flows, pattern, raw};
 use crate::self_test;
 
 const FAMILIES: [Kind; 3] = [Kind::Sfp, Kind::X540, Kind::X550];
-const ASSIGNED: MacAddress = [2, 0, 0, 0xF, 0, 1];
+pub(crate) const ASSIGNED: MacAddress = [2, 0, 0, 0xF, 0, 1];
 const OTHER: MacAddress = [2, 0, 0, 0xF, 0, 2];
 
-fn host(adjust: impl FnOnce(&mut Host)) -> Host {
+pub(crate) fn host(adjust: impl FnOnce(&mut Host)) -> Host {
     let mut host = Host::assigning(ASSIGNED);
     adjust(&mut host);
     host
 }
 
-fn function(kind: Kind, adjust: impl FnOnce(&mut Host)) -> Arc<Slot> {
+pub(crate) fn function(kind: Kind, adjust: impl FnOnce(&mut Host)) -> Arc<Slot> {
     let mut spec = Spec::virtual_function(kind);
     spec.clock = Clock::manual();
     spec.host = Some(host(adjust));
@@ -360,7 +360,7 @@ fn a_new_assigned_address_stops_the_function_and_says_why() {
 fn the_self_test_skips_loopback() {
     let (failures, report) = self_test::run(&[function(Kind::X550, |_| {})]);
     assert_eq!(failures, 0, "{report}");
-    self_test::assert_has(
+    assert_has(
         &report,
         &["X550 virtual function", "skipped", "V1_3", "up at 10000"],
     );
