@@ -8,6 +8,14 @@ use super::Error;
 use super::plan::MARK;
 use crate::config::is_link_local;
 
+/// Beyond this many routes of a family, as in a table of the whole Internet, few are kept.
+const ENOUGH_ROUTES: usize = 16_384;
+
+/// Whether a route is the daemon's own, may compete with those, or stands for addresses.
+fn is_vital(route: &Route) -> bool {
+    route.protocol == MARK || route.destination.prefix_len() == 0 || route.kind == RouteKind::Local
+}
+
 pub(super) struct View {
     pub(super) link: Link,
     /// The interface's addresses.
@@ -23,7 +31,8 @@ impl View {
         Ok(Self {
             link,
             addresses,
-            routes: netlink.routes()?,
+            routes: netlink
+                .routes_where(|route, count| count < ENOUGH_ROUTES || is_vital(route))?,
         })
     }
 

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::{GetNeighbour, GetRoute, NewNeighbour, NewRoute};
 use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourExtFlags, NeighbourFlags, NeighbourMessage,
+    NeighbourState,
 };
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
@@ -149,6 +150,8 @@ pub struct NeighbourEntry {
     pub mac: Option<Mac>,
     /// Whether that needs no check: it is permanent, or has just been confirmed.
     pub is_confirmed: bool,
+    /// Whether the kernel keeps it up to date unasked.
+    is_managed: bool,
 }
 
 impl NeighbourEntry {
@@ -165,6 +168,9 @@ impl NeighbourEntry {
         Self {
             mac,
             is_confirmed: mac.is_some() && (is_sure || is_external),
+            is_managed: message.attributes.iter().any(|attribute| {
+                matches!(attribute, NeighbourAttribute::ExtFlags(it) if it.contains(NeighbourExtFlags::Managed))
+            }),
         }
     }
 }
@@ -215,8 +221,8 @@ impl Netlink {
     /// it had a packet for it.
     pub fn use_neighbour(&mut self, interface: u32, address: IpAddr) -> Result<NeighbourEntry> {
         let entry = self.neighbour(interface, address)?;
-        // The request would turn a permanent entry into an ordinary one.
-        if entry.is_confirmed {
+        // The request would turn a permanent or managed entry into an ordinary one.
+        if entry.is_confirmed || entry.is_managed {
             return Ok(entry);
         }
         let mut message = neighbour_key(interface, address);

@@ -71,13 +71,35 @@ impl Netlink {
     }
 
     fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+        self.fold_dump(message, Vec::push)
+    }
+
+    /// Has `add` put each message of a listing in the result, so that they need not all be held.
+    fn fold_dump<T: Default>(
+        &mut self,
+        message: &RouteNetlinkMessage,
+        add: impl Fn(&mut T, RouteNetlinkMessage),
+    ) -> io::Result<T> {
+        let mut attempt = || {
+            self.sequence = self.sequence.wrapping_add(1);
+            let mut result = T::default();
+            let visit = |reply| add(&mut result, reply);
+            exchange(
+                &self.socket,
+                self.sequence,
+                message.clone(),
+                NLM_F_DUMP,
+                visit,
+            )
+            .map(|()| result)
+        };
         for _ in 1..DUMP_ATTEMPTS {
-            match self.collect(message.clone(), NLM_F_DUMP) {
+            match attempt() {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,
             }
         }
-        self.collect(message.clone(), NLM_F_DUMP)
+        attempt()
     }
 
     fn collect(

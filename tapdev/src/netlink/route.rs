@@ -211,16 +211,26 @@ pub(super) fn towards(destination: IpNet) -> RouteMessage {
 impl Netlink {
     /// The IPv4 and IPv6 routes of all tables. Routes to one destination come best first.
     pub fn routes(&mut self) -> Result<Vec<Route>> {
-        let request = GetRoute(RouteMessage::default());
-        let messages = self.dump(&request).doing("list routes")?;
+        self.routes_where(|_, _| true)
+    }
+
+    /// Like [`routes`](Self::routes), but holds only those to `keep`, which is also told how many
+    /// of that version of IP it has kept so far.
+    pub fn routes_where(&mut self, keep: impl Fn(&Route, usize) -> bool) -> Result<Vec<Route>> {
         // The listing also has what the kernel remembers of single paths, such as their MTU.
         let is_route = |message: &RouteNetlinkMessage| matches!(message, NewRoute(route) if !route.header.flags.contains(RouteFlags::Cloned));
-        Ok(messages
-            .into_iter()
-            .filter(is_route)
-            .filter_map(Route::parse)
-            .flatten()
-            .collect())
+        let add = |(routes, counts): &mut (Vec<Route>, [usize; 2]), message| {
+            let parsed = Some(message).filter(is_route).and_then(Route::parse);
+            for route in parsed.unwrap_or_default() {
+                let count = &mut counts[usize::from(route.destination.addr().is_ipv6())];
+                if keep(&route, *count) {
+                    *count += 1;
+                    routes.push(route);
+                }
+            }
+        };
+        let listing = self.fold_dump(&GetRoute(RouteMessage::default()), add);
+        Ok(listing.doing("list routes")?.0)
     }
 
     /// The route that a packet to `destination` would take now.

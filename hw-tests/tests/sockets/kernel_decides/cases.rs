@@ -1,6 +1,5 @@
 //! Set-ups that real hosts have.
 
-use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use usnet_hw_tests::*;
@@ -14,10 +13,9 @@ use crate::changes::exchange;
 use crate::{address, kernel_udp, next_datagram, our_udp};
 
 /// A host beyond the gateway, which the client plays.
-const FAR: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 5);
-const VPN: &str = "route add 203.0.113.0/24 dev vpn0 table 52\nrule add lookup 52";
+pub(super) const FAR: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 5);
 
-fn with_far_host() -> Network {
+pub(super) fn with_far_host() -> Network {
     let net = network();
     net.client.configure("lo", &["203.0.113.5/32"]);
     (net.client.netlink())
@@ -40,86 +38,6 @@ fn connect_from_far(net: &Network, to: SocketAddr) -> std::net::TcpStream {
                 .map(|()| socket.into())
         })
         .unwrap()
-}
-
-fn dropped(stack: &Stack, reason: &str) -> u64 {
-    let mut counters = stack.counters().into_iter();
-    counters.find(|&(name, _)| name == reason).unwrap().1
-}
-
-#[test]
-#[ignore = "needs iproute2"]
-fn what_is_meant_for_a_vpn_is_never_on_the_wire() {
-    isolated(|| {
-        let net = with_far_host();
-        let own = Stack::builder().address("192.0.2.9/24".parse().unwrap());
-        let echo = net.client.kernel_echo((FAR, 7));
-        for stack in [Stack::global().unwrap(), own.build().unwrap()] {
-            let (mut open, socket) = (
-                stack.tcp_connect(echo).unwrap(),
-                stack.udp_bind("0.0.0.0:0").unwrap(),
-            );
-            open.write_all(b"hello").unwrap();
-            open.read_exact(&mut [0; 5]).unwrap();
-            socket.connect(echo).unwrap();
-
-            change(&net, "-4", VPN);
-            let cable = net.cable();
-            open.write_all(b"secret").unwrap();
-            for error in [
-                stack.tcp_connect(echo).unwrap_err(),
-                socket.send(b"secret").unwrap_err(),
-                socket.send_to(b"secret", (FAR, 9)).unwrap_err(),
-            ] {
-                assert!(
-                    error.to_string().contains("USNET_OTHER_INTERFACES"),
-                    "{error}"
-                );
-            }
-            eventually("the drop", || dropped(&stack, "other_interface") > 0);
-            socket.send_to(b"marker", (CLIENT_V4, 9)).unwrap();
-            let before = cable.until("the marker", |frame| packet::contains(frame, b"marker"));
-            assert!(
-                !before
-                    .iter()
-                    .any(|frame| packet::contains(frame, b"secret"))
-            );
-
-            change(&net, "-4", "rule del lookup 52\nroute flush table 52");
-            open.read_exact(&mut [0; 6]).unwrap();
-        }
-    });
-}
-
-#[test]
-#[ignore = "needs iproute2"]
-fn what_an_ipsec_policy_covers_is_not_sent_in_the_clear() {
-    isolated(|| {
-        let net = Network::tap().start();
-        let socket = our_udp("0.0.0.0:0");
-        let send = |to| socket.send_to(b"x", address(to));
-        send("203.0.113.5:9").unwrap();
-        let lines = "xfrm policy add dir out dst 203.0.113.0/25 priority 9 \
-                     tmpl src 192.0.2.1 dst 192.0.2.2 proto esp mode tunnel\n\
-                     xfrm policy add dir out dst 203.0.113.0/25 proto udp dport 500 priority 1\n\
-                     xfrm policy add dir out src 192.0.2.1 dst 203.0.113.200 action block";
-        change(&net, "", lines);
-        send("203.0.113.128:9").unwrap();
-        send("203.0.113.5:500").unwrap();
-        assert!(
-            send("203.0.113.5:9")
-                .unwrap_err()
-                .to_string()
-                .contains("tunnel")
-        );
-        assert_eq!(
-            send("203.0.113.200:9").unwrap_err().raw_os_error(),
-            Some(libc::EPERM)
-        );
-        assert!(net.cli("route 203.0.113.5").contains("IPsec"));
-        change(&net, "", "xfrm policy flush");
-        send("203.0.113.5:9").unwrap();
-    });
 }
 
 #[test]

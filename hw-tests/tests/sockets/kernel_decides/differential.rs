@@ -70,6 +70,15 @@ fn await_addresses(family: &Family) {
     }
 }
 
+/// Of an IPv6 route's several next hops, newer kernels draw one at random for each connection.
+fn is_among_kernels_draws(mut probe: Probe, wires: &Wires, ours: Option<&Fate>) -> bool {
+    // Our own packet may come again.
+    probe.to.set_port(probe.to.port() + PORTS_IN_RANGE / 2);
+    probe.to.is_ipv6()
+        && matches!(probe.call, Call::Connect | Call::Accept)
+        && (0..64).any(|_| Some(&probe.by_kernel(wires)) == ours)
+}
+
 fn compare(net: &Network, seed: u16, rounds: u16) -> BTreeMap<&'static str, usize> {
     let (mut rng, wires) = (Rng::with_seed(seed.into()), Wires::open(net));
     let (mut history, mut seen) = (String::new(), BTreeMap::new());
@@ -101,7 +110,7 @@ fn compare(net: &Network, seed: u16, rounds: u16) -> BTreeMap<&'static str, usiz
                 .as_ref()
                 .map_or(!kind.ends_with("link"), |it| *it == kernels);
             assert!(
-                is_same,
+                is_same || is_among_kernels_draws(probe, &wires, ours.as_ref()),
                 "{history}{probe:?}\nLinux: {kernels:?}\nours:  {ours:?}"
             );
             *seen.entry(kind).or_default() += 1;
@@ -117,6 +126,9 @@ fn random_setups_send_our_packets_where_they_send_the_kernels() {
     isolated_for(Duration::from_secs(600), || {
         let net = network();
         populate(&net);
+        net.server
+            .sysctl("net.ipv6.conf.usnet1.dad_transmits", "250");
+        net.server.sysctl("net.ipv6.conf.usnet1.accept_dad", "1");
         // One connection is kept out of harm's way, and must live through it all.
         let lines = "route add 192.0.2.2 dev usnet0 table 1\nrule add pref 1 to 192.0.2.2 lookup 1";
         change(&net, "-4", lines);

@@ -10,6 +10,7 @@ mod cases;
 mod differential;
 mod probes;
 mod setups;
+mod vpns;
 
 use std::fs;
 use std::os::fd::AsFd;

@@ -177,6 +177,8 @@ impl Family {
         match rng.u8(..4) {
             0 => format!("address del {place}"),
             1 => format!("address replace {place} preferred_lft 0"),
+            // Without this, an IPv6 address on the second link stays tentative.
+            2 if self.flag == "-6" => format!("address replace {place} nodad"),
             _ => format!("address replace {place}"),
         }
     }
