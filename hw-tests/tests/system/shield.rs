@@ -194,6 +194,10 @@ fn impostor(net: &Network, version: u32) -> Process {
             &[],
         )
         .unwrap();
+        if version != VERSION {
+            // Only being killed ends this.
+            return hear();
+        }
         let mut buffer = [0; 256];
         let mut order = transport::receive(&tether, &mut buffer, RecvFlags::empty()).unwrap();
         let mut leg = Client::over(order.descriptors.remove(1)).unwrap();
