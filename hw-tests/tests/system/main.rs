@@ -6,6 +6,7 @@ mod failures;
 mod firewall;
 mod fixed_form;
 mod host;
+mod links;
 mod restarts;
 mod sharing;
 mod shield;

@@ -24,7 +24,7 @@ const PACKAGES: &[&str] = &[
 const MODULES: &str = "virtio virtio_ring virtio_pci virtio_pci_modern_dev virtio_pci_legacy_dev \
     netfs fscache 9p 9pnet 9pnet_virtio tun irqbypass vfio vfio_virqfd vfio_iommu_type1 \
     vfio-pci-core vfio-pci dca xfrm_algo libphy mdio mdio_devres ixgbe ixgbevf macvlan \
-    inet_diag tcp_diag udp_diag";
+    inet_diag tcp_diag udp_diag bonding tls 8021q garp mrp stp llc";
 
 /// Where the test network installs this program. The guest sees it at the same path.
 pub(crate) const PROGRAMS: &str = "/run/bin";

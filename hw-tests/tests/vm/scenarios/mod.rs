@@ -1,5 +1,6 @@
 //! The boots, and what is checked in each.
 
+mod bond;
 mod dpdk;
 mod in_place;
 mod library;
@@ -82,6 +83,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         programs: &[],
         machine: pair::machine,
         run: pair::run,
+    },
+    Scenario {
+        name: "bond",
+        about: "both ports of a card as a bond with a VLAN, against Linux's bonding and 8021q",
+        programs: &[],
+        machine: bond::machine,
+        run: bond::run,
     },
     Scenario {
         name: "no-remapping",
