@@ -318,7 +318,7 @@ impl Forwarder {
 
 impl Exits {
     #[inline(always)]
-    fn send(&mut self, target: Target, frame: &Frame<'_>) -> Fate {
+    pub(super) fn send(&mut self, target: Target, frame: &Frame<'_>) -> Fate {
         match self.outlets.send(target, frame) {
             Ok(()) => Fate::Sent(target),
             Err(loss) => Fate::Lost(target, loss),

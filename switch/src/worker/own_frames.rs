@@ -1,11 +1,11 @@
 //! The frames that a bond sends for itself. They go ahead of the stacks', or a busy link would
 //! starve LACP until the partner gave the card up.
 
-use usnet_matcher::LinkId;
+use usnet_matcher::{LinkId, StackId};
 use usnet_packet::Offload;
 
 use super::forwarder::{Fate, Forwarder};
-use super::{Loss, Origin, Target};
+use super::{Loss, Origin, Target, Worker};
 use crate::nic::Frame;
 
 /// Room to announce every address that the host and its services can have.
@@ -15,6 +15,19 @@ pub(super) struct OwnFrame {
     card: usize,
     link: LinkId,
     bytes: Vec<u8>,
+}
+
+impl Worker {
+    /// Gives the kernel finished frames of the switch's own, on its interface of `link`.
+    pub(crate) fn tell_kernel(&mut self, link: LinkId, frames: &[Vec<u8>]) {
+        let exits = &mut self.forwarder.exits;
+        exits.outlets.link = link;
+        for bytes in frames {
+            let frame = Frame::private(bytes, Offload::NONE);
+            let fate = exits.send(Target::Stack(StackId::KERNEL), &frame);
+            exits.account(Origin::Switch, &frame, fate);
+        }
+    }
 }
 
 impl Forwarder {

@@ -152,6 +152,8 @@ impl Links {
                 for link in self.trunks[at].trunk.links() {
                     let frames = announcements::frames(self.interface(link), &all, &own);
                     trunk::send(fabric, card, link, frames);
+                    let queries = announcements::group_queries(self.trunks[at].mac);
+                    fabric.workers()[0].post(move |worker| worker.tell_kernel(link, &queries));
                 }
             }
         }
