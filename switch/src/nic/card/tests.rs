@@ -102,8 +102,16 @@ fn frames_leave_finished_whether_the_card_or_the_switch_cuts_them() {
     slot.card().assert_clean();
 }
 
+/// The payload of a finished [`tcp_frame`] for `[4; 6]`, which must be tagged for `vlan`.
+fn tagged_payload(sent: &[u8], vlan: u16) -> Vec<u8> {
+    let header = [&[4; 6][..], &[2; 6], &[0x81, 0], &vlan.to_be_bytes()].concat();
+    let plain = [&header[..12], sent.strip_prefix(&header[..]).unwrap()].concat();
+    assert!(Layout::parse(&plain, plain.len()).unwrap().verify(&plain));
+    plain[74..].to_vec()
+}
+
 #[test]
-fn every_way_of_sending_tags_each_frame_for_its_vlan() {
+fn frames_are_tagged_for_their_vlan_whether_the_card_or_the_switch_cuts_them() {
     let (slot, mut nic) = open(|_| {});
     let transmitter = &mut nic.queues[0].transmitter;
     for (len, segment_size) in [(0, 0), (8940, 0), (20_000, 8940), (2000, 63)] {
@@ -112,12 +120,7 @@ fn every_way_of_sending_tags_each_frame_for_its_vlan() {
         let tagged = pending(&frame, segment_size).on_vlan(4094.try_into().ok());
         transmitter.send(&tagged).unwrap();
         let mut arrived = Vec::new();
-        let mut check = |sent: &[u8]| {
-            assert_eq!(sent[..16], [&frame[..12], &[0x81, 0, 0x0f, 0xfe]].concat());
-            let plain = [&sent[..12], &sent[16..]].concat();
-            assert!(Layout::parse(&plain, plain.len()).unwrap().verify(&plain));
-            arrived.extend_from_slice(&plain[74..]);
-        };
+        let mut check = |sent: &[u8]| arrived.extend(tagged_payload(sent, 4094));
         while transmitter.flush() | (slot.card().transmit(&mut check) > 0) {}
         assert_eq!(arrived, payload);
     }
@@ -204,6 +207,7 @@ struct Lender {
     memory: ForeignMemory,
     /// The address of the last frame offered.
     last_frame: usize,
+    vlan: Option<std::num::NonZeroU16>,
 }
 
 impl Lender {
@@ -213,6 +217,7 @@ impl Lender {
         Self {
             memory: nic.control.map_pool(file, len).unwrap(),
             last_frame: 0,
+            vlan: None,
             service: ServiceEnd::open(handover).unwrap(),
             inlet: end.inlet,
         }
@@ -227,8 +232,8 @@ impl Lender {
         self.service.flush();
         let sent = self.inlet.peek().unwrap().unwrap();
         let transmitter = &mut nic.queues[0].transmitter;
-        let is_taken =
-            transmitter.send_in_place(&Frame::shared(&sent, sent.offload()), &self.memory, tag);
+        let frame = Frame::shared(&sent, sent.offload()).on_vlan(self.vlan);
+        let is_taken = transmitter.send_in_place(&frame, &self.memory, tag);
         drop(self.inlet.lend());
         is_taken
     }
@@ -276,6 +281,20 @@ fn large_frames_leave_from_the_services_pages_which_are_released_afterwards() {
     let tiny_segments = lender.offer(&mut nic, &tcp_frame([4; 6], &[0; 9000]), 32, 2);
     assert!(!tiny_segments, "the card cannot cut those");
     assert!(nic.control.status().counters.contains(&("tx_in_place", 2)));
+    slot.card().assert_clean();
+}
+
+#[test]
+fn a_frame_that_leaves_from_the_services_pages_is_tagged_too() {
+    let (slot, mut nic) = open(|_| {});
+    let mut lender = Lender::new(&mut nic);
+    lender.vlan = 7.try_into().ok();
+    let payload: Vec<u8> = (0..251).cycle().take(20_000).collect();
+    assert!(lender.offer(&mut nic, &tcp_frame([4; 6], &payload), 8940, 0));
+    nic.queues[0].transmitter.flush();
+    let mut arrived = Vec::new();
+    (slot.card()).transmit(|sent| arrived.extend(tagged_payload(sent, 7)));
+    assert_eq!(arrived, payload);
     slot.card().assert_clean();
 }
 
