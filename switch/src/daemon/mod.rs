@@ -10,6 +10,7 @@ mod errands;
 mod error;
 mod fabric;
 mod firewall;
+mod flow_list;
 mod kernel_flows;
 mod links;
 mod listing;

@@ -120,7 +120,7 @@ impl Request {
             Self::Join(group) => json!({"type": "join", "group": group.of(&ADDRESSES)}),
             Self::Leave(group) => json!({"type": "leave", "group": group.of(&ADDRESSES)}),
             Self::Query(kind, port) => json!({
-                "type": kind.of(&["status", "flows", "capture"]),
+                "type": kind.of(&["status", "flows", "connections", "capture"]),
                 "filter": {"port": port.map(|port| port.of(&PORTS))},
             }),
             Self::LegacyAttach(interface) => {
