@@ -7,6 +7,7 @@ mod firewall;
 mod fixed_form;
 mod host;
 mod links;
+mod proxied;
 mod restarts;
 mod sharing;
 mod shield;
