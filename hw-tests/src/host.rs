@@ -130,6 +130,18 @@ impl Host {
         output.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()))
     }
 
+    /// Runs each line of `script` as a command that must succeed, and returns all that they print.
+    #[track_caller]
+    pub fn script(&self, script: &str) -> String {
+        let mut printed = String::new();
+        for line in script.lines() {
+            let output = self.output(&mut crate::command(line));
+            assert!(output.status.success(), "{line}: {output:?}");
+            printed += &String::from_utf8_lossy(&output.stdout);
+        }
+        printed
+    }
+
     /// Connects a kernel socket, trying until something listens. Its reads and writes time out.
     #[track_caller]
     pub fn connect(&self, to: impl Into<SocketAddr>) -> TcpStream {

@@ -17,12 +17,14 @@ mod firewall;
 mod inspect;
 mod kernel;
 mod launcher;
+mod lockout;
 #[doc(hidden)]
 pub mod nic;
 mod notify;
 mod routing;
 mod sandbox;
 mod setup;
+mod trial;
 mod worker;
 
 use std::ffi::OsString;

@@ -2,6 +2,7 @@
 //!
 //! - [`Tap`] carries frames to and from the kernel, or through a macvtap to a kernel-driven card.
 //! - [`Netlink`] reads and changes links, addresses and routes; a [`Watcher`] says when they changed.
+//! - An [`Entry`] or a [`Definition`] is a piece of configuration, whole, to be stored and made again.
 //! - [`tcp_and_udp_sockets`] tells what the kernel's own stack is waiting for, and
 //!   [`tracked_connections`] what its containers are.
 //! - [`peer_credentials`] and [`namespace_cookie`] tell whose a socket is.
@@ -21,8 +22,9 @@ mod virtio;
 pub use deprecated::kernel_sockets;
 pub use error::{Error, Result};
 pub use netlink::{
-    Address, ConnectionWatcher, KernelSocket, Link, Netlink, Route, RouteKind, SocketState,
-    TrackedConnection, Watcher, calling_sockets, tcp_and_udp_sockets, tracked_connections,
+    Address, ConnectionWatcher, Definition, Entry, EntryKind, KernelSocket, Link, LinkDetails,
+    Netlink, Route, RouteKind, SocketState, TrackedConnection, Watcher, calling_sockets,
+    firewall_names, tcp_and_udp_sockets, tracked_connections,
 };
 pub use netlink::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
 pub use netlink::{NeighbourEntry, Notice, Notices, RouteChoice, RouteKey, Selector};

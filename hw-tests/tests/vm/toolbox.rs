@@ -17,17 +17,22 @@ const PACKAGES: &[&str] = &[
     "xz-utils",
     "busybox-static",
     "libmnl0", // for ethtool
+    "iproute2",
+    "systemd",
+    "procps",
     "dpdk-dev",
     "librte-mempool-ring25",
 ];
 
 const MODULES: &str = "virtio virtio_ring virtio_pci virtio_pci_modern_dev virtio_pci_legacy_dev \
     netfs fscache 9p 9pnet 9pnet_virtio tun irqbypass vfio vfio_virqfd vfio_iommu_type1 \
-    vfio-pci-core vfio-pci dca xfrm_algo libphy mdio mdio_devres ixgbe ixgbevf macvlan \
+    vfio-pci-core vfio-pci dca xfrm_algo libphy mdio mdio_devres ixgbe ixgbevf macvlan macvtap tap \
     inet_diag tcp_diag udp_diag bonding tls 8021q garp mrp stp llc";
 
 /// Where the test network installs this program. The guest sees it at the same path.
 pub(crate) const PROGRAMS: &str = "/run/bin";
+/// What the guest's `/usr/bin/usnetd` leads to.
+pub(crate) const INSTALLED: &str = "/var/lib/usnetd.installed";
 pub(crate) const INITRAMFS: &str = "/run/initramfs";
 
 pub(crate) struct Toolbox {
@@ -53,7 +58,7 @@ impl Toolbox {
         );
         if fs::read_to_string(&receipt).ok().as_ref() != Some(&contents) {
             println!(
-                "Fetching QEMU, a kernel, ethtool and DPDK into {}",
+                "Fetching QEMU, a kernel, systemd, ethtool and DPDK into {}",
                 toolbox.directory.display()
             );
             toolbox.fetch().context("cannot fetch the guest and QEMU")?;
@@ -84,6 +89,9 @@ impl Toolbox {
             self.directory.join("root/sbin/ethtool"),
             self.usr().join("bin/ethtool"),
         )?;
+
+        // Where the packaged unit looks for it. The guest cannot write to its `/usr`.
+        symlink(INSTALLED, self.usr().join("bin/usnetd"))?;
 
         // The whole package unpacks to 400 MB.
         let mut archive = Command::new("dpkg-deb")

@@ -27,8 +27,10 @@ end
 complete -c usnetd -n "__fish_usnetd_needs_command" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_needs_command" -s V -l version -d 'Print version'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "run" -d 'Drive a card, and switch its frames between services and the kernel'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "try" -d 'Bind and run, and undo both unless `usnetd confirm` comes in time'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "confirm" -d 'Keep what `usnetd try` has started; type it in a new login'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "doctor" -d 'List the cards and check that this machine can run them; changes nothing'
-complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bind" -d 'Record a card\'s driver, addresses, routes and MTU, and hand it to vfio-pci'
+complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "bind" -d 'Record a card\'s bond, VLANs, addresses, routes and rules, and hand it to vfio-pci'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "self-test" -d 'Test a bound card with the driver, and print a report for a bug report'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "unbind" -d 'Remove what usnetd configured, and give a card back to the kernel as it was'
 complete -c usnetd -n "__fish_usnetd_needs_command" -f -a "status" -d 'Show the card, its link and counters, each service with its ports, and drops by reason'
@@ -70,9 +72,39 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l ban-dir -d 'Where 
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check the flags and the file, and exit'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l nic -d 'The card: a PCI address bound to vfio-pci, model:NAME, tap:NAME or macvtap:IFACE; repeatable, for a bond' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l bond -d 'Make a bond of the cards: lacp (all at once, as agreed with the switch) or active-backup' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l address -d 'An address to share between the kernel and the services; repeatable [default: those that the card had before `usnetd bind`]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l gateway -d 'The default router; once for IPv4 and once for IPv6' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l kernel-port -d 'A port of the kernel\'s to open to the wire, such as tcp:22, 443/tcp, udp:60000-61000, tcp:ssh:192.0.2.0/24 or gre; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l shield -d 'End the kernel\'s TCP connections in a process of our own, so that Linux sees no header that a peer wrote; turning this on or off resets open connections' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l shield-except -d 'A listening port, this host\'s or a peer\'s, whose connections stay out of the shield, such as tcp:179 or tcp:179:192.0.2.0/24; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l closed -d 'What a packet for a closed port gets: reject (a reset or an ICMP error) or drop (nothing) [default: reject]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l interface -d 'The name of the kernel\'s interface [default: usnet0]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l mtu -d 'The MTU, up to 9000 [default: what the interface had, or 1500]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l socket -d 'The control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l legacy-socket -d 'Also serve the original usnetd\'s datagram protocol, on this socket' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l metrics -d 'Serve Prometheus\'s metrics over HTTP, at /metrics, such as on 127.0.0.1:9586 or [::]:9586' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l allow-group -d 'The group whose members may attach services' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l user -d 'Become this user after start-up' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l cleanup-on-exit -d 'Remove the kernel\'s interface on exit, instead of keeping it for a restart' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l workers -d 'Forwarding threads, each with a queue pair [default: 1, or one for each of --cpus]' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l cpus -d 'Pin the forwarding threads to these CPUs, in order' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
+false\t''"
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l config -d 'A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l for -d 'How long to wait for the confirmation' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l guardian -d 'Be the process that does the work, away from the terminal'
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -s h -l help -d 'Print help'
+complete -c usnetd -n "__fish_usnetd_using_subcommand confirm" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand confirm" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand doctor" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l force -d 'Go ahead although the card carries the default route or a VLAN, or is in a bridge or bond, or although the other port of its IOMMU group has addresses'
+complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -l force -d 'Go ahead although the card carries the default route or an interface that would be lost, is in a bridge, or although the other port of its IOMMU group has addresses'
 complete -c usnetd -n "__fish_usnetd_using_subcommand bind" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand self-test" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand unbind" -l state-dir -d 'Where the card\'s former configuration is kept' -r -F

@@ -14,11 +14,12 @@ use clap::{Args, Parser};
 use usnet_vfio::PciAddress;
 
 pub(crate) use self::logging::{AUDIT, printable};
-use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Settings};
+use crate::config::{DEFAULT_STATE_DIR, Nic, Options, Period, Settings};
 use crate::firewall;
 use crate::inspect;
 use crate::launcher::{self, ShieldSocket};
-use crate::setup::{self, Machine};
+use crate::setup::{self, Consent, Machine};
+use crate::trial::{self, Trial};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -37,19 +38,36 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Bind and run, and undo both unless `usnetd confirm` comes in time
+    Try {
+        #[command(flatten)]
+        options: Box<Options>,
+        /// How long to wait for the confirmation
+        #[arg(long = "for", value_name = "DURATION", default_value = "2m")]
+        period: Period,
+        /// Be the process that does the work, away from the terminal
+        #[arg(long, hide = true)]
+        guardian: bool,
+    },
+    /// Keep what `usnetd try` has started; type it in a new login
+    Confirm {
+        /// The daemon's control socket [default: $USNET_SOCKET, or /run/usnetd/control]
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
+    },
     /// List the cards and check that this machine can run them; changes nothing
     Doctor {
         /// Check only this card
         #[arg(value_name = "PCI")]
         address: Option<PciAddress>,
     },
-    /// Record a card's driver, addresses, routes and MTU, and hand it to vfio-pci
+    /// Record a card's bond, VLANs, addresses, routes and rules, and hand it to vfio-pci
     Bind {
         /// The card's address, such as 0000:03:00.0
         #[arg(value_name = "PCI")]
         address: PciAddress,
-        /// Go ahead although the card carries the default route or a VLAN, or is in a bridge or bond, or
-        /// although the other port of its IOMMU group has addresses
+        /// Go ahead although the card carries the default route or an interface that would be lost,
+        /// is in a bridge, or although the other port of its IOMMU group has addresses
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -91,13 +109,13 @@ pub(crate) fn main<E: std::error::Error + 'static>(
         logging::init();
         return conclude(child());
     }
-    let command = match Command::try_parse_from(args) {
+    let command = match Command::try_parse_from(&args) {
         Ok(command) => command,
         Err(error) if is_help(&error) => error.exit(),
         Err(error) => return fail(&summarize(&error), ExitCode::from(USAGE)),
     };
     logging::init();
-    conclude(execute(command, daemon))
+    conclude(execute(command, args, daemon))
 }
 
 fn conclude(outcome: Outcome) -> ExitCode {
@@ -109,6 +127,7 @@ fn conclude(outcome: Outcome) -> ExitCode {
 
 fn execute<E: std::error::Error + 'static>(
     command: Command,
+    args: Vec<OsString>,
     daemon: impl FnOnce(Settings) -> Result<(), E>,
 ) -> Outcome {
     let out = &mut io::stdout();
@@ -121,12 +140,39 @@ fn execute<E: std::error::Error + 'static>(
                 daemon(settings)?;
             }
         }
+        Command::Try {
+            options,
+            period,
+            guardian,
+        } => {
+            let settings = Settings::load(*options)?;
+            let trial = Trial {
+                settings,
+                period,
+                args,
+            };
+            match guardian {
+                true => trial::guard(&trial)?,
+                false => trial.run(out)?,
+            }
+        }
+        Command::Confirm { socket } => {
+            let socket = socket.unwrap_or_else(usnet_channel::control::socket_path);
+            trial::confirm(&socket, out)?;
+        }
         Command::Doctor { address } => setup::doctor(&Machine::default(), address, out)?,
         Command::Bind {
             address,
             force,
             records,
-        } => setup::bind(address, force, &records.state_dir, out)?,
+        } => {
+            let consent = if force {
+                Consent::Anything
+            } else {
+                Consent::Harmless
+            };
+            setup::bind(address, consent, &records.state_dir, out)?;
+        }
         Command::SelfTest { addresses } => setup::self_test(&addresses, out)?,
         Command::Unbind { nic, records } => {
             setup::unbind(&nic, &records.state_dir, out)?;

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use usnet_channel::Network;
 use usnet_matcher::{Connection, Matcher};
 use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
 use usnet_tapdev::{
@@ -18,6 +17,7 @@ use usnet_tapdev::{
 };
 
 use super::fabric::Fabric;
+use super::links::Links;
 use super::{Error, Source};
 use crate::config::is_link_local;
 use crate::worker::Worker;
@@ -39,7 +39,9 @@ pub(super) struct KernelFlows {
     watcher: Option<ConnectionWatcher>,
     /// The indexes of the links' interfaces.
     links: Vec<u32>,
-    /// Whether an interface besides those has an address, or `None` until that is looked up again.
+    /// The host's addresses on networks that no link leads to, such as a VPN's.
+    of_other_networks: Vec<IpAddr>,
+    /// Whether an interface besides the links has an address, or `None` until that is looked up again.
     has_other_ways: Option<bool>,
     /// Whether each of some peers may be beyond a link.
     peers: HashMap<IpAddr, bool>,
@@ -50,25 +52,28 @@ pub(super) struct KernelFlows {
 
 impl KernelFlows {
     /// Opens the flows of the connections that an earlier daemon let through.
-    pub(super) fn start(fabric: &Fabric, network: &Network) -> Result<Self, Error> {
+    pub(super) fn start(fabric: &Fabric, links: &Links) -> Result<Self, Error> {
         let now = Instant::now();
         let mut flows = Self {
             netlink: Netlink::open()?,
             watcher: None,
             links: Vec::new(),
+            of_other_networks: Vec::new(),
             has_other_ways: None,
             peers: HashMap::new(),
             is_first_listing: true,
             next_listing: now + LISTING_INTERVAL,
             next_search: now,
         };
-        flows.follow(network);
+        flows.follow(links);
         flows.list(fabric)?;
         Ok(flows)
     }
 
     /// Forgets what it has learnt of interfaces and routes, which may have changed.
-    pub(super) fn follow(&mut self, network: &Network) {
+    pub(super) fn follow(&mut self, links: &Links) {
+        let network = links.network();
+        (self.of_other_networks).clone_from(&links.local().of_other_networks);
         self.links = network.all_links().iter().map(|link| link.index).collect();
         self.has_other_ways = None;
         self.peers.clear();
@@ -129,14 +134,15 @@ impl KernelFlows {
         // What a peer has begun must not count as the kernel's call, which may be exempt from the shield.
         let by_peers = tracked.iter().flatten().filter(|it| it.protocol == TCP);
         let by_peers: HashSet<_> = by_peers.flat_map(|it| published(it, fabric)).collect();
-        let (by_peers, missing): (Vec<_>, _) =
-            missing.into_iter().partition(|it| by_peers.contains(it));
+        let (by_peers, missing): (Vec<_>, _) = missing
+            .into_iter()
+            .partition(|it| by_peers.contains(it) && self.faces_wire(it, fabric));
         in_turns(fabric, &by_peers, Matcher::keep_kernel_flows);
         own.extend(self.open(fabric, missing));
 
         let sockets = connections(usnet_tapdev::tcp_and_udp_sockets()?);
         let (shared, others): (Vec<_>, Vec<_>) =
-            sockets.partition(|socket| is_shared(socket.local, fabric));
+            sockets.partition(|socket| self.faces_wire(socket, fabric));
         own.extend(others);
         in_turns(fabric, &own, Matcher::keep_tracked_flows);
         in_turns(fabric, &shared, Matcher::keep_kernel_flows);
@@ -173,11 +179,17 @@ impl KernelFlows {
 
     /// Opens flows for those of `begun` whose replies can come by a link, and returns them.
     fn open(&mut self, fabric: &Fabric, mut begun: Vec<Connection>) -> Vec<Connection> {
-        begun.retain(|it| is_shared(it.local, fabric) || self.may_be_beyond_link(it.remote.ip()));
+        begun.retain(|it| self.faces_wire(it, fabric) || self.may_be_beyond_link(it.remote.ip()));
         if in_turns(fabric, &begun, Matcher::open_kernel_flows).contains(&true) {
             fabric.call_all(Worker::forward_early_replies);
         }
         begun
+    }
+
+    /// Whether the wire's peers know this host by the local address of `connection`.
+    fn faces_wire(&self, connection: &Connection, fabric: &Fabric) -> bool {
+        let local = connection.local;
+        is_shared(local, fabric) && !self.of_other_networks.contains(&local.ip())
     }
 
     /// False for the host itself, and for what is right on another interface, such as a container

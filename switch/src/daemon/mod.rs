@@ -253,7 +253,7 @@ impl Daemon {
             Source::Threads => self.heed_worker()? | self.heed_bridge()? | self.heed_bans(),
             Source::Kernel => {
                 self.follow_kernel();
-                self.kernel_flows.follow(&self.links.network());
+                self.kernel_flows.follow(&self.links);
                 false
             }
             Source::Connections => self.kernel_flows.heed_kernel(&self.services.fabric),

@@ -22,13 +22,13 @@ use super::shield::{self, Shield};
 use super::socket_file::{Access, SocketFile};
 use super::{Daemon, Error, GRACE, Source, rules};
 use crate::config::Settings;
-use crate::kernel::Kernel;
+use crate::kernel::{self, Kernel};
 use crate::launcher::Launcher;
 use crate::nic::Nic;
 use crate::routing::Router;
 use crate::sandbox::Role;
 use crate::worker::{Notifier, Worker};
-use crate::{bridge, client_fd, notify, sandbox};
+use crate::{bridge, client_fd, lockout, notify, sandbox};
 
 const BACKLOG: i32 = 4096;
 
@@ -78,7 +78,10 @@ impl Daemon {
         let launcher = launcher.transpose().map_err(Error::Launcher)?;
 
         let saved = Saved::load(&settings);
-        let (links, wiring) = Links::open(&settings, given)?;
+        let all_links = kernel::with_recorded_links(&settings)?;
+        let (links, wiring) = Links::open(&all_links, given)?;
+        let interfaces = Vec::from_iter(all_links.links.into_iter().map(|link| link.interface));
+        lockout::warn(&settings.kernel_ports, &interfaces)?;
         let is_restart = links.kernels().iter().any(Kernel::resumed);
         let metrics = (settings
             .metrics
@@ -115,7 +118,7 @@ impl Daemon {
         let waker = Arc::clone(&notifier.waker);
         let firewall = Firewall::start(saved, &settings, is_restart, &mut registry, waker)?;
         let fabric = Fabric::start(&settings, registry, wiring, &notifier)?;
-        let kernel_flows = KernelFlows::start(&fabric, &links.network())?;
+        let kernel_flows = KernelFlows::start(&fabric, &links)?;
         let first = &links.kernels()[0];
         let router = Router::start(&links.network().links)?;
         let mut services = Services::new(

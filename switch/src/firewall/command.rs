@@ -229,12 +229,7 @@ fn check_lockout(networks: &[IpNet], client: &Client, force: bool) -> Result<(),
 }
 
 fn ssh_peer() -> Option<IpAddr> {
-    std::env::var("SSH_CONNECTION")
-        .ok()?
-        .split(' ')
-        .next()?
-        .parse()
-        .ok()
+    crate::lockout::ssh_login().map(|login| login.client.ip())
 }
 
 fn warn(message: &str) {

@@ -5,10 +5,14 @@
 
 mod alias;
 mod backoff;
+mod heritage;
 mod local;
 mod plan;
 mod queues;
 pub(crate) mod record;
+mod recorded_links;
+mod snapshot;
+mod sysctls;
 mod takeover;
 mod view;
 
@@ -27,6 +31,7 @@ pub(crate) use self::plan::Plan;
 pub(crate) use self::queues::Queue;
 use self::queues::Queues;
 use self::record::Snapshot;
+pub(crate) use self::recorded_links::with_recorded_links;
 pub(crate) use self::takeover::Takeover;
 use self::view::View;
 use crate::config::Nic;
@@ -54,6 +59,12 @@ pub(crate) enum Error {
     InUse(Nic),
     #[error("{0} is not an Ethernet interface of its own; name one that is in no bridge or bond")]
     Unsuitable(String),
+    #[error("nothing was changed: {0}; remove it first")]
+    WouldLose(String),
+    #[error(
+        "the card's VLAN {0} cannot become a link, since a link has that name or there are too many; give it a [[link]] of its own"
+    )]
+    NoRoomForVlan(String),
 }
 
 impl Error {
@@ -128,11 +139,18 @@ impl Kernel {
             exit,
         };
         let link = kernel.prepare()?;
+        if let Some(heritage) = &kernel.plan.heritage {
+            heritage.prepare(&mut kernel.netlink, &link, !kernel.resumed)?;
+        }
         let view = View::read(&mut kernel.netlink, link.clone())?;
         kernel.plan.remove_stale(&mut kernel.netlink, &view)?;
         let view = View::read(&mut kernel.netlink, link)?;
         for fix in kernel.plan.fixes(&view, mac) {
             fix.apply(&mut kernel.netlink, view.link.index)?;
+        }
+        if let Some(heritage) = &mut kernel.plan.heritage {
+            let link = kernel.netlink.link(&kernel.plan.interface)?;
+            heritage.begin(&mut kernel.netlink, &link)?;
         }
         kernel.look(now)?;
         let queues = kernel.queues.for_workers(workers)?;
@@ -220,7 +238,8 @@ impl Kernel {
 
     /// What the card's interface was called under the kernel's driver.
     pub(crate) fn former_name(&self) -> Option<&str> {
-        self.plan.former_name.as_deref()
+        let heritage = self.plan.heritage.as_ref();
+        heritage.map(|heritage| &*heritage.former.name)
     }
 
     fn look_by(&mut self, time: Instant) {
@@ -236,6 +255,12 @@ impl Kernel {
                 view = self.read_view()?;
             }
             self.look_by(self.repairs.next().max(now + MIN_INTERVAL));
+        }
+        if let Some(heritage) = &mut self.plan.heritage
+            && let Some(next) = heritage.keep(&mut self.netlink, &view.link, now)?
+        {
+            self.look_by(next.max(now + MIN_INTERVAL));
+            view = self.read_view()?;
         }
         let network = view.network(self.mac, self.carrier);
         if network.addresses != self.network.addresses {
@@ -315,12 +340,12 @@ impl Kernel {
         };
         match &self.exit {
             Exit::Keep => Ok(()),
-            Exit::Restore(before) if !matches!(self.plan.nics[..], [Nic::Macvtap(_)]) => {
+            Exit::Restore(before) => {
                 let view = View::read(&mut self.netlink, link)?;
                 view.remove_ours(&mut self.netlink, |_| true, |_| true)?;
                 before.restore(&mut self.netlink, &view.link)
             }
-            _ => Ok(self.netlink.delete_link(link.index)?),
+            Exit::Remove => Ok(self.netlink.delete_link(link.index)?),
         }
     }
 }

@@ -7,23 +7,22 @@ use ipnet::IpNet;
 use usnet_tapdev::{Address, Mac, Netlink, Route};
 
 use super::Error;
-use super::record::{Record, Snapshot};
+use super::heritage::Heritage;
 use super::view::View;
 use crate::config::{DEFAULT_MTU, LinkKind, Nic, Settings, is_link_local};
 
 /// The inner leg has no SACK, so a frame that a full queue drops can cost the kernel a timeout.
 const SHIELD_QUEUE_LEN: u32 = 8192;
 
-/// The `proto` of the daemon's addresses and routes, by which the next daemon knows them.
+/// The `proto` of the daemon's own addresses, routes and rules, by which the next daemon knows them.
 pub(super) const MARK: u8 = 117;
 pub(super) const MAX_MTU: u32 = 9000;
 
 /// What the settings and the card's record ask of the kernel's interface.
-#[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) mtu: u32,
-    /// What the card's interface was called under the kernel's driver.
-    pub(crate) former_name: Option<String>,
+    /// What a record has of the interface that this one stands in for.
+    pub(super) heritage: Option<Heritage>,
     /// The cards under the link, or under its parent.
     pub(super) nics: Vec<Nic>,
     pub(super) kind: LinkKind,
@@ -51,35 +50,27 @@ impl Plan {
     ) -> Result<Self, Error> {
         let link = &settings.links[position];
         let nics = parent.map_or(link.nics(), |parent| &parent.nics);
-        let record = match &link.kind {
-            LinkKind::Card(nic) => Record::load(&settings.state_dir, nic)?,
-            LinkKind::Bond { .. } | LinkKind::Vlan { .. } => None,
-        };
-        let former = record.and_then(|record| record.interface);
+        let heritage = Heritage::find(settings, position)?;
         let present = Netlink::open()?.find_link(&link.interface)?;
         let mtu = (link.mtu)
             .or(present.map(|link| link.mtu))
-            .or(former.as_ref().map(|former| former.mtu));
+            .or(heritage.as_ref().map(|heritage| heritage.former.mtu));
         let max_mtu = parent.map_or(MAX_MTU, |parent| parent.mtu);
         let mut plan = Self {
             mtu: mtu
                 .unwrap_or(parent.map_or(DEFAULT_MTU, |parent| parent.mtu))
                 .min(max_mtu),
             max_mtu,
-            former_name: former.as_ref().map(|former| former.name.clone()),
+            heritage,
             nics: nics.to_vec(),
             kind: link.kind.clone(),
             rank: position.try_into().unwrap_or(u32::MAX),
             interface: link.interface.clone(),
-            remove_on_exit: settings.cleanup_on_exit || matches!(nics, [Nic::Macvtap(_)]),
+            remove_on_exit: settings.cleanup_on_exit,
             queue_len: settings.shield.then_some(SHIELD_QUEUE_LEN),
             addresses: link.addresses.clone(),
             link_local: None,
             routes: Vec::new(),
-        };
-        let inherited = match former {
-            Some(former) if plan.addresses.is_empty() => plan.inherit(former),
-            _ => Vec::new(),
         };
         for net in plan.addresses.clone() {
             if net.prefix_len() < net.max_prefix_len() {
@@ -95,27 +86,8 @@ impl Plan {
             route.onlink = !near && !is_link_local(gateway);
             plan.add_route(route);
         }
-        inherited
-            .into_iter()
-            .for_each(|route| plan.add_route(route));
         plan.routes.sort_by_key(|route| route.gateway.is_some());
         Ok(plan)
-    }
-
-    /// Takes over the addresses that the card had, and returns its routes.
-    fn inherit(&mut self, former: Snapshot) -> Vec<Route> {
-        for address in &former.addresses {
-            if address.lifetime.is_some() {
-                log::warn!(
-                    "{} was leased to {}, and nothing renews it: run the DHCP client on {}",
-                    address.net,
-                    former.name,
-                    self.interface
-                );
-            }
-            self.addresses.push(address.net);
-        }
-        former.routes
     }
 
     fn add_route(&mut self, mut route: Route) {
@@ -125,9 +97,6 @@ impl Plan {
         route.protocol = MARK;
         // The lowest there is: to IPv6, 0 means 1024.
         route.metric = u32::from(route.destination.addr().is_ipv6()) + self.rank;
-        route
-            .source
-            .take_if(|ip| !self.addresses.iter().any(|net| net.addr() == *ip));
         self.routes.push(route);
     }
 
@@ -146,7 +115,8 @@ impl Plan {
     /// Remembers the link-local address, without which planned IPv6 addresses stop working:
     /// routers and snooping switches heed only solicitations and reports that come from one.
     pub(super) fn note_link_local(&mut self, view: &View) {
-        let has_ipv6 = self.addresses.iter().any(|net| net.addr().is_ipv6());
+        let has_ipv6 = self.addresses.iter().any(|net| net.addr().is_ipv6())
+            || self.heritage.as_ref().is_some_and(Heritage::has_ipv6);
         if let Some(address) = view.link_local().filter(|found| has_ipv6 && found.usable) {
             self.link_local = Some(address);
         }

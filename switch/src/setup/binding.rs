@@ -1,28 +1,34 @@
-//! `usnetd bind` and `usnetd unbind`.
+//! `usnetd bind`.
 //!
-//! VFIO takes an IOMMU group whole, and a card's two ports are often in one. So both commands move
-//! the named port together with its *siblings*: the group's other supported ports.
+//! VFIO takes an IOMMU group whole, and a card's two ports are often in one. So the named port moves
+//! together with its *siblings*, the group's other supported ports. The ports of its bond move too.
 
 use std::io::Write;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use usnet_tapdev::{Link, Netlink};
 use usnet_vfio::{PciAddress, PciDevice, VFIO_DRIVER};
 
 use super::checks::Level;
+use super::giving_back::give_back;
 use super::{Error, Machine, describe, is_bound, is_virtual, siblings};
-use crate::config::Nic;
-use crate::kernel::record::{Record, Snapshot};
-use crate::kernel::{self, Takeover};
+use crate::config::{Nic, Settings};
+use crate::kernel::Takeover;
+use crate::kernel::record::{Loss, Record, Severity, Survey};
 
-/// How long udev may take to give a returning interface its name.
-const RENAME_TIME: Duration = Duration::from_secs(5);
+/// What the operator has agreed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Consent {
+    /// Taking a card that the host can do without.
+    Harmless,
+    /// Cutting the host off, as long as giving the card back mends that.
+    Outage,
+    Anything,
+}
 
 /// Moves a card to a driver. Tests play the kernel's part here.
 pub(super) type Rebind<'a> = &'a mut dyn FnMut(&PciDevice, &str) -> Result<(), usnet_vfio::Error>;
 
-fn rebind(card: &PciDevice, driver: &str) -> Result<(), usnet_vfio::Error> {
+pub(super) fn rebind(card: &PciDevice, driver: &str) -> Result<(), usnet_vfio::Error> {
     card.bind(driver)?;
     if driver == VFIO_DRIVER && card.blockers()?.is_empty() {
         // Some platforms refuse only when a device is opened, which needs the whole group.
@@ -32,17 +38,17 @@ fn rebind(card: &PciDevice, driver: &str) -> Result<(), usnet_vfio::Error> {
 }
 
 /// A port, and how it was before it was bound.
-struct Port {
-    device: PciDevice,
-    record: Record,
+pub(super) struct Port {
+    pub(super) device: PciDevice,
+    pub(super) record: Record,
 }
 
 impl Port {
-    fn nic(&self) -> Nic {
+    pub(super) fn nic(&self) -> Nic {
         Nic::Pci(self.device.address())
     }
 
-    fn kernel_driver(&self) -> &str {
+    pub(super) fn kernel_driver(&self) -> &str {
         let usual = if is_virtual(&self.device) {
             "ixgbevf"
         } else {
@@ -50,124 +56,211 @@ impl Port {
         };
         self.record.driver.as_deref().unwrap_or(usual)
     }
-
-    fn give_back(&self, rebind: Rebind<'_>) -> Result<(), Error> {
-        rebind(&self.device, self.kernel_driver())?;
-        if let Some(before) = &self.record.interface {
-            let mut netlink = Netlink::open()?;
-            let link = await_interface(&self.device, &before.name, &mut netlink)?;
-            before.restore(&mut netlink, &link)?;
-        }
-        Ok(())
-    }
 }
 
-/// Checks a card, records its configuration and hands it to vfio-pci.
+/// Takes a card, and says what to do next.
 pub(crate) fn bind(
     address: PciAddress,
-    force: bool,
+    consent: Consent,
     state_dir: &Path,
     out: &mut impl Write,
 ) -> Result<(), Error> {
-    bind_on(
-        &Machine::default(),
-        address,
-        force,
-        state_dir,
-        &mut rebind,
-        out,
-    )
+    let machine = Machine::default();
+    bind_on(&machine, address, consent, state_dir, &mut rebind, out)
+}
+
+/// Checks a card, records its configuration and hands it to vfio-pci.
+pub(crate) fn take(
+    address: PciAddress,
+    consent: Consent,
+    state_dir: &Path,
+    out: &mut impl Write,
+) -> Result<(), Error> {
+    let machine = Machine::default();
+    take_on(&machine, address, consent, state_dir, &mut rebind, out).map(drop)
 }
 
 pub(super) fn bind_on(
     machine: &Machine,
     address: PciAddress,
-    force: bool,
+    consent: Consent,
     state_dir: &Path,
     rebind: Rebind<'_>,
     out: &mut impl Write,
 ) -> Result<(), Error> {
-    let card = machine.sysfs().device(address)?;
-    let mut devices = siblings(&card)?;
-    let blockers = if devices.is_empty() {
-        Vec::new()
-    } else {
-        card.blockers()?
-    };
-    devices.retain(|sibling| {
-        blockers
-            .iter()
-            .any(|blocker| blocker.address == sibling.address())
-    });
-    if !is_bound(&card)? {
-        devices.push(card.clone());
+    match take_on(machine, address, consent, state_dir, rebind, out)? {
+        true => advise(address, state_dir, out),
+        false => Ok(()),
     }
-    if devices.is_empty() {
-        return Ok(writeln!(
-            out,
-            "{address} is bound to {VFIO_DRIVER} already."
-        )?);
+}
+
+/// Returns whether there was anything to take.
+fn take_on(
+    machine: &Machine,
+    address: PciAddress,
+    consent: Consent,
+    state_dir: &Path,
+    rebind: Rebind<'_>,
+    out: &mut impl Write,
+) -> Result<bool, Error> {
+    let (ports, losses) = survey(machine, address)?;
+    if ports.is_empty() {
+        writeln!(out, "{address} is bound to {VFIO_DRIVER} already.")?;
+        return Ok(false);
     }
-    let findings = devices.iter().flat_map(|device| machine.check_card(device));
+    let findings = ports
+        .iter()
+        .flat_map(|port| machine.check_card(&port.device));
     let mut findings = findings.chain(machine.check_host());
     if let Some(finding) = findings.find(|finding| finding.level == Level::Fails) {
         return Err(Error::NotReady(finding.text));
     }
 
-    let mut ports = Vec::new();
-    for device in devices {
-        let is_named = device.address() == address;
-        if !is_named {
-            writeln!(
+    let named = ports.iter().find(|port| port.device.address() == address);
+    let bond = named.and_then(|port| port.record.bond.as_ref());
+    let mut idle = Vec::new();
+    for port in ports.iter().filter(|port| port.device.address() != address) {
+        let name = describe(&port.device)?;
+        match bond.filter(|bond| bond.ports().any(|it| it == port.device.address())) {
+            Some(bond) => writeln!(
                 out,
-                "{} shares an IOMMU group with {address}, so it goes to {VFIO_DRIVER} too, and carries nothing until `usnetd unbind`.",
-                describe(&device)?
-            )?;
+                "{name} is in {} with {address}, so it goes to {VFIO_DRIVER} too.",
+                bond.interface.name
+            )?,
+            None => {
+                idle.push(port);
+                writeln!(
+                    out,
+                    "{name} shares an IOMMU group with {address}, so it goes to {VFIO_DRIVER} too, and carries nothing unless it is given a link."
+                )?;
+            }
         }
-        let interface = device.interface()?;
-        let interface = interface.map(|name| snapshot(machine, &name, is_named, force));
-        let record = Record::new(device.driver()?, interface.transpose()?);
-        ports.push(Port { device, record });
     }
+    for loss in &losses {
+        writeln!(
+            out,
+            "Not carried over: {}.",
+            crate::cli::printable(&loss.to_string())
+        )?;
+    }
+    check_consent(consent, &ports, &idle, &losses)?;
     take_all(&ports, state_dir, rebind)?;
-    advise(address, state_dir, out)
+    writeln!(out, "{address} is bound to {VFIO_DRIVER}.")?;
+    Ok(true)
+}
+
+/// The ports that have to move for the card at `address`, which comes last. Changes nothing.
+fn survey(machine: &Machine, address: PciAddress) -> Result<(Vec<Port>, Vec<Loss>), Error> {
+    let (mut survey, mut ports) = (Survey::begin()?, Vec::new());
+    let (mut waiting, mut seen) = (vec![address], Vec::new());
+    while let Some(address) = waiting.pop() {
+        if seen.contains(&address) {
+            continue;
+        }
+        seen.push(address);
+        let device = machine.sysfs().device(address)?;
+        for sibling in siblings(&device)?.iter().map(PciDevice::address) {
+            let is_in_the_way = device.blockers()?.iter().any(|it| it.address == sibling);
+            waiting.extend(is_in_the_way.then_some(sibling));
+        }
+        if !is_bound(&device)? {
+            let record = match device.interface()? {
+                Some(name) => survey.record(&name, device.driver()?, &|it| machine.card_of(it))?,
+                None => Record::new(device.driver()?),
+            };
+            waiting.extend(record.bond.iter().flat_map(|bond| bond.ports()));
+            ports.insert(0, Port { device, record });
+        }
+    }
+    Ok((ports, survey.losses))
+}
+
+/// Refuses what the operator may not have in mind. The `idle` ports get no link of their own accord.
+fn check_consent(
+    consent: Consent,
+    ports: &[Port],
+    idle: &[&Port],
+    losses: &[Loss],
+) -> Result<(), Error> {
+    let needs = |loss: &Loss| match loss.severity {
+        Severity::Detail => Consent::Harmless,
+        Severity::Outage => Consent::Outage,
+        Severity::Lasting => Consent::Anything,
+    };
+    if let Some(loss) = losses.iter().find(|loss| needs(loss) > consent) {
+        return Err(Error::WouldLose(loss.to_string()));
+    } else if consent > Consent::Harmless {
+        return Ok(());
+    }
+    let mut all = ports.iter().flat_map(|port| port.record.links());
+    let mut idle = idle.iter().flat_map(|port| port.record.links());
+    if let Some(link) = all.find(|link| link.had_default_route) {
+        Err(Error::InUse(link.name.clone()))
+    } else if let Some(link) = idle.find(|link| link.addresses().next().is_some()) {
+        Err(Error::SiblingInUse(link.name.clone()))
+    } else {
+        Ok(())
+    }
 }
 
 /// Binds every port, or none.
 fn take_all(ports: &[Port], state_dir: &Path, rebind: Rebind<'_>) -> Result<(), Error> {
-    for (taken, port) in ports.iter().enumerate() {
-        let saved = port.record.save(state_dir, &port.nic());
-        let (cause, touched) = match saved.map(|()| rebind(&port.device, VFIO_DRIVER)) {
-            Ok(Ok(())) => continue,
-            Ok(Err(cause)) => (Box::new(cause.into()), &ports[..=taken]),
-            Err(cause) => (Box::new(cause.into()), &ports[..taken]),
-        };
-        let mut outcome = Ok(());
-        for port in touched {
-            let undone = match port.record.driver {
-                Some(_) => port.give_back(rebind),
-                None => port.device.unbind().map_err(Error::from),
-            };
-            outcome = outcome.and(undone.map(|()| Record::remove(state_dir, &port.nic())));
+    let mut touched = 0;
+    let mut take = || {
+        for port in ports {
+            port.record.save(state_dir, &port.nic())?;
+            touched += 1;
+            rebind(&port.device, VFIO_DRIVER)?;
         }
-        return Err(match outcome.map_err(Box::new) {
-            Ok(()) => Error::RolledBack(cause),
-            Err(rollback) => Error::Stranded { cause, rollback },
-        });
+        for port in ports {
+            port.record.remove_upper_interfaces()?;
+        }
+        Ok(())
+    };
+    let Err(cause) = take().map_err(Box::<Error>::new) else {
+        return Ok(());
+    };
+    let touched = ports[..touched].iter();
+    let (driven, driverless): (Vec<_>, Vec<_>) = touched.partition(|it| it.record.driver.is_some());
+    let mut outcome = give_back(&driven, state_dir, rebind);
+    for port in driverless {
+        let unbound = port.device.unbind().map_err(Error::from);
+        outcome = outcome.and(unbound.map(|()| Record::remove(state_dir, &port.nic())));
     }
-    Ok(())
+    Err(match outcome.map_err(Box::new) {
+        Ok(()) => Error::RolledBack(cause),
+        Err(rollback) => Error::Stranded { cause, rollback },
+    })
+}
+
+/// The names of the interfaces whose traffic a daemon with `settings` would take. Changes nothing.
+pub(crate) fn affected_interfaces(settings: &Settings) -> Result<Vec<String>, Error> {
+    let mut records = Vec::new();
+    for nic in settings.links.iter().flat_map(|link| link.nics()) {
+        match nic {
+            Nic::Pci(address) => {
+                let (ports, _) = survey(&Machine::default(), *address)?;
+                records.extend(ports.into_iter().map(|port| port.record));
+                records.extend(Record::load(&settings.state_dir, nic)?);
+            }
+            Nic::Macvtap(name) => records.push(Takeover::foresee(name, &settings.state_dir)?.0),
+            Nic::Model(_) | Nic::Tap(_) => {}
+        }
+    }
+    let former = records.iter().flat_map(Record::links).map(|it| &it.name);
+    let links = settings.links.iter().map(|link| &link.interface);
+    let masters = records.iter().filter_map(|record| record.master.as_ref());
+    Ok(former.chain(masters).chain(links).cloned().collect())
 }
 
 fn advise(address: PciAddress, state_dir: &Path, out: &mut impl Write) -> Result<(), Error> {
-    writeln!(out, "{address} is bound to {VFIO_DRIVER}.")?;
     let record = Record::load(state_dir, &Nic::Pci(address))?;
-    let address_flag = match record.and_then(|record| record.interface) {
-        Some(interface) if !interface.addresses.is_empty() => {
-            writeln!(out, "`usnetd run` will use what was recorded: {interface}.")?;
-            ""
-        }
-        _ => " --address CIDR",
-    };
+    let links = Vec::from_iter(record.iter().flat_map(Record::links));
+    for interface in &links {
+        writeln!(out, "`usnetd run` will use what was recorded: {interface}.")?;
+    }
+    let has_address = links.iter().any(|link| link.addresses().next().is_some());
+    let address_flag = if has_address { "" } else { " --address CIDR" };
     writeln!(
         out,
         "The kernel's ports, SSH among them, will be closed unless listed:"
@@ -180,138 +273,4 @@ fn advise(address: PciAddress, state_dir: &Path, out: &mut impl Write) -> Result
         out,
         "`usnetd unbind {address}` gives the card back."
     )?)
-}
-
-/// Without `force`, refuses an interface whose loss the operator may not have in mind.
-fn snapshot(
-    machine: &Machine,
-    interface: &str,
-    is_named: bool,
-    force: bool,
-) -> Result<Snapshot, Error> {
-    let mut netlink = Netlink::open()?;
-    let link = netlink.link(interface)?;
-    let snapshot = Snapshot::take(&mut netlink, &link)?;
-    let role = if force {
-        return Ok(snapshot);
-    } else if snapshot.had_default_route {
-        "carries the default route".into()
-    } else if link.master.is_some() {
-        "is a port of a bridge or bond, which `unbind` does not rejoin".into()
-    } else if let Some(upper) = machine.upper_interface(interface) {
-        format!("carries {upper}, which `unbind` does not make again")
-    } else if !is_named && !snapshot.addresses.is_empty() {
-        return Err(Error::SiblingInUse(link.name));
-    } else {
-        return Ok(snapshot);
-    };
-    let interface = link.name;
-    Err(Error::InUse { interface, role })
-}
-
-/// Removes what a daemon on `nic` left behind, and gives the card back to the kernel.
-pub(crate) fn unbind(nic: &Nic, state_dir: &Path, out: &mut impl Write) -> Result<(), Error> {
-    unbind_on(&Machine::default(), nic, state_dir, &mut rebind, out)
-}
-
-pub(super) fn unbind_on(
-    machine: &Machine,
-    nic: &Nic,
-    state_dir: &Path,
-    rebind: Rebind<'_>,
-    out: &mut impl Write,
-) -> Result<(), Error> {
-    let outcome = match nic {
-        Nic::Pci(address) => match bound_ports(machine, *address, state_dir)?.as_slice() {
-            [] => None,
-            ports => return give_all_back(*address, ports, state_dir, rebind, out),
-        },
-        Nic::Macvtap(name) => Takeover::undo(name, state_dir)?.then_some("is as it was"),
-        Nic::Model(_) | Nic::Tap(_) => {
-            kernel::remove_interface(nic)?.then_some("has no interface any more")
-        }
-    };
-    let outcome = outcome.unwrap_or("is not bound, so there is nothing to undo");
-    Ok(writeln!(out, "{nic} {outcome}.")?)
-}
-
-/// The port at `address` if it is bound, and the siblings that `bind` has taken.
-fn bound_ports(
-    machine: &Machine,
-    address: PciAddress,
-    state_dir: &Path,
-) -> Result<Vec<Port>, Error> {
-    let card = machine.sysfs().device(address)?;
-    let mut ports = Vec::new();
-    for device in [card.clone()].into_iter().chain(siblings(&card)?) {
-        let record = match Record::load(state_dir, &Nic::Pci(device.address()))? {
-            Some(record) => record,
-            None if device.address() == address && is_bound(&device)? => {
-                // Some other program's device is not ours to take.
-                usnet_ixgbe::identify(device.id()?)
-                    .map_err(|error| Error::NotReady(error.to_string()))?;
-                Record::new(None, None)
-            }
-            None => continue,
-        };
-        if is_bound(&device)? {
-            // The kernel would make us wait for whoever has the group open.
-            let node = device.iommu_group()?.node();
-            let opened = std::fs::File::open(machine.path(&node));
-            if opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy) {
-                return Err(usnet_vfio::Error::Busy(node).into());
-            }
-        }
-        ports.push(Port { device, record });
-    }
-    Ok(ports)
-}
-
-/// Gives back as many ports as it can, and returns the first failure.
-fn give_all_back(
-    named: PciAddress,
-    ports: &[Port],
-    state_dir: &Path,
-    rebind: Rebind<'_>,
-    out: &mut impl Write,
-) -> Result<(), Error> {
-    for port in ports {
-        let address = port.device.address();
-        if address != named {
-            writeln!(
-                out,
-                "{address} shares an IOMMU group with {named}, so it goes back too."
-            )?;
-        }
-    }
-    // Either port's addresses may be on the interface that a daemon left.
-    for port in ports {
-        kernel::remove_interface(&port.nic())?;
-    }
-    let mut outcome = Ok(());
-    for port in ports {
-        if let Err(error) = port.give_back(rebind) {
-            outcome = outcome.and(Err(error));
-            continue;
-        }
-        let (nic, driver) = (port.nic(), port.kernel_driver());
-        Record::remove(state_dir, &nic);
-        match &port.record.interface {
-            Some(interface) => writeln!(out, "{nic} is back with {driver}: {interface}.")?,
-            None => writeln!(out, "{nic} is back with {driver}.")?,
-        }
-    }
-    outcome
-}
-
-/// The card's interface, once it has its former name or has had time to get it.
-fn await_interface(card: &PciDevice, former: &str, netlink: &mut Netlink) -> Result<Link, Error> {
-    let deadline = Instant::now() + RENAME_TIME;
-    loop {
-        let name = card.interface()?;
-        if name.as_deref() == Some(former) || deadline <= Instant::now() {
-            return Ok(netlink.link(&name.ok_or(Error::NoInterface(card.address()))?)?);
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
 }

@@ -53,6 +53,10 @@ impl Machine {
             ("IOMMU", self.iommu()),
             ("interrupt remapping", self.interrupt_remapping()),
             ("modules", self.modules()),
+            (
+                "socket listing",
+                socket_listing(usnet_tapdev::calling_sockets().err()),
+            ),
             ("permissions", self.permissions()),
             ("locked memory", locked_memory(limit)),
             ("huge pages", self.huge_pages()),
@@ -191,6 +195,14 @@ pub(super) fn locked_memory(limit: Option<u64>) -> Outcome {
             Level::FailsRun,
             usnet_vfio::Error::LockedMemory { needed, limit }.to_string(),
         ),
+    }
+}
+
+/// Without it the daemon cannot tell which of the kernel's connections are alive.
+fn socket_listing(failure: Option<usnet_tapdev::Error>) -> Outcome {
+    match failure {
+        None => ok("tcp_diag and udp_diag are there"),
+        Some(error) => fails(format_args!("{error}; run `modprobe -a tcp_diag udp_diag`")),
     }
 }
 

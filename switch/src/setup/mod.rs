@@ -3,6 +3,7 @@
 mod binding;
 mod checks;
 mod doctor;
+mod giving_back;
 mod self_test;
 #[cfg(test)]
 mod tests;
@@ -11,8 +12,9 @@ use std::path::PathBuf;
 
 use usnet_vfio::{PciAddress, PciDevice, Sysfs, VFIO_DRIVER};
 
-pub(crate) use self::binding::{bind, unbind};
+pub(crate) use self::binding::{Consent, affected_interfaces, bind, take};
 pub(crate) use self::doctor::doctor;
+pub(crate) use self::giving_back::unbind;
 pub(crate) use self::self_test::self_test;
 use crate::kernel;
 
@@ -36,11 +38,13 @@ pub(crate) enum Error {
     #[error("nothing was changed: {0}")]
     NotReady(String),
     #[error(
-        "{interface} {role}, and binding it would cut this host off until `usnetd run`; even then \
-         the kernel's ports, SSH among them, are closed unless listed (--kernel-port tcp:22); \
-         give --force to go ahead"
+        "{0} carries the default route, and binding it would cut this host off until `usnetd run`; \
+         even then the kernel's ports, SSH among them, are closed unless listed (--kernel-port \
+         tcp:22); use `usnetd try`, which undoes a mistake, or give --force to go ahead"
     )]
-    InUse { interface: String, role: String },
+    InUse(String),
+    #[error("nothing was changed: {0}; `usnetd bind --force` goes ahead all the same")]
+    WouldLose(String),
     #[error(
         "nothing was changed: {0} has addresses, which would stop working; give --force to go ahead, or move the card to a slot that isolates its ports"
     )]
@@ -80,15 +84,12 @@ impl Machine {
         std::fs::read_to_string(self.path(absolute)).unwrap_or_default()
     }
 
-    /// A VLAN, macvlan or the like that rests on `interface`, and would vanish with it.
-    fn upper_interface(&self, interface: &str) -> Option<String> {
-        let entries = self
-            .path("/sys/class/net")
-            .join(interface)
-            .read_dir()
-            .ok()?;
-        let mut names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        names.find_map(|name| Some(name.strip_prefix("upper_")?.to_owned()))
+    /// The supported card that has this interface.
+    fn card_of(&self, interface: &str) -> Option<PciAddress> {
+        let mut cards = self.sysfs().devices().ok()?.into_iter();
+        let card =
+            cards.find(|card| card.interface().ok().flatten().as_deref() == Some(interface))?;
+        is_supported(&card).then(|| card.address())
     }
 
     fn sysfs(&self) -> Sysfs {
@@ -98,6 +99,10 @@ impl Machine {
 
 fn is_bound(card: &PciDevice) -> Result<bool, Error> {
     Ok(card.driver()?.as_deref() == Some(VFIO_DRIVER))
+}
+
+fn is_supported(card: &PciDevice) -> bool {
+    card.id().is_ok_and(|id| usnet_ixgbe::identify(id).is_ok())
 }
 
 fn is_virtual(card: &PciDevice) -> bool {
@@ -111,11 +116,6 @@ fn siblings(card: &PciDevice) -> Result<Vec<PciDevice>, Error> {
     let mut members = match card.iommu_group() {
         Err(usnet_vfio::Error::NoIommu(_)) => Vec::new(),
         group => group?.members()?,
-    };
-    let is_supported = |member: &PciDevice| {
-        member
-            .id()
-            .is_ok_and(|id| usnet_ixgbe::identify(id).is_ok())
     };
     members.retain(|member| {
         member.address() != card.address()

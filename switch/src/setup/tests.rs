@@ -6,7 +6,8 @@ use std::os::unix::fs::symlink;
 use tempfile::TempDir;
 use usnet_vfio::{PciDevice, VFIO_DRIVER};
 
-use super::binding::{bind_on, unbind_on};
+use super::binding::bind_on;
+use super::giving_back::unbind_on;
 use super::*;
 
 const CARD: &str = "0000:03:00.0";
@@ -95,7 +96,7 @@ impl Fake {
         bind_on(
             &self.machine,
             CARD.parse().unwrap(),
-            false,
+            Consent::Harmless,
             &state_dir,
             &mut rebind,
             &mut out,

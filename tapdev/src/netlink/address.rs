@@ -79,6 +79,25 @@ impl Address {
         })
     }
 
+    pub(super) fn message(&self) -> AddressMessage {
+        let mut message = self.key();
+        let attributes = &mut message.attributes;
+        attributes.push(AddressAttribute::Protocol(self.protocol.into()));
+        match self.net {
+            IpNet::V4(net) if net.prefix_len() < 31 => {
+                attributes.push(AddressAttribute::Broadcast(net.broadcast()));
+            }
+            IpNet::V4(_) => {}
+            IpNet::V6(_) => attributes.push(AddressAttribute::Flags(AddressFlags::Nodad)),
+        }
+        if let Some(seconds) = self.lifetime {
+            let mut times = CacheInfo::default();
+            (times.ifa_valid, times.ifa_preferred) = (seconds.max(1), seconds);
+            attributes.push(AddressAttribute::CacheInfo(times));
+        }
+        message
+    }
+
     fn key(&self) -> AddressMessage {
         let ip = self.net.addr();
         let mut message = AddressMessage::default();
@@ -100,22 +119,7 @@ impl Netlink {
 
     /// Adds or renews an address. It skips duplicate address detection, and so is usable at once.
     pub fn add_address(&mut self, address: &Address) -> Result<()> {
-        let mut message = address.key();
-        let attributes = &mut message.attributes;
-        attributes.push(AddressAttribute::Protocol(address.protocol.into()));
-        match address.net {
-            IpNet::V4(net) if net.prefix_len() < 31 => {
-                attributes.push(AddressAttribute::Broadcast(net.broadcast()));
-            }
-            IpNet::V4(_) => {}
-            IpNet::V6(_) => attributes.push(AddressAttribute::Flags(AddressFlags::Nodad)),
-        }
-        if let Some(seconds) = address.lifetime {
-            let mut times = CacheInfo::default();
-            (times.ifa_valid, times.ifa_preferred) = (seconds.max(1), seconds);
-            attributes.push(AddressAttribute::CacheInfo(times));
-        }
-        let result = self.request(NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE);
+        let result = self.request(NewAddress(address.message()), NLM_F_CREATE | NLM_F_REPLACE);
         result
             .map(drop)
             .doing(format_args!("add address {}", address.net))

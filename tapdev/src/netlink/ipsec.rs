@@ -11,7 +11,7 @@ use netlink_sys::protocols::NETLINK_XFRM;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
-use super::notices::Raw;
+use super::raw::Raw;
 use super::{RouteKey, Selector, exchange, open_socket};
 use crate::error::Context;
 use crate::{Error, Result};

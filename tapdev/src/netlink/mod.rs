@@ -2,10 +2,13 @@
 
 mod address;
 mod conntrack;
+mod definition;
+mod entry;
 mod ipsec;
 mod link;
 mod lookup;
 mod notices;
+mod raw;
 mod route;
 mod sockets;
 mod watcher;
@@ -17,12 +20,14 @@ use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
     NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use netlink_packet_route::AddressFamily;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustix::net::RecvFlags;
 
 pub use self::address::Address;
 pub use self::conntrack::{ConnectionWatcher, TrackedConnection, tracked_connections};
+pub use self::definition::{Definition, LinkDetails, firewall_names};
+pub use self::entry::{Entry, EntryKind};
 pub use self::ipsec::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
 pub use self::link::Link;
 pub use self::lookup::{NeighbourEntry, RouteChoice, RouteKey};
@@ -54,31 +59,27 @@ impl Netlink {
         })
     }
 
-    fn request(
-        &mut self,
-        message: RouteNetlinkMessage,
-        flags: u16,
-    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+    fn request<M: Message>(&mut self, message: M, flags: u16) -> io::Result<Vec<M>> {
         self.collect(message, NLM_F_ACK | flags)
     }
 
     /// Makes a change, counting it as made if the kernel answers `already`.
-    fn ensure(&mut self, message: RouteNetlinkMessage, flags: u16, already: i32) -> io::Result<()> {
+    fn ensure<M: Message>(&mut self, message: M, flags: u16, already: i32) -> io::Result<()> {
         match self.request(message, flags) {
             Err(error) if error.raw_os_error() != Some(already) => Err(error),
             _ => Ok(()),
         }
     }
 
-    fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+    fn dump<M: Message>(&mut self, message: &M) -> io::Result<Vec<M>> {
         self.fold_dump(message, Vec::push)
     }
 
     /// Has `add` put each message of a listing in the result, so that they need not all be held.
-    fn fold_dump<T: Default>(
+    fn fold_dump<M: Message, T: Default>(
         &mut self,
-        message: &RouteNetlinkMessage,
-        add: impl Fn(&mut T, RouteNetlinkMessage),
+        message: &M,
+        add: impl Fn(&mut T, M),
     ) -> io::Result<T> {
         let mut attempt = || {
             self.sequence = self.sequence.wrapping_add(1);
@@ -102,11 +103,7 @@ impl Netlink {
         attempt()
     }
 
-    fn collect(
-        &mut self,
-        message: RouteNetlinkMessage,
-        flags: u16,
-    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+    fn collect<M: Message>(&mut self, message: M, flags: u16) -> io::Result<Vec<M>> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut replies = Vec::new();
         exchange(&self.socket, self.sequence, message, flags, |reply| {
@@ -116,9 +113,14 @@ impl Netlink {
     }
 }
 
+/// What can be sent to the kernel, and read from it.
+trait Message: NetlinkSerializable + NetlinkDeserializable + Clone {}
+
+impl<M: NetlinkSerializable + NetlinkDeserializable + Clone> Message for M {}
+
 /// Sends one request and shows `visit` each reply. Fails with `Interrupted` if they are a listing
 /// under which the kernel's tables changed.
-fn exchange<M: NetlinkSerializable + NetlinkDeserializable>(
+fn exchange<M: Message>(
     socket: &Socket,
     sequence: u32,
     message: M,

@@ -3,15 +3,11 @@
 //! Only the selectors of a route or rule are read, and from its bytes. So one with an attribute that
 //! no parser knows is still seen, and a table of a million routes needs no memory.
 
-use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ipnet::IpNet;
-use netlink_packet_core::{
-    NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
-    NetlinkSerializable, NlasIterator,
-};
+use netlink_packet_core::{NLM_F_DUMP, NetlinkMessage, NetlinkPayload, NlasIterator};
 use netlink_packet_route::RouteNetlinkMessage::{self, NewNeighbour};
 use netlink_packet_route::link::LinkMessage;
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourState};
@@ -19,6 +15,7 @@ use netlink_sys::Socket;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
+use super::raw::Raw;
 use super::{DATAGRAM_LEN, NeighbourEntry, Netlink, exchange, split};
 use crate::error::Context;
 use crate::{LOOPBACK_INDEX, Result};
@@ -74,40 +71,6 @@ pub enum Notice {
     Other,
     /// Notices were lost.
     Overrun,
-}
-
-/// A message that is left as bytes.
-pub(super) struct Raw {
-    pub(super) kind: u16,
-    pub(super) payload: Vec<u8>,
-}
-
-impl NetlinkSerializable for Raw {
-    fn message_type(&self) -> u16 {
-        self.kind
-    }
-
-    fn buffer_len(&self) -> usize {
-        self.payload.len()
-    }
-
-    fn serialize(&self, buffer: &mut [u8]) {
-        buffer.copy_from_slice(&self.payload);
-    }
-}
-
-impl NetlinkDeserializable for Raw {
-    type Error = Infallible;
-
-    fn deserialize(
-        header: &NetlinkHeader,
-        payload: &[u8],
-    ) -> std::result::Result<Self, Infallible> {
-        Ok(Self {
-            kind: header.message_type,
-            payload: payload.into(),
-        })
-    }
 }
 
 impl Raw {

@@ -155,7 +155,7 @@ impl Route {
         Some(())
     }
 
-    fn message(&self) -> RouteMessage {
+    pub(super) fn message(&self) -> RouteMessage {
         let mut message = towards(self.destination);
         let header = &mut message.header;
         header.protocol = self.protocol.into();

@@ -24,20 +24,20 @@ fn start_container(net: &Network) -> Host {
     container.configure("eth0", &["198.51.100.2/24", "2001:db8:1::2/64"]);
     let routes = "ip route add default via 198.51.100.1
         ip route add default via 2001:db8:1::1";
-    run(&container, routes);
+    container.script(routes);
     container
 }
 
 fn start_masqueraded(net: &Network) -> Host {
     std::fs::write("/run/nat", RULES).unwrap();
-    run(&net.server, "nft -f /run/nat");
+    net.server.script("nft -f /run/nat");
     start_container(net)
 }
 
 fn route_to_container(net: &Network) {
     let routes = "ip route add 198.51.100.0/24 via 192.0.2.1
         ip route add 2001:db8:1::/64 via 2001:db8::1";
-    run(&net.client, routes);
+    net.client.script(routes);
 }
 
 /// No socket of the host's stands for these, so only the shield's own table can tell their ends.

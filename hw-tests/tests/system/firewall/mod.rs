@@ -56,21 +56,12 @@ fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
-/// Runs each line of `script` as a command on `host`.
-#[track_caller]
-fn run(host: &Host, script: &str) {
-    for line in script.lines() {
-        let output = host.output(&mut command(line));
-        assert!(output.status.success(), "{line}: {output:?}");
-    }
-}
-
 /// Has the server's kernel track connections, as any stateful rule of a firewall does.
 fn track_connections(net: &Network) {
     let script = "nft add table inet track
         nft add chain inet track flows
         nft add rule inet track flows ct state new";
-    run(&net.server, script);
+    net.server.script(script);
 }
 
 /// A socket of a host's kernel.

@@ -17,7 +17,7 @@ fn start() -> Network {
     (net.client).configure("in", &["198.51.100.2/24", "2001:db8:1::2/64"]);
     let routes = "ip route add 192.0.2.2 via 198.51.100.2 src 192.0.2.1
         ip route add 2001:db8::2 via 2001:db8:1::2 src 2001:db8::1";
-    run(&net.server, routes);
+    net.server.script(routes);
     net
 }
 
@@ -56,7 +56,8 @@ fn with_connection_tracking_every_first_reply_arrives() {
             for _ in 0..20 {
                 check_one_datagram_is_answered(&net, family, false);
             }
-            run(&net.server, &format!("ping -c 1 -W 20 {}", family.client));
+            net.server
+                .script(&format!("ping -c 1 -W 20 {}", family.client));
         }
 
         // What stays on the other interface is none of the wire's business.

@@ -8,7 +8,7 @@ use super::*;
 const FLAGS: &str = "--nic macvtap:eth0 --kernel-port udp:7 --user 900";
 
 /// Gives this host a configured `eth0`, and returns the host at its other end.
-fn cabled_client() -> Host {
+pub(super) fn cabled_client() -> Host {
     let (server, client) = (Host::here(), Host::new("client"));
     server.join("eth0", &client, CABLE);
     server.configure("eth0", &["192.0.2.1/25", "2001:db8::1/64"]);
@@ -29,7 +29,7 @@ fn cabled_client() -> Host {
     client
 }
 
-fn state() -> (Vec<String>, Vec<String>, [String; 2]) {
+pub(super) fn state() -> (Vec<String>, Vec<String>, [String; 2]) {
     let sysctls = ["ipv4/conf/eth0/rp_filter", "ipv6/conf/eth0/disable_ipv6"];
     let read = |name| fs::read_to_string(format!("/proc/sys/net/{name}")).unwrap();
     (interfaces(), configuration("eth0"), sysctls.map(read))
@@ -43,7 +43,7 @@ fn an_interface_is_taken_over_and_given_back() {
         let ssh = Host::here().kernel_echo((SERVER_V4, 22));
         let before = state();
 
-        let daemon = start_daemon(FLAGS);
+        let daemon = start_daemon(&format!("{FLAGS} --cleanup-on-exit"));
         let second = complaint(&Host::here(), "run --nic macvtap:eth0 --socket /run/second");
         assert!(second.contains("stop it first"), "{second}");
         for far in FAR {
@@ -65,7 +65,7 @@ fn an_interface_is_taken_over_and_given_back() {
 
 #[test]
 #[ignore = "needs root"]
-fn nothing_goes_round_the_switch_whether_it_runs_or_was_killed() {
+fn nothing_goes_round_the_switch_whether_it_runs_was_stopped_or_was_killed() {
     isolated(|| {
         let client = cabled_client();
         let before = state();
@@ -90,7 +90,13 @@ fn nothing_goes_round_the_switch_whether_it_runs_or_was_killed() {
         send(9);
         daemon.kill();
         send(9);
-        let daemon = start_daemon(FLAGS);
+        stop(&start_daemon(FLAGS));
+        send(9);
+        // Nor does a start that fails open the kernel.
+        let mut unable = command(&format!("usnetd run {FLAGS} --cpus 1000"));
+        assert!(!Host::here().output(&mut unable).status.success());
+        send(9);
+        let daemon = start_daemon(&format!("{FLAGS} --cleanup-on-exit"));
         send(7);
         open.recv(&mut [0; 8]).unwrap();
         assert!(closed.recv(&mut [0; 8]).is_err());

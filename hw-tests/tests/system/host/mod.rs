@@ -5,6 +5,8 @@ mod devices;
 mod dhcp;
 mod lifecycle;
 mod macvtap;
+mod records;
+mod trials;
 mod tunnels;
 mod upkeep;
 

@@ -8,6 +8,8 @@ mod linux;
 mod operator;
 mod pair;
 mod registers;
+mod systemd;
+mod takeover;
 mod virtual_function;
 
 use anyhow::Result;
@@ -76,6 +78,20 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         programs: &[],
         machine: operator::narrow_machine,
         run: operator::as_user,
+    },
+    Scenario {
+        name: "systemd",
+        about: "the packaged unit: boot, reload, an upgrade and the watchdog",
+        programs: &[],
+        machine: systemd::machine,
+        run: systemd::run,
+    },
+    Scenario {
+        name: "takeover",
+        about: "a bond and its VLANs, from Linux's drivers to usnetd and back",
+        programs: &[],
+        machine: takeover::machine,
+        run: takeover::run,
     },
     Scenario {
         name: "pair",
