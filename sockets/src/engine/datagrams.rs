@@ -71,6 +71,8 @@ pub(crate) struct Binding {
     pub(crate) peer: Option<SocketAddr>,
     /// The address that connecting has chosen.
     pub(crate) source: Option<IpAddr>,
+    /// See [`Ip::unbound_in`].
+    pub(crate) unbound_in: Option<u32>,
     pub(crate) groups: Vec<IpAddr>,
     pub(crate) error: Option<usnet_tcp::Error>,
     /// None for the route's.
@@ -79,7 +81,7 @@ pub(crate) struct Binding {
     pub(crate) multicast_loop_v4: bool,
     pub(crate) multicast_loop_v6: bool,
     pub(crate) broadcast: bool,
-    pub(crate) last_path: (Option<RouteQuery>, Path),
+    last_path: (Option<RouteQuery>, Path),
     queue: VecDeque<Received>,
     queued_bytes: usize,
     queued_pages: usize,
@@ -136,6 +138,7 @@ impl Datagrams {
             only_v6,
             peer: None,
             source: None,
+            unbound_in: None,
             groups: Vec::new(),
             error: None,
             ttl: None,

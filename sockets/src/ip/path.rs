@@ -153,13 +153,22 @@ impl Ip {
         self.scoped_peers.insert(peer, interface);
     }
 
-    /// The path of a socket that connects by the answer to `query`. Until the routes change, Linux
-    /// keeps an IPv6 socket on the route that it found before it had a source address.
+    /// Until the routes change, Linux keeps an IPv6 socket on the route that it found before it had
+    /// a source address. For a socket that connects by `query`, this is the version that it lasts for.
+    pub(crate) fn unbound_in(&self, query: &RouteQuery) -> Option<u32> {
+        (query.source.is_none() && query.destination.is_ipv6()).then_some(self.routes_version)
+    }
+
+    pub(crate) fn routes_version(&self) -> u32 {
+        self.routes_version
+    }
+
+    /// The path of a connection that begins by the answer to `query`.
     pub(crate) fn connected_path(&self, query: &RouteQuery) -> Path {
         Path {
             state: State::Waiting {
                 since: self.now,
-                is_unbound: query.source.is_none() && query.destination.is_ipv6(),
+                is_unbound: self.unbound_in(query).is_some(),
             },
             routes_version: self.routes_version,
             interface: query.interface,

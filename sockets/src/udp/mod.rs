@@ -263,11 +263,7 @@ impl Socket {
                 route.map_or(0, |(_, it)| it.interface),
             ));
             binding.source = route.map(|(source, _)| source);
-            if let Some((source, mut query)) = route {
-                let path = engine.ip.connected_path(&query);
-                query.source = Some(source);
-                binding.last_path = (Some(query), path);
-            }
+            binding.unbound_in = route.and_then(|(_, query)| engine.ip.unbound_in(&query));
         });
         Ok(())
     }

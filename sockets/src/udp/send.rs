@@ -149,20 +149,19 @@ impl Socket {
 
     fn query_for(
         &self,
-        engine: &Engine,
+        engine: &mut Engine,
         key: usize,
         transmit: &Transmit<'_>,
     ) -> Result<RouteQuery, Errno> {
+        engine.ip.heed_changes();
         let binding = &engine.udp.bindings[key];
         let to = (transmit.destination.or(binding.peer)).ok_or(Errno::DESTADDRREQ)?;
-        let is_of_family = |source: &IpAddr| source.is_ipv4() == to.ip().to_canonical().is_ipv4();
+        let is_unbound =
+            binding.unbound_in == Some(engine.ip.routes_version()) && binding.peer == Some(to);
+        let applies =
+            |source: &IpAddr| !is_unbound && source.is_ipv4() == to.ip().to_canonical().is_ipv4();
         let source = transmit.chosen_source();
-        self.query(
-            engine,
-            key,
-            source.or(binding.source.filter(is_of_family)),
-            to,
-        )
+        self.query(engine, key, source.or(binding.source.filter(applies)), to)
     }
 
     /// Refuses what Linux would take, or partly ignore, but the link cannot carry. A transmit then

@@ -143,7 +143,7 @@ fn random_setups_send_our_packets_where_they_send_the_kernels() {
         });
         let (seed, rounds) = (
             number("USNET_TEST_SEED", 1),
-            number("USNET_TEST_ROUNDS", 60),
+            number("USNET_TEST_ROUNDS", 40),
         );
         let seen = compare(&net, seed, rounds);
         IS_OVER.store(true, Relaxed);

@@ -68,10 +68,11 @@ impl Links {
         addresses.copied().collect()
     }
 
-    /// The host's addresses that are on none of the links.
+    /// The host's addresses that no link has ready for use.
     pub(super) fn local(&self) -> LocalAddresses {
-        let (mut local, of_links) = (self.kernels[0].local().clone(), self.all_addresses());
-        let is_on_link = |address| of_links.iter().any(|net| net.addr() == address);
+        let mut local = self.kernels[0].local().clone();
+        let of_links = self.kernels.iter().flat_map(|it| &it.network().addresses);
+        let is_on_link = |address| of_links.clone().any(|net| net.addr() == address);
         (local.prefixes).retain(|it| *it != IpNet::from(it.addr()) || !is_on_link(it.addr()));
         local.of_other_networks.retain(|&it| !is_on_link(it));
         local
