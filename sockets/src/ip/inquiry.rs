@@ -35,8 +35,10 @@ pub(crate) enum Asker {
 pub(super) struct News {
     /// Some decision may no longer hold.
     pub(super) has_new_routes: bool,
-    /// Nor may any neighbour's address.
+    /// Any may not, and neighbours may have gone with their interface's carrier or addresses.
     pub(super) is_all_new: bool,
+    /// There were changes that nobody can tell of any more.
+    pub(super) has_missed_some: bool,
     pub(super) neighbours: Vec<(Neighbour, NeighbourAnswer)>,
     /// Those that the kernel has begun to seek.
     pub(super) sought: Vec<Neighbour>,
@@ -193,6 +195,7 @@ impl Inquiry {
             return;
         };
         let (changes, position) = bulletin.changes(self.position);
+        news.has_missed_some |= position.wrapping_sub(self.position) != changes.len() as u64;
         self.position = position;
         let mut prefixes = Vec::new();
         for change in changes {
@@ -201,7 +204,6 @@ impl Inquiry {
                 Change::Neighbour(neighbour, known) => news.neighbours.push((neighbour, known)),
                 _ => {
                     self.answers = Answers::default();
-                    news.neighbours.clear();
                     news.is_all_new = true;
                 }
             }

@@ -26,6 +26,7 @@ impl Ip {
         self.act_on(News {
             has_new_routes: true,
             is_all_new: true,
+            has_missed_some: true,
             ..News::default()
         });
     }
@@ -80,10 +81,12 @@ impl Ip {
         if news.has_new_routes {
             self.outdate_routes();
         }
-        if news.is_all_new && self.routes.has_kernels_neighbours() {
-            self.neighbours = Neighbours::default();
-        }
         if self.routes.has_kernels_neighbours() {
+            if news.has_missed_some {
+                self.neighbours = Neighbours::default();
+            } else if news.is_all_new {
+                self.neighbours.doubt_all();
+            }
             for (neighbour, known) in news.neighbours {
                 self.adopt(neighbour, known);
             }
