@@ -100,14 +100,6 @@ impl Proxy {
         }
     }
 
-    /// Resets both legs of every connection, at the next [`Self::poll`].
-    pub fn abort_all(&mut self) {
-        for (key, splice) in &mut self.splices {
-            splice.abort();
-            self.dirty.push(key);
-        }
-    }
-
     /// The statistics so far.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters

@@ -251,17 +251,13 @@ fn an_unknown_connection_is_reset_on_both_legs_whoever_speaks() {
 }
 
 #[test]
-fn aborting_all_tells_every_end() {
+fn an_ended_connection_clears_its_row() {
     let mut world = World::new();
-    let pairs = ENDS.map(|from| world.connect(from));
-    world.run_for(ms(5));
-    world.proxy.abort_all();
-    for (pair, end) in pairs
-        .into_iter()
-        .flat_map(|pair| ENDS.map(|end| (pair, end)))
-    {
-        assert_eq!(world.read(pair, end, ms(5)), Err(Error::ConnectionReset));
+    for pair in ENDS.map(|from| world.connect(from)) {
+        world.run_for(ms(5));
+        world.stack(PEER).abort(pair.at(PEER));
     }
+    world.run_for(ms(5));
     let rows = std::iter::from_fn(|| world.proxy.next_change());
     assert_eq!(rows.map(|(_, row)| row).collect::<Vec<_>>(), [None; 2]);
 }
