@@ -88,6 +88,9 @@ impl Family {
             pick(rng, self.prefixes),
             pick(rng, &["main", "main", "10", "52"]),
         );
+        // The daemon would put its default route back, perhaps between the two packets of a probe.
+        let is_daemons = table == "main" && prefix.ends_with("/0");
+        let table = if is_daemons { "10" } else { table };
         match rng.u8(..20) {
             0..7 => format!("route replace {}", self.route(rng, prefix, table)),
             7..9 => format!("route del {prefix} table {table}"),
@@ -137,7 +140,11 @@ impl Family {
             ),
             _ => self.next_hop(rng),
         };
-        format!("{key} {} {way}", details.join(" "))
+        // Linux's own packets do not reliably get the metrics of such a route.
+        match self.flag == "-6" && way.starts_with("nhid") {
+            true => format!("{key} {way}"),
+            false => format!("{key} {} {way}", details.join(" ")),
+        }
     }
 
     fn rule(&self, rng: &mut Rng) -> String {
