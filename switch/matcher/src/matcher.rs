@@ -25,6 +25,8 @@ const FRAGMENT_MEMORY: usize = 4 << 20;
 const MIN_PATH_MTU: u16 = 552;
 /// With fewer flows than this, looking one up does not miss the processor's caches.
 const CACHED_FLOWS: usize = 4096;
+/// How many frames of a batch [`Matcher::look_ahead`] looks at.
+pub(crate) const MOST_LOOKED_AHEAD: usize = 64;
 
 /// What is to be done with a frame that is not dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -216,15 +218,16 @@ impl Matcher {
         &self.outbox
     }
 
-    /// Fetches the flows of a batch of frames that [`Self::arrive`] is about to get.
+    /// Fetches the bans and flows of a batch of frames that [`Self::arrive`] is about to get.
     ///
-    /// With very many flows their cache misses then overlap. With few it does nothing.
+    /// With very many of either, their cache misses then overlap. With few it does nothing.
     #[inline]
-    pub fn look_ahead<'a>(&self, frames: impl IntoIterator<Item = &'a [u8]>) {
+    pub fn look_ahead<'a>(&self, frames: impl IntoIterator<Item = &'a [u8]> + Clone) {
+        self.table.fetch_bans(frames.clone().into_iter());
         if self.tracker.flows.len() < CACHED_FLOWS {
             return;
         }
-        let (mut hashes, mut count) = ([0; 64], 0);
+        let (mut hashes, mut count) = ([0; MOST_LOOKED_AHEAD], 0);
         for frame in frames.into_iter().take(hashes.len()) {
             let hash = Layout::with_plain(
                 frame,

@@ -403,6 +403,16 @@ const PARTS: Group = Group {
             ours: switch::rate_with_bans,
             peer: |effort| switch::rate(None, effort),
         },
+        Row {
+            name: "switch-bans-cold",
+            work: "The same from 100,000 peers all over IPv4, whose look-ups miss the cache",
+            peer_name: "Our own, without bans",
+            unit: Unit::PACKETS,
+            target: Ratio(2.0 / 3.0),
+            needs: &[],
+            ours: |effort| switch::rate_from_everywhere(true, effort),
+            peer: |effort| switch::rate_from_everywhere(false, effort),
+        },
     ],
 };
 

@@ -31,18 +31,26 @@ const FRAME_LEN: usize = 64;
 const PAYLOAD_START: usize = 42;
 /// How many peers write to a listener: the frames of one receive ring.
 const LISTENER_PEERS: u32 = 512;
+const SCATTERED_PEERS: u32 = 100_000;
 const BANS: usize = 1_000_000;
 const BAN_LIST: &str = "/run/bans.txt";
 
 /// The rate at which 64-byte datagrams reach a service: a listener, or else one that has sent to
 /// each of `flows` peers, so that the switch must find a flow for each reply.
 pub(crate) fn rate(flows: Option<u32>, effort: Effort) -> Sample {
-    rate_after(|_| {}, flows, effort)
+    rate_after(|_| {}, flows, false, effort)
 }
 
 /// The rate to a listener while a million networks are banned, and none of its peers.
 pub(crate) fn rate_with_bans(effort: Effort) -> Sample {
-    rate_after(ban_a_million, None, effort)
+    rate_after(ban_a_million, None, false, effort)
+}
+
+/// The rate to a listener whose peers are all over IPv4. The bans take in one of 150 of them, and
+/// their frames do not count.
+pub(crate) fn rate_from_everywhere(has_bans: bool, effort: Effort) -> Sample {
+    let prepare: fn(&Process) = if has_bans { ban_a_million } else { |_| {} };
+    rate_after(prepare, None, true, effort)
 }
 
 /// Bans networks all over IPv4, and the peers' neighbours on both sides, so that no look-up ends
@@ -74,8 +82,17 @@ fn ban_a_million(daemon: &Process) {
     eprintln!("{BANS} bans took {all:.2?} and {mebibytes} MiB, and one more took {one:.2?}");
 }
 
-fn rate_after(prepare: fn(&Process), flows: Option<u32>, effort: Effort) -> Sample {
-    let daemon = Host::here().spawn_with(flows.unwrap_or(LISTENER_PEERS), daemon);
+fn rate_after(
+    prepare: fn(&Process),
+    flows: Option<u32>,
+    is_scattered: bool,
+    effort: Effort,
+) -> Sample {
+    let peers = match is_scattered {
+        true => SCATTERED_PEERS,
+        false => flows.unwrap_or(LISTENER_PEERS),
+    };
+    let daemon = Host::here().spawn_with((peers, is_scattered), daemon);
     let service = Host::here().spawn_with((flows, effort), service);
     prepare(&daemon);
     let status = Host::here()
@@ -100,9 +117,19 @@ fn peer(number: u32) -> SocketAddr {
         .into()
 }
 
+/// A peer at any unicast address. Its frames never leave this process's memory.
+fn scattered_peer(random: &mut fastrand::Rng) -> SocketAddr {
+    loop {
+        let address = Ipv4Addr::from_bits(random.u32(1 << 24..224 << 24));
+        if !address.is_loopback() {
+            return (address, random.u16(32_768..)).into();
+        }
+    }
+}
+
 /// A datagram between the service and a peer, filled with that peer's port.
-fn frame(number: u32, incoming: bool) -> [u8; FRAME_LEN] {
-    let (mut macs, mut ends) = ([MAC, CLIENT_MAC], [peer(number), (SERVER_V4, PORT).into()]);
+fn frame(peer: SocketAddr, incoming: bool) -> [u8; FRAME_LEN] {
+    let (mut macs, mut ends) = ([MAC, CLIENT_MAC], [peer, (SERVER_V4, PORT).into()]);
     let payload = payload(ends[0].port().to_be_bytes());
     if !incoming {
         macs.reverse();
@@ -147,7 +174,7 @@ fn open_flows(end: &mut ServiceEnd, count: u32) {
         });
         end.pool()
             .bytes_mut(&mut buffer)
-            .copy_from_slice(&frame(number, false));
+            .copy_from_slice(&frame(peer(number), false));
         end.send(buffer, Offload::NONE);
     }
     end.flush();
@@ -157,8 +184,13 @@ fn open_flows(end: &mut ServiceEnd, count: u32) {
 /// Set once the service is there.
 static FLOWING: AtomicBool = AtomicBool::new(false);
 
-fn daemon(peers: u32) {
-    let mut frames: Vec<_> = (0..peers).map(|number| frame(number, true)).collect();
+fn daemon((peers, is_scattered): (u32, bool)) {
+    let mut random = fastrand::Rng::with_seed(2);
+    let peers = (0..peers).map(|number| match is_scattered {
+        true => scattered_peer(&mut random),
+        false => peer(number),
+    });
+    let mut frames: Vec<_> = peers.map(|peer| frame(peer, true)).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut frames);
     let interrupt = eventfd(0, EventfdFlags::empty()).unwrap();
     let raise = interrupt.try_clone().unwrap();

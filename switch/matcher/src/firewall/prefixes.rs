@@ -1,7 +1,8 @@
 //! A set of networks, made for a million of them and a look-up for every packet.
 //!
 //! It is cut into blocks by an address's first byte. A block holds its networks as sorted, disjoint
-//! ranges, and an index that leaves one or two of them to compare. Copies of a set share their
+//! ranges, and an index that leaves one or two of them to compare. Before those stands a sieve, which
+//! clears most addresses and is small enough for the processor's cache. Copies of a set share their
 //! blocks, so a change rebuilds only the block that it touches.
 
 use std::collections::{HashMap, HashSet};
@@ -14,6 +15,8 @@ use crate::address::Address;
 
 /// The prefix length of a block.
 const BLOCK_LEN: u8 = 8;
+/// A bucket has 2 to the power of this many cells: one for each bit of its byte in the sieve.
+const CELL_BITS: u32 = 3;
 
 /// Networks of both families. Those of IPv6 have no IPv4 address, not even `::/0`.
 #[derive(Clone)]
@@ -45,6 +48,13 @@ impl PrefixSet {
     /// Whether it has no address.
     pub fn is_empty(&self) -> bool {
         self.v4.iter().all(Option::is_none) && self.v6.iter().all(Option::is_none)
+    }
+
+    /// How many disjoint ranges its networks amount to.
+    pub(super) fn ranges(&self) -> usize {
+        let v4 = self.v4.iter().flatten().map(|block| block.ranges.len());
+        let v6 = self.v6.iter().flatten().map(|block| block.ranges.len());
+        v4.chain(v6).sum()
     }
 
     /// Catches up with a list to which the `changed` networks have been added, or from which they
@@ -119,11 +129,14 @@ impl Bits for u128 {
     }
 }
 
+/// The addresses from `lowest` on are divided into cells of 2 to the power of `shift`, and the cells
+/// into about as many buckets as there are ranges.
 struct Block<T> {
     /// The first and the last address of each.
     ranges: Box<[[T; 2]]>,
-    /// The index divides the addresses from `lowest` on into buckets of 2 to the power of `shift`.
-    /// For each, and for one more, it has the number of ranges that end in an earlier bucket.
+    /// Which cells of each bucket a range touches.
+    sieve: Box<[u8]>,
+    /// For each bucket, and for one more, the number of ranges that end in an earlier one.
     index: Box<[u32]>,
     lowest: u64,
     shift: u32,
@@ -141,16 +154,22 @@ impl<T: Bits> Block<T> {
         });
         let lowest = ranges.first()?[0].leading();
         let span = ranges.last()?[1].leading() - lowest;
-        // About as many buckets as ranges.
-        let shift = (span / ranges.len() as u64).checked_ilog2().unwrap_or(0);
-        let ends = ranges.iter().map(|[_, last]| last.leading());
-        let mut index = Vec::new();
-        for (earlier, end) in (0..).zip(ends) {
-            index.resize(usize::try_from((end - lowest) >> shift).ok()? + 1, earlier);
+        let cell_len = (span / ranges.len() as u64) >> CELL_BITS;
+        let shift = cell_len.checked_ilog2().unwrap_or(0);
+        let (mut sieve, mut index) = (Vec::new(), Vec::new());
+        for (earlier, range) in (0..).zip(&ranges) {
+            let [first, last] = range.map(|address| (address.leading() - lowest) >> shift);
+            let buckets = place_of(last).0 + 1;
+            index.resize(buckets, earlier);
+            sieve.resize(buckets, 0);
+            for (bucket, bit) in (first..=last).map(place_of) {
+                sieve[bucket] |= bit;
+            }
         }
         index.push(u32::try_from(ranges.len()).ok()?);
         Some(Arc::new(Self {
             ranges: ranges.into(),
+            sieve: sieve.into(),
             index: index.into(),
             lowest,
             shift,
@@ -158,18 +177,20 @@ impl<T: Bits> Block<T> {
     }
 
     #[inline(always)]
-    #[expect(
-        clippy::cast_possible_truncation,
-        reason = "a wrong bucket has no range"
-    )]
     fn has(&self, address: T) -> bool {
-        let bucket = (address.leading().wrapping_sub(self.lowest) >> self.shift) as usize;
-        let Some(&[start, end, ..]) = self.index.get(bucket..) else {
+        let (bucket, bit) = place_of(address.leading().wrapping_sub(self.lowest) >> self.shift);
+        if self.sieve.get(bucket).is_none_or(|cells| cells & bit == 0) {
             return false;
-        };
-        let (start, end) = (start as usize, end as usize);
+        }
+        let (start, end) = (self.index[bucket] as usize, self.index[bucket + 1] as usize);
         let passed = self.ranges[start..end].partition_point(|&[_, last]| last < address);
         let next = self.ranges.get(start + passed);
         next.is_some_and(|&[first, last]| first <= address && address <= last)
     }
+}
+
+/// The bucket of a cell, and its bit in the sieve.
+#[inline(always)]
+fn place_of(cell: u64) -> (usize, u8) {
+    ((cell >> CELL_BITS) as usize, 1 << (cell % (1 << CELL_BITS)))
 }

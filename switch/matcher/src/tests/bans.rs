@@ -119,6 +119,28 @@ fn the_links_upkeep_and_local_traffic_pass_whatever_is_banned_or_denied() {
     assert!(table.is_cut_off(net.shared, net.peer) && !table.is_cut_off(net.shared, net.own));
 }
 
+#[test]
+fn a_list_too_long_for_the_cache_bans_what_it_names_and_no_neighbor() {
+    each(|net| {
+        net.claim(A, listener(TCP, 80)).unwrap();
+        let is_v4 = net.peer.is_ipv4();
+        let host = |number: u32| match is_v4 {
+            true => IpAddr::from(Ipv4Addr::from_bits(11 << 24 | number)),
+            false => Ipv6Addr::from_bits(0x3fff << 112 | u128::from(number) << 64).into(),
+        };
+        let listed = (0..).step_by(1000).take(crate::firewall::CACHED_BANS);
+        let bans = set_of(&Vec::from_iter(listed.clone().map(host)));
+        net.edit(|it| it.set_bans(bans));
+        for number in listed.step_by(499) {
+            let [banned, near, far] =
+                [0, 1, 500].map(|it| tcp((host(number + it), 9).into(), net.here(80), SYN));
+            net.arrive(&banned).silently(Banned);
+            net.arrive(&near).only_to(A);
+            net.arrive(&far).only_to(A);
+        }
+    });
+}
+
 /// Addresses crowd into a few places, so that networks overlap and touch.
 fn address() -> impl Strategy<Value = IpAddr> {
     let byte = || prop::sample::select(&[0, 1, 2, 127, 128, 254, 255][..]);
