@@ -255,6 +255,8 @@ impl Stack {
         let mut rule = self.rule(protocol::TCP, &reserved.to_bound::<()>()?, reserved)?;
         rule.shard = None;
         rule.reuse_port = false;
+        // Linux may have picked it in a range of the kernel's, which yields only to such a claim.
+        rule.replies_only = reserved.asked.port() == 0;
         match self.runtime().open_lease(rule) {
             Some(lease) => Ok(Some(lease)),
             None => Ok(self

@@ -317,3 +317,15 @@ fn options_pass_to_a_port_that_the_daemon_has_bound() {
         service.finish();
     });
 }
+
+#[test]
+fn a_socket_bound_to_any_port_connects_from_a_range_of_the_kernels() {
+    on_both_runtimes(async |network| {
+        network.cli("open tcp:1024-65535");
+        let echo = network.client.kernel_echo(address("192.0.2.2:0"));
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(address("192.0.2.1:0")).unwrap();
+        let stream = socket.connect(echo).await.unwrap();
+        assert_eq!(stream.peer_addr().unwrap(), echo);
+    });
+}
