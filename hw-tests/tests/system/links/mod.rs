@@ -6,6 +6,7 @@
 
 mod bonds;
 mod cards;
+mod firewall;
 mod vlans;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
