@@ -68,7 +68,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l cpus -d 'Pin the f
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
 false\t''"
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: $STATE_DIRECTORY, or --state-dir]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l config -d 'A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -l check -d 'Check the flags and the file, and exit'
 complete -c usnetd -n "__fish_usnetd_using_subcommand run" -s h -l help -d 'Print help'
@@ -95,7 +95,7 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l cpus -d 'Pin the f
 complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l busy-poll -d 'Never sleep: spend a core on each forwarding thread, for the lowest latency' -r -f -a "true\t''
 false\t''"
 complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l state-dir -d 'Where `usnetd bind` keeps its records [default: /run/usnetd]' -r -F
-complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]' -r -F
+complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l ban-dir -d 'Where bans are kept; a folder on a disk makes them outlive a reboot [default: $STATE_DIRECTORY, or --state-dir]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l config -d 'A TOML file with any of these settings, and further links, filters, grants, quotas and endpoints; flags win over it' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l for -d 'How long to wait for the confirmation' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand try" -l guardian -d 'Be the process that does the work, away from the terminal'

@@ -96,7 +96,8 @@ impl Settings {
                 .unwrap_or_else(usnet_channel::control::socket_path),
             legacy_socket: options.legacy_socket,
             metrics: options.metrics.map(|address| address.0),
-            ban_dir: options.ban_dir.unwrap_or_else(|| state_dir.clone()),
+            ban_dir: (options.ban_dir.or_else(units_state_directory))
+                .unwrap_or_else(|| state_dir.clone()),
             state_dir,
             allow_group: options.allow_group.map(|group| group.0),
             user: options.user,
@@ -158,6 +159,12 @@ impl fmt::Display for Settings {
         let (grants, endpoints) = (self.grants.len(), self.endpoints.len());
         write!(f, "; grants: {grants}, endpoints: {endpoints}")
     }
+}
+
+/// The first folder of a systemd unit's `StateDirectory=`, which outlives a reboot.
+fn units_state_directory() -> Option<PathBuf> {
+    let folders = std::env::var_os("STATE_DIRECTORY")?;
+    std::env::split_paths(&folders).find(|folder| folder.is_absolute())
 }
 
 /// The links that `options` describe. They are `flags`, filled in from `file`.

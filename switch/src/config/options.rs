@@ -118,7 +118,7 @@ pub(crate) struct Options {
     #[serde(alias = "state_dir")]
     pub(super) state_dir: Option<PathBuf>,
 
-    /// Where bans are kept; a folder on a disk makes them outlive a reboot [default: --state-dir]
+    /// Where bans are kept; a folder on a disk makes them outlive a reboot [default: $STATE_DIRECTORY, or --state-dir]
     #[arg(long, value_name = "DIR")]
     #[serde(alias = "ban_dir")]
     pub(super) ban_dir: Option<PathBuf>,

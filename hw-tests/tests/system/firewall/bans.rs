@@ -105,6 +105,16 @@ fn bans_are_saved_as_another_user_too() {
 }
 
 #[test]
+fn bans_are_kept_in_a_units_state_directory() {
+    isolated(|| {
+        let net = Network::tap().env("STATE_DIRECTORY", "/run/disk:/run/other");
+        net.start().cli("ban 192.0.2.66");
+        let saved = ["a", "b"].map(|it| fs::read_to_string(format!("/run/disk/usnet0.bans.{it}")));
+        assert!(saved.map(Result::unwrap).concat().contains("192.0.2.66/32"));
+    });
+}
+
+#[test]
 fn without_a_folder_for_them_bans_still_hold() {
     isolated(|| {
         let net = Network::tap().args("--ban-dir /dev/null/bans").start();
