@@ -1,6 +1,7 @@
 //! `[[filter]]`: who may reach some ports, and how often.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use ipnet::IpNet;
@@ -21,6 +22,16 @@ pub(crate) struct Filter {
     pub(crate) allow: Option<Vec<IpNet>>,
     pub(crate) deny: Vec<IpNet>,
     pub(crate) new_per_second: Option<NonZeroU32>,
+}
+
+impl Filter {
+    /// Whether its lists would stop a new connection from `peer` to a local port.
+    pub(crate) fn keeps_out(&self, peer: IpAddr, protocol: u8, port: u16) -> bool {
+        let has_port = |it: &LocalPorts| it.protocol == protocol && it.ports.all().contains(&port);
+        let has_peer = |list: &[IpNet]| list.iter().any(|network| network.contains(&peer));
+        (self.ports.is_empty() || self.ports.iter().any(has_port))
+            && (has_peer(&self.deny) || self.allow.as_deref().is_some_and(|it| !has_peer(it)))
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -81,7 +81,7 @@ impl Daemon {
         let all_links = kernel::with_recorded_links(&settings)?;
         let (links, wiring) = Links::open(&all_links, given)?;
         let interfaces = Vec::from_iter(all_links.links.into_iter().map(|link| link.interface));
-        lockout::warn(&settings.kernel_ports, &interfaces)?;
+        lockout::warn(&settings, saved.banned(), &interfaces)?;
         let is_restart = links.kernels().iter().any(Kernel::resumed);
         let metrics = (settings
             .metrics
@@ -179,6 +179,7 @@ impl Daemon {
         )?;
         self.links.commit();
         self.is_open = true;
+        self.firewall.await_services(Instant::now());
         self.watch_shield()?;
         self.tend_shield(Instant::now())?;
         self.tend_metrics(Instant::now());

@@ -15,6 +15,7 @@ use crate::cli::printable;
 use crate::config::{Period, PortRule, Prefix, user_name};
 use crate::inspect::report::Query;
 use crate::inspect::{self, Daemon};
+use crate::lockout::ssh_login;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -133,9 +134,9 @@ pub(crate) struct Ports {
 }
 
 impl Ports {
-    fn rules(self) -> Result<Vec<String>, Error> {
+    fn rules(self) -> Result<Vec<PortRule>, Error> {
         if self.from.is_empty() {
-            return Ok(self.ports.iter().map(PortRule::to_string).collect());
+            return Ok(self.ports);
         }
         if let Some(&rule) = self.ports.iter().find(|rule| rule.remote.is_some()) {
             return Err(Error::TwoRemotes(rule));
@@ -143,7 +144,7 @@ impl Ports {
         let remotes = self.from.iter().map(|prefix| Some(prefix.0));
         let rules = remotes
             .flat_map(|remote| (self.ports.iter()).map(move |&rule| PortRule { remote, ..rule }));
-        Ok(rules.map(|rule| rule.to_string()).collect())
+        Ok(rules.collect())
     }
 }
 
@@ -170,11 +171,14 @@ pub(crate) fn run(command: Command) -> Result<(), Error> {
             period,
             daemon,
         } => {
-            let (ports, period) = (ports.rules()?, duration(period));
+            let ports = ports.rules()?.iter().map(PortRule::to_string).collect();
+            let period = duration(period);
             (daemon.connect()?, Order::Open { ports, period }, None)
         }
         Command::Close { ports, daemon } => {
             let ports = ports.rules()?;
+            warn_if_own_port(&ports);
+            let ports = ports.iter().map(PortRule::to_string).collect();
             (daemon.connect()?, Order::Close { ports }, None)
         }
         Command::Bans { json, daemon } => {
@@ -204,7 +208,7 @@ fn exchange(stream: &UnixStream, networks: Option<&[IpNet]>) -> serde_json::Resu
 /// A ban of the caller's own login stops here, since nobody would be left to read a warning.
 fn check_lockout(networks: &[IpNet], client: &Client, force: bool) -> Result<(), Error> {
     let covering = |address: IpAddr| networks.iter().find(|it| it.contains(&address)).copied();
-    if let Some(peer) = ssh_peer()
+    if let Some(peer) = ssh_login().map(|login| login.client.ip())
         && let Some(network) = covering(peer)
     {
         if !force {
@@ -228,8 +232,14 @@ fn check_lockout(networks: &[IpNet], client: &Client, force: bool) -> Result<(),
     Ok(())
 }
 
-fn ssh_peer() -> Option<IpAddr> {
-    crate::lockout::ssh_login().map(|login| login.client.ip())
+/// Unlike a ban, closing its port leaves the caller's login alive, to undo it from.
+fn warn_if_own_port(closed: &[PortRule]) {
+    if let Some(login) = ssh_login().filter(|login| closed.iter().any(|it| login.enters_by(it))) {
+        let port = login.server.port();
+        warn(&format!(
+            "you are logged in by SSH on port {port}; this session lives on, but try a new login before you end it"
+        ));
+    }
 }
 
 fn warn(message: &str) {

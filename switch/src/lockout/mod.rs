@@ -5,19 +5,26 @@ mod processes;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use usnet_matcher::PrefixSet;
 use usnet_packet::protocol::TCP;
 use usnet_tapdev::{KernelSocket, Netlink, SocketState};
 
 pub(crate) use self::processes::{Login, ssh_login};
-use crate::config::{PortRule, protocol_name};
+use crate::config::{PortRule, Settings, protocol_name};
 
 /// How many ports the warning names.
 const MAX_NAMED: usize = 40;
 /// The ports of DHCP's clients, whose answers are let in anyway.
 const DHCP_CLIENTS: [u16; 2] = [68, 546];
 
-/// Warns of the ports that will be closed on the interfaces `taken`, since they are not `exposed`.
-pub(crate) fn warn(exposed: &[PortRule], taken: &[String]) -> usnet_tapdev::Result<()> {
+/// Warns of the ports that will be closed on the interfaces `taken`, and loudly if the caller could
+/// not log in again.
+pub(crate) fn warn(
+    settings: &Settings,
+    banned: &PrefixSet,
+    taken: &[String],
+) -> usnet_tapdev::Result<()> {
+    let exposed = &settings.kernel_ports;
     let mut netlink = Netlink::open()?;
     let mut others = netlink.links()?;
     // What is on `lo` may be routed to this host by the card.
@@ -36,16 +43,42 @@ pub(crate) fn warn(exposed: &[PortRule], taken: &[String]) -> usnet_tapdev::Resu
             describe(&closed)
         );
     }
-    let login = ssh_login().filter(|login| is_affected(login.server.ip()));
-    if let Some(Login { client, server }) = login.filter(|login| !admits(exposed, login)) {
-        let (peer, port) = (client.ip(), server.port());
-        log::warn!(
-            "*** YOU WILL BE LOCKED OUT: your own SSH login, from {peer}, uses port {port}, which \
-             will be closed to it. This session may live on, but no new login will work. \
-             Add --kernel-port tcp:{port} ***"
-        );
+    if let Some(login) = ssh_login().filter(|login| is_affected(login.server.ip())) {
+        for obstacle in obstacles(&login, settings, banned) {
+            let peer = login.client.ip();
+            log::warn!(
+                "*** YOU WILL BE LOCKED OUT: your own SSH login, from {peer}, {obstacle} ***"
+            );
+        }
     }
     Ok(())
+}
+
+/// What would keep out another `login`, each with its remedy.
+fn obstacles(login: &Login, settings: &Settings, banned: &PrefixSet) -> Vec<String> {
+    let (peer, port) = (login.client.ip(), login.server.port());
+    let mut obstacles = Vec::new();
+    if !settings
+        .kernel_ports
+        .iter()
+        .any(|rule| login.enters_by(rule))
+    {
+        obstacles.push(format!(
+            "uses port {port}, which will be closed to it. This session may live on, but no new \
+             login will work. Add --kernel-port tcp:{port}"
+        ));
+    }
+    let filters = settings.filters.iter();
+    let filters = filters.filter(|filter| filter.keeps_out(peer, TCP, port));
+    obstacles.extend(
+        filters.map(|filter| {
+            format!("is kept out by the [[filter]] on {filter}. Let that admit {peer}")
+        }),
+    );
+    if banned.contains(peer) {
+        obstacles.push(format!("is banned. Run `usnetd unban {peer}`"));
+    }
+    obstacles
 }
 
 fn is_closed(socket: &KernelSocket, exposed: &[PortRule]) -> bool {
@@ -57,13 +90,13 @@ fn is_closed(socket: &KernelSocket, exposed: &[PortRule]) -> bool {
     listens && !exposed.iter().any(|rule| rule.covers(protocol, Some(port)))
 }
 
-/// Whether another login from the same host would get in. It would come from another port.
-fn admits(exposed: &[PortRule], login: &Login) -> bool {
-    exposed.iter().any(|rule| {
-        rule.covers(TCP, Some(login.server.port()))
+impl Login {
+    /// Whether `rule` takes in another login from the same host, which would come from another port.
+    pub(crate) fn enters_by(&self, rule: &PortRule) -> bool {
+        rule.covers(TCP, Some(self.server.port()))
             && rule.remote_port.is_none()
-            && (rule.remote).is_none_or(|net| net.contains(&login.client.ip()))
-    })
+            && (rule.remote).is_none_or(|net| net.contains(&self.client.ip()))
+    }
 }
 
 /// Such as `tcp:22 (sshd), udp:53`.

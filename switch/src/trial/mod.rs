@@ -27,6 +27,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::consts::SIGINT;
 use socket2::{Domain, SockAddr, Socket, Type};
+use usnet_matcher::PrefixSet;
 
 pub(crate) use self::guardian::guard;
 use crate::config::{Nic, Period, Settings};
@@ -87,7 +88,8 @@ impl Trial {
             return Err(Error::AlreadyTrying);
         }
         let taken = setup::affected_interfaces(&self.settings)?;
-        lockout::warn(&self.settings.kernel_ports, &taken)?;
+        // The daemon warns of the bans, once it has read them.
+        lockout::warn(&self.settings, &PrefixSet::default(), &taken)?;
 
         let interrupted = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(SIGINT, Arc::clone(&interrupted))?;
@@ -110,8 +112,9 @@ impl Trial {
         };
         match status.code() {
             Some(0) => Ok(()),
-            Some(_) => Err(Error::Ended(path)),
-            None => {
+            Some(1) => Err(Error::Ended(path)),
+            // It was killed, or has panicked.
+            _ => {
                 // The daemon is in the guardian's process group, if it has been started.
                 let _ = kill_process_group(pid, Signal::KILL);
                 Err(self.undo(self.nics(), format!("the guardian ended ({status})")))

@@ -142,3 +142,39 @@ fn opened_ports_outlive_a_reload_and_not_a_restart() {
         check_echo(&outgoing, 5, 100);
     });
 }
+
+#[test]
+fn a_range_waits_for_services_to_come_back_after_a_restart() {
+    isolated(|| {
+        let mut net = start("kernel-port = 'tcp:1000-61000'", "");
+        net.kill_daemon();
+        net.start_daemon();
+        let (cable, segment) = (
+            net.cable(),
+            craft::tcp(V4.client(9), V4.server(40_000), craft::ACK, &[], &[]),
+        );
+        let frame = net.frame(&segment);
+        eventually("the kernel's reset", || {
+            cable.send(&frame);
+            let mut frames = cable.drain().into_iter();
+            frames.any(|it| !packet::is_link_upkeep(&it) && craft::transport(&it).0 == TCP)
+        });
+        // By the daemon's own clock, so a slow machine only makes this longer.
+        let uptime = net.status()["uptime_seconds"].as_f64().unwrap();
+        assert!(uptime >= 1.0, "{uptime}");
+    });
+}
+
+#[test]
+fn closing_the_port_of_ones_own_login_is_warned_of() {
+    isolated(|| {
+        let net = start("kernel-port = 'tcp:20-30'", "");
+        let login = (net.server).with_env("SSH_CONNECTION", "198.51.100.7 40000 192.0.2.1 22");
+        for (port, is_own) in [(21, false), (22, true)] {
+            let (succeeded, errors) =
+                attempt(&login, &mut command(&format!("usnetd close tcp:{port}")));
+            assert!(succeeded, "{errors}");
+            assert_eq!(errors.contains("logged in by SSH"), is_own, "{errors}");
+        }
+    });
+}

@@ -160,3 +160,26 @@ fn the_ports_that_close_are_named_and_the_callers_own_loudly() {
         }
     });
 }
+
+#[test]
+fn a_filter_or_a_ban_that_keeps_the_caller_out_is_named() {
+    isolated(|| {
+        let flags = "--kernel-port tcp:22 --config /run/usnetd.toml --ban-dir /run";
+        let warnings = |filter: &str| {
+            std::fs::write("/run/usnetd.toml", format!("[[filter]]\n{filter}")).unwrap();
+            warnings("RUN", "192.0.2.1 22", flags)
+        };
+        for (filter, is_locked_out) in [
+            ("allow = '2001:db8::/32'", true),
+            ("ports = 'tcp:20-30'\ndeny = '192.0.2.0/24'", true),
+            ("ports = ['udp:22', 'tcp:80']\nallow = []", false),
+            ("allow = '192.0.2.2'", false),
+        ] {
+            let log = warnings(filter);
+            assert_eq!(log.contains(LOCKED_OUT), is_locked_out, "{filter}: {log}");
+        }
+        let saved = "{\"version\":1}\n[{\"ban\":[{\"uid\":0},[\"192.0.2.2/32\"]]}]\n";
+        std::fs::write("/run/usnet0.bans.a", saved).unwrap();
+        assert!(warnings("deny = []").contains("from 192.0.2.2, is banned"));
+    });
+}

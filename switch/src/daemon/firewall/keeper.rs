@@ -39,6 +39,10 @@ pub(in crate::daemon) struct Saved {
 }
 
 impl Saved {
+    pub(in crate::daemon) fn banned(&self) -> &PrefixSet {
+        self.bans.set()
+    }
+
     /// It never fails: the host would be off the network if the daemon did not start.
     pub(in crate::daemon) fn load(settings: &Settings) -> Self {
         let folder = &settings.ban_dir;

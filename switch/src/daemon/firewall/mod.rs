@@ -5,13 +5,11 @@ mod keeper;
 mod orders;
 mod ports;
 
-use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
-use usnet_matcher::{Exposure, Registry};
-use usnet_packet::protocol::TCP;
+use usnet_matcher::Registry;
 use usnet_tapdev::Credentials;
 
 use self::eviction::Eviction;
@@ -23,9 +21,8 @@ use crate::cli::AUDIT;
 use crate::config::{PortRule, Settings, user_name};
 use crate::firewall::Summary;
 
-/// How long services have after a restart to claim their ports again, before TCP ranges open. A
-/// range may have a port that a service has connected from, and the kernel would reset its peer.
-const RANGE_DELAY: Duration = Duration::from_secs(1);
+/// How long services have after a restart to claim their ports and publish their connections again.
+const RETURN_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct Firewall {
     keeper: keeper::Handle,
@@ -33,8 +30,7 @@ pub(super) struct Firewall {
     bans: usize,
     eviction: Eviction,
     ports: KernelPorts,
-    /// Until then, TCP ranges stay closed.
-    ranges_open: Option<Instant>,
+    services_due: Option<Instant>,
 }
 
 impl Firewall {
@@ -46,25 +42,30 @@ impl Firewall {
         registry: &mut Registry,
         control_thread: Arc<mio::Waker>,
     ) -> Result<Self, Error> {
-        let (bans, now) = (saved.bans.len(), Instant::now());
+        let bans = saved.bans.len();
         registry.set_bans(saved.bans.set().clone());
         registry.set_filters(rules::filters(&settings.filters));
         let (keeper, updates) = Keeper::start(saved, control_thread)?;
-        let mut firewall = Self {
+        let mut ports = KernelPorts::default();
+        ports.configured.clone_from(&settings.kernel_ports);
+        ports.holds_ranges_back = is_restart;
+        registry.expose(&ports.exposures())?;
+        if bans > 0 {
+            log::info!("restored the bans of {bans} networks");
+        }
+        Ok(Self {
             keeper,
             updates,
             bans,
             eviction: Eviction::default(),
-            ports: KernelPorts::default(),
-            ranges_open: is_restart.then(|| now + RANGE_DELAY),
-        };
-        firewall.ports.configured.clone_from(&settings.kernel_ports);
-        registry.expose(&firewall.exposures(&firewall.ports))?;
-        if bans > 0 {
-            log::info!("restored the bans of {bans} networks");
-            firewall.eviction.begin(now + RANGE_DELAY);
-        }
-        Ok(firewall)
+            ports,
+            services_due: None,
+        })
+    }
+
+    /// Starts the time that services have to come back, now that they are being served.
+    pub(super) fn await_services(&mut self, now: Instant) {
+        self.services_due = Some(now + RETURN_TIME);
     }
 
     pub(super) fn kernel_ports(&self) -> impl Iterator<Item = PortRule> {
@@ -77,18 +78,6 @@ impl Firewall {
             bans: self.bans,
             opened: self.ports.report(Instant::now()),
         }
-    }
-
-    fn exposures(&self, ports: &KernelPorts) -> Vec<Exposure> {
-        let rules = ports.all().map(|mut rule| {
-            let is_range = rule.ports.is_some_and(|ports| ports.first < ports.last);
-            // It keeps its ports from services' listeners, and hears an address that nobody has.
-            if self.ranges_open.is_some() && rule.protocol == TCP && is_range {
-                rule.remote = Some(IpAddr::from(Ipv4Addr::UNSPECIFIED).into());
-            }
-            rule
-        });
-        rules::for_kernel(&Vec::from_iter(rules))
     }
 }
 
@@ -107,11 +96,17 @@ impl Daemon {
     }
 
     pub(super) fn tend_firewall(&mut self, now: Instant) {
+        let are_services_back = (self.firewall.services_due.take_if(|due| *due <= now)).is_some();
+        // The last daemon may have died between a ban and the end of its connections.
+        if are_services_back && self.firewall.bans > 0 {
+            self.firewall.eviction.begin(now);
+        }
         let macs = || Vec::from_iter(self.links.kernels().iter().map(|it| it.network().mac));
         self.firewall.eviction.step(&self.services, macs, now);
         let ended = self.firewall.ports.expire(now);
-        let opens_ranges = self.firewall.ranges_open.take_if(|time| *time <= now);
-        if (!ended.is_empty() || opens_ranges.is_some())
+        let opens_ranges =
+            are_services_back && std::mem::take(&mut self.firewall.ports.holds_ranges_back);
+        if (!ended.is_empty() || opens_ranges)
             && let Err(error) = self.set_kernel_ports(self.firewall.ports.clone())
         {
             log::error!("{}", Error::from(error));
@@ -126,10 +121,7 @@ impl Daemon {
         let mut ports = self.firewall.ports.clone();
         ports.configured.clone_from(&settings.kernel_ports);
         // Both in one table, or a new port would be open for a moment before its filter held.
-        let (exposures, filters) = (
-            self.firewall.exposures(&ports),
-            rules::filters(&settings.filters),
-        );
+        let (exposures, filters) = (ports.exposures(), rules::filters(&settings.filters));
         self.keep_kernel_connections();
         self.services.fabric.edit(|registry| {
             (registry.expose(&exposures)).map(|()| registry.set_filters(filters))
@@ -143,7 +135,7 @@ impl Daemon {
     }
 
     fn set_kernel_ports(&mut self, ports: KernelPorts) -> Result<(), usnet_matcher::ClaimError> {
-        let exposures = self.firewall.exposures(&ports);
+        let exposures = ports.exposures();
         self.keep_kernel_connections();
         (self.services.fabric).edit(|registry| registry.expose(&exposures))?;
         self.firewall.ports = ports;

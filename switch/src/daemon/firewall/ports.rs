@@ -1,9 +1,14 @@
 //! The kernel's ports that are open now: those of the settings, as `open` and `close` have left them.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
+
+use usnet_matcher::Exposure;
+use usnet_packet::protocol::TCP;
 
 use super::keeper::whole_seconds;
 use crate::config::PortRule;
+use crate::daemon::rules;
 use crate::firewall::OpenPort;
 
 #[derive(Clone, Copy)]
@@ -18,6 +23,9 @@ pub(super) struct KernelPorts {
     /// A reload replaces these, and leaves the openings.
     pub(super) configured: Vec<PortRule>,
     opened: Vec<Opening>,
+    /// Whether TCP ranges stay closed while services come back after a restart. A range may have a
+    /// port that a service has connected from, and the kernel would reset that service's peer.
+    pub(super) holds_ranges_back: bool,
 }
 
 impl KernelPorts {
@@ -25,6 +33,19 @@ impl KernelPorts {
         let opened = self.opened.iter().map(|opening| opening.rule);
         let opened = opened.filter(|rule| !self.configured.contains(rule));
         self.configured.iter().copied().chain(opened)
+    }
+
+    /// What the matcher is to have.
+    pub(super) fn exposures(&self) -> Vec<Exposure> {
+        let rules = self.all().map(|mut rule| {
+            let is_range = rule.ports.is_some_and(|ports| ports.first < ports.last);
+            // It keeps its ports from services' listeners, and hears an address that nobody has.
+            if self.holds_ranges_back && rule.protocol == TCP && is_range {
+                rule.remote = Some(IpAddr::from(Ipv4Addr::UNSPECIFIED).into());
+            }
+            rule
+        });
+        rules::for_kernel(&Vec::from_iter(rules))
     }
 
     /// It replaces an earlier opening by the same rule.
@@ -93,7 +114,7 @@ mod tests {
         let all = |ports: &KernelPorts| Vec::from_iter(ports.all().map(|it| it.to_string()));
         let mut ports = KernelPorts {
             configured: vec![rule("tcp:1-65535"), rule("gre")],
-            opened: Vec::new(),
+            ..KernelPorts::default()
         };
         let end = now + Duration::from_secs(9);
         ports.open(rule("udp:10-20:192.0.2.0/24"), Some(now), 0);
