@@ -89,7 +89,7 @@ const SERVER: Group = Group {
         },
         Row {
             name: "syn-flood",
-            work: "`server-connect` beside 200,000 forged SYNs a second",
+            work: "`server-connect` beside 100,000 forged SYNs a second",
             peer_name: "Linux with cookies",
             unit: Unit::REQUESTS_PER_CORE,
             target: Ratio(2.0),

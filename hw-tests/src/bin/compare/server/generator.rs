@@ -18,7 +18,7 @@ use crate::meter::{self, Unit};
 use crate::site::Job;
 use crate::web::BODY;
 
-const SYNS_PER_SECOND: u32 = 200_000;
+const SYNS_PER_SECOND: u32 = 100_000;
 /// The frames that it takes before it answers them, so that the server has work meanwhile.
 const BATCH: usize = 32;
 /// The datagrams and the stream's bytes that are under way. More would overflow a veth's ring.

@@ -39,6 +39,8 @@ pub(super) fn generate((load, job): (Load, Job)) {
     server.configure("generator", &[]);
     for line in [
         "ethtool -K generator tso off".into(),
+        // A veth's ring holds 256 frames, and ours 2,048.
+        "tc qdisc add dev generator root pfifo limit 2048".into(),
         format!("ethtool -K {inward} gro on"),
     ] {
         assert!(server.output(&mut command(&line)).status.success());
