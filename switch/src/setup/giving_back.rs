@@ -121,7 +121,10 @@ pub(super) fn give_back(
     rebind: Rebind<'_>,
 ) -> Result<(), Error> {
     let (mut netlink, mut cards, mut outcome) = (Netlink::open()?, Vec::new(), Ok(()));
-    for port in ports {
+    // In the order in which Linux finds them at boot, so that `eth0` and `eth1` do not trade names.
+    let mut ports = ports.to_vec();
+    ports.sort_by_key(|port| port.nic().to_string());
+    for &port in &ports {
         let mut hand_over = || -> Result<(), Error> {
             rebind(&port.device, port.kernel_driver())?;
             if let Some(former) = &port.record.interface {
