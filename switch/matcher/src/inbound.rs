@@ -214,6 +214,11 @@ impl Matcher {
 
     fn deliver_to_exposed_port(&mut self, packet: Packet<'_>, site: Site) -> Verdict {
         match packet.kind {
+            _ if self.table.of_other_networks.contains(&packet.destination)
+                && !self.is_exposed(&packet.tuple(Direction::In)) =>
+            {
+                self.deliver_unowned(packet, site)
+            }
             // The kernel would silently drop what comes from an address of its own.
             _ if self.table.is_shared(packet.source) => self.refuse(packet, site),
             Kind::NotIcmp | Kind::EchoRequest(_) => self.give_to_kernel(packet),
@@ -275,7 +280,10 @@ impl Matcher {
                 port.sharers(false).iter().map(|it| it.stack).collect()
             }
             // A listener has no flows to go by, except that the kernel's connections have.
-            (_, Some(claim)) if claim.stack != StackId::KERNEL || tuple.protocol != TCP => {
+            (_, Some(claim))
+                if claim.stack != StackId::KERNEL
+                    || tuple.protocol != TCP && self.table.exposes(claim, tuple.local) =>
+            {
                 vec![claim.stack]
             }
             _ if self.is_kernels(&tracked_quote(&error), packet.context.now) => {

@@ -248,7 +248,7 @@ impl Matcher {
         let is_request = packet.frame.tcp_flags().is_request();
         // Only a flow can say that a connection to a peer's port is exempt from the shield.
         let is_exposed = packet.kind == Kind::NotIcmp
-            && port.sender(StackId::KERNEL).is_some()
+            && (port.sender(StackId::KERNEL)).is_some_and(|it| self.table.exposes(it, tuple.local))
             && !(is_exempt && is_request)
             && !self.table.needs_flow(&packet, false);
         let holder = match flow.filter(|flow| flow.holder.is_kernel()) {

@@ -68,3 +68,22 @@ fn with_connection_tracking_every_first_reply_arrives() {
         assert_eq!(flow_state(&net, private.local_addr().unwrap()), None);
     });
 }
+
+#[test]
+#[ignore = "needs iproute2"]
+fn an_exposed_port_is_closed_on_another_networks_address() {
+    isolated(|| {
+        let server = Host::here();
+        server.script(
+            "ip link add vpn0 up type veth peer name tunnel
+            ip address add 198.51.100.1/24 dev vpn0
+            ip address add 203.0.113.80/32 dev lo",
+        );
+        let net = Network::tap().args("--kernel-port tcp:22").start();
+        net.client.script("ip route replace default via 192.0.2.1");
+        let [private, anycast] = ["198.51.100.1", "203.0.113.80"]
+            .map(|address| net.server.kernel_echo((ip(address), 22)));
+        check_echo(&net.client.connect(anycast), 1, 100);
+        assert_refused(&net.client, private);
+    });
+}

@@ -1,7 +1,10 @@
 //! The ports on which the kernel can be reached.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
 
+use crate::address::Address;
 use crate::table::Claim;
 use crate::{ClaimError, Registry, Role, Rule, StackId};
 
@@ -58,6 +61,14 @@ impl Registry {
             }
         }
         Ok(())
+    }
+
+    /// Tells which of the shared addresses are on networks that no link leads to, such as a VPN's.
+    /// A program that listens there does not mean the wire, so only a rule that names such an
+    /// address exposes it.
+    pub fn set_other_networks(&mut self, addresses: &[IpAddr]) {
+        let addresses = addresses.iter().copied().map(Address::from);
+        self.edit().of_other_networks = Arc::new(addresses.collect());
     }
 
     /// [`Self::expose`] for single ports.

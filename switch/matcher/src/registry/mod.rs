@@ -63,6 +63,7 @@ impl Registry {
             keyed,
             links: vec![Link { mac, mtu: 1500 }],
             scopes: Arc::default(),
+            of_other_networks: Arc::default(),
             closed: ClosedPorts::default(),
             firewall: None,
             quotas: Quotas::default(),

@@ -103,6 +103,6 @@ impl Matcher {
     pub(crate) fn is_exposed(&self, tuple: &Tuple) -> bool {
         let site = self.table.unicast_site(tuple.local);
         let listener = site.and_then(|site| self.table.port(site, tuple).listener());
-        listener.is_some_and(|claim| claim.stack == StackId::KERNEL)
+        listener.is_some_and(|claim| self.table.exposes(claim, tuple.local))
     }
 }

@@ -6,7 +6,7 @@
 mod ports;
 mod scope;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use slab::Slab;
@@ -17,7 +17,7 @@ use crate::address::{Address, Tuple};
 use crate::firewall::Firewall;
 use crate::keyed::Keyed;
 use crate::shield::{Exemption, Legs};
-use crate::{ClosedPorts, DropReason, LinkId, Quotas, StackId};
+use crate::{ClosedPorts, DropReason, LinkId, Local, Quotas, StackId};
 
 /// Who owns each address and port. It never changes: a [`Registry`](crate::Registry) makes the next.
 #[derive(Clone)]
@@ -25,6 +25,8 @@ pub struct Table {
     pub(crate) keyed: Keyed,
     pub(crate) links: Vec<Link>,
     pub(crate) scopes: Arc<scope::Scopes>,
+    /// The shared addresses on networks that no link leads to.
+    pub(crate) of_other_networks: Arc<HashSet<Address>>,
     pub(crate) closed: ClosedPorts,
     pub(crate) firewall: Option<Arc<Firewall>>,
     pub(crate) quotas: Quotas,
@@ -178,6 +180,12 @@ impl Table {
     #[inline(always)]
     pub(crate) fn port(&self, site: Site, tuple: &Tuple) -> Port<'_> {
         Port::new(self.ports(site), *tuple)
+    }
+
+    /// Whether `claim` exposes a port of the kernel's on `address`, which it covers.
+    pub(crate) fn exposes(&self, claim: &Claim, address: Address) -> bool {
+        let names_it = matches!(claim.rule.local, Local::Address(_));
+        claim.stack == StackId::KERNEL && (names_it || !self.of_other_networks.contains(&address))
     }
 
     pub(crate) fn quotas_of(&self, user: u32) -> &Quotas {

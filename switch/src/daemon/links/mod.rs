@@ -51,9 +51,10 @@ impl Links {
 
     /// Gives `registry` the links' addresses and MTUs as they are now.
     pub(super) fn update(&self, registry: &mut Registry) {
-        let mut addresses = self.all_addresses();
-        addresses.extend(self.local().each());
+        let (mut addresses, local) = (self.all_addresses(), self.local());
+        addresses.extend(local.each());
         registry.set_addresses(&addresses);
+        registry.set_other_networks(&local.of_other_networks);
         let mut scopes = Vec::new();
         for (id, kernel) in (0..).map(LinkId).zip(&self.kernels) {
             registry.set_mtu(id, kernel.network().mtu);
