@@ -1,5 +1,7 @@
 //! The frames of LACP and of its marker protocol (IEEE 802.1AX).
 
+use std::time::Duration;
+
 use usnet_packet::ETHERNET_LEN;
 use usnet_packet::ethernet::{self, Mac};
 
@@ -9,6 +11,9 @@ pub(crate) const SLOW_PROTOCOLS: u16 = 0x8809;
 const GROUP: Mac = [0x01, 0x80, 0xc2, 0x00, 0x00, 0x02];
 /// Both kinds are padded to this length.
 const FRAME_LEN: usize = ETHERNET_LEN + 110;
+
+pub(super) const FAST_PERIOD: Duration = Duration::from_secs(1);
+const SLOW_PERIOD: Duration = Duration::from_secs(30);
 
 const LACP: u8 = 1;
 const MARKER: u8 = 2;
@@ -64,6 +69,14 @@ pub(crate) struct End {
 impl End {
     pub(crate) fn has(&self, bit: u8) -> bool {
         self.state & bit != 0
+    }
+
+    /// How often it wants a message.
+    pub(crate) fn period(&self) -> Duration {
+        match self.has(state::SHORT_TIMEOUT) {
+            true => FAST_PERIOD,
+            false => SLOW_PERIOD,
+        }
     }
 
     /// Whether both are the same port, and agree on these `bits` of its state.

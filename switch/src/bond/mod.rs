@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use usnet_packet::ethernet::Mac;
 
-use self::message::Lacpdu;
+use self::message::{FAST_PERIOD, Lacpdu};
 pub(crate) use self::port::Port;
 pub(crate) use self::spread::pick_card;
 use crate::config::BondMode;
@@ -37,6 +37,7 @@ pub(crate) struct Bond {
     ports: Vec<Port>,
     /// The one card in use, in an active-backup bond or while no partner speaks LACP.
     lone: Option<usize>,
+    advanced_at: Duration,
 }
 
 impl Bond {
@@ -50,6 +51,7 @@ impl Bond {
                 BondMode::ActiveBackup => Vec::new(),
             },
             lone: None,
+            advanced_at: Duration::ZERO,
         }
     }
 
@@ -68,6 +70,10 @@ impl Bond {
 
     /// Lets timers run out, and chooses the cards to use. Call it several times a second.
     pub(crate) fn advance(&mut self, now: Duration) {
+        // If the caller has been held up, what the partner said meanwhile is yet to be read.
+        if now > std::mem::replace(&mut self.advanced_at, now) + FAST_PERIOD {
+            (self.ports.iter_mut()).for_each(|port| port.wait_until(now + FAST_PERIOD));
+        }
         self.ports.iter_mut().for_each(|port| port.expire(now));
         let best = self.best_port().and_then(Port::aggregate);
         for port in &mut self.ports {

@@ -9,10 +9,8 @@ use usnet_packet::ethernet::Mac;
 
 use super::Duty;
 use super::message::state::*;
-use super::message::{End, Lacpdu};
+use super::message::{End, FAST_PERIOD, Lacpdu};
 
-const FAST_PERIOD: Duration = Duration::from_secs(1);
-const SLOW_PERIOD: Duration = Duration::from_secs(30);
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The most messages in any [`FAST_PERIOD`].
 const BURST: usize = 3;
@@ -100,6 +98,13 @@ impl Port {
         self.reception = Reception::Current(now + TIMEOUT);
     }
 
+    /// Keeps the partner from timing out before `time`.
+    pub(super) fn wait_until(&mut self, time: Duration) {
+        if let Reception::Current(until) | Reception::Expired(until) = &mut self.reception {
+            *until = time.max(*until);
+        }
+    }
+
     pub(super) fn expire(&mut self, now: Duration) {
         match self.reception {
             Reception::Current(until) if until <= now => {
@@ -175,10 +180,7 @@ impl Port {
     /// The message that is due, if one is.
     pub(super) fn message(&mut self, now: Duration) -> Option<Lacpdu> {
         // A partner that is unknown may be passive, and waiting to be spoken to.
-        let period = match self.partner {
-            Some(partner) if !partner.has(SHORT_TIMEOUT) => SLOW_PERIOD,
-            _ => FAST_PERIOD,
-        };
+        let period = self.partner.map_or(FAST_PERIOD, |it| it.period());
         let [earliest, .., latest] = self.sent_at;
         let has_passed = |since: Option<Duration>, time| since.is_none_or(|at| at + time <= now);
         let actor = self.actor();

@@ -122,6 +122,15 @@ fn a_card_sends_only_once_its_partner_knows_it_and_collects() {
 }
 
 #[test]
+fn a_partner_is_not_blamed_for_the_time_in_which_nobody_listened() {
+    let mut bench = Bench::agreed(READY);
+    bench.now += Duration::from_secs(10);
+    bench.partners[1] = None;
+    assert_eq!(bench.after(0.1), [Distributing; 2]);
+    assert_eq!(bench.after(1.1), [Distributing, Standby]);
+}
+
+#[test]
 fn a_card_is_given_up_with_its_carrier_or_after_three_silent_seconds() {
     let mut bench = Bench::agreed(READY);
     assert_eq!(bench.with_carrier(0, false), [Standby, Distributing]);

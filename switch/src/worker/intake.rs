@@ -10,13 +10,15 @@ use super::forwarder::{Fate, Forwarder};
 use super::{Attention, Notice, Notifier, Trunk};
 use crate::allowance::Allowance;
 use crate::bond::Duty;
-use crate::bond::message::{Message, SLOW_PROTOCOLS};
+use crate::bond::message::{Lacpdu, Message, SLOW_PROTOCOLS};
 use crate::config::BondMode;
-use crate::nic::{Arrival, Receiver};
+use crate::nic::{Arrival, FRAMES_PER_TURN, Receiver};
 
 /// IEEE 802.3 allows ten frames of the slow protocols a second. More must not reach the control thread.
 const SLOW_INTERVAL: Duration = Duration::from_millis(100);
 const SLOW_BURST: u32 = 20;
+/// How late the control thread's next message may be before the worker repeats the last.
+const LACP_PATIENCE: Duration = Duration::from_millis(300);
 
 /// One worker's receive queue of one card.
 pub(super) struct Intake {
@@ -33,6 +35,8 @@ struct Sorter {
     mac: Mac,
     duty: Duty,
     slow_frames: Allowance,
+    /// The control thread's last message under the present duty, and when it came.
+    said: Option<(Lacpdu, Duration)>,
     untagged: Vec<u8>,
 }
 
@@ -45,6 +49,7 @@ impl Intake {
             mac,
             duty: trunk.first_duty(),
             slow_frames: Allowance::new(SLOW_INTERVAL, SLOW_BURST, Instant::now()),
+            said: None,
             untagged: Vec::new(),
         });
         Self {
@@ -56,8 +61,16 @@ impl Intake {
     }
 
     pub(super) fn set_duty(&mut self, duty: Duty) {
-        if let Some(sorter) = &mut self.sorter {
+        if let Some(sorter) = self.sorter.as_mut().filter(|it| it.duty != duty) {
             sorter.duty = duty;
+            sorter.said = None;
+        }
+    }
+
+    pub(super) fn say(&mut self, message: Lacpdu, forwarder: &mut Forwarder) {
+        if let Some(sorter) = &mut self.sorter {
+            sorter.said = Some((message, forwarder.exits.now));
+            forwarder.queue_own(sorter.card, self.link, message.frame(sorter.mac));
         }
     }
 
@@ -101,21 +114,33 @@ impl Sorter {
                     }
                 }
                 Some(ethernet::IPV4 | ethernet::IPV6) => forwarder.forward_from_wire(link, run),
-                _ => run.iter().for_each(|&it| self.untag(it, forwarder)),
+                _ => (run.chunk_by(|a, b| vlan(a) == vlan(b)))
+                    .for_each(|run| self.untag(run, forwarder)),
             }
         }
     }
 
-    /// A tag that names no link stays, for the matcher to refuse.
-    fn untag(&mut self, (frame, offload): Arrival<'_>, forwarder: &mut Forwarder) {
-        if let Some((id, parts)) = ethernet::split_at_tag(frame)
-            && let Some(&(_, link)) = self.trunk.vlans.iter().find(|(it, _)| it.get() == id)
-        {
+    /// Forwards frames of one VLAN together, so that they can be coalesced. A tag that names no link
+    /// stays, for the matcher to refuse.
+    fn untag(&mut self, run: &[Arrival<'_>], forwarder: &mut Forwarder) {
+        let id = vlan(&run[0]);
+        let Some(&(_, link)) = (self.trunk.vlans.iter()).find(|(it, _)| Some(it.get()) == id)
+        else {
+            return forwarder.forward_from_wire(self.trunk.link, run);
+        };
+        for run in run.chunks(FRAMES_PER_TURN) {
+            let mut ends = [0; FRAMES_PER_TURN + 1];
             self.untagged.clear();
-            parts.iter().for_each(|&part| self.untagged.extend(part));
-            forwarder.forward_from_wire(link, &[(&self.untagged, offload)]);
-        } else {
-            forwarder.forward_from_wire(self.trunk.link, &[(frame, offload)]);
+            for ((frame, _), end) in run.iter().zip(&mut ends[1..]) {
+                let parts = ethernet::split_at_tag(frame).unwrap_or_default().1;
+                parts.iter().for_each(|&part| self.untagged.extend(part));
+                *end = self.untagged.len();
+            }
+            let mut batch = [run[0]; FRAMES_PER_TURN];
+            for (at, &(_, offload)) in run.iter().enumerate() {
+                batch[at] = (&self.untagged[ends[at]..ends[at + 1]], offload);
+            }
+            forwarder.forward_from_wire(link, &batch[..run.len()]);
         }
     }
 
@@ -123,7 +148,15 @@ impl Sorter {
     #[cold]
     fn heed(&mut self, frame: &[u8], forwarder: &mut Forwarder, notifier: &Notifier) -> Fate {
         match Message::parse(frame).filter(|_| self.slow_frames.allows(Instant::now())) {
-            Some(Message::Lacp(message)) => notifier.tell(Notice::Lacp(self.card, message)),
+            Some(Message::Lacp(heard)) => {
+                notifier.tell(Notice::Lacp(self.card, heard));
+                // Listing a huge table can keep that thread for longer than the partner waits.
+                if let Some((said, at)) = self.said
+                    && forwarder.exits.now > at + heard.actor.period() + LACP_PATIENCE
+                {
+                    forwarder.queue_own(self.card, self.trunk.link, said.frame(self.mac));
+                }
+            }
             Some(Message::Marker(marker)) => {
                 let response = marker.response(self.mac);
                 forwarder.queue_own(self.card, self.trunk.link, response);
@@ -137,4 +170,8 @@ impl Sorter {
 #[inline]
 fn ether_type((frame, _): &Arrival<'_>) -> Option<u16> {
     Some(ethernet::Header::parse(frame)?.ether_type)
+}
+
+fn vlan((frame, _): &Arrival<'_>) -> Option<u16> {
+    Some(ethernet::split_at_tag(frame)?.0)
 }

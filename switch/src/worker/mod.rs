@@ -193,11 +193,6 @@ impl Worker {
         }
     }
 
-    /// Has this card of `link`'s send a finished, untagged frame, ahead of the stacks'.
-    pub(crate) fn send_own(&mut self, card: usize, link: LinkId, frame: Vec<u8>) {
-        self.forwarder.queue_own(card, link, frame);
-    }
-
     /// Forwards the replies that came before the switch had heard of their flows.
     pub(crate) fn forward_early_replies(&mut self) {
         let now = self.now();

@@ -6,10 +6,11 @@ use usnet_packet::Offload;
 
 use super::forwarder::{Fate, Forwarder};
 use super::{Loss, Origin, Target, Worker};
+use crate::bond::message::Lacpdu;
 use crate::nic::Frame;
 
 /// Room to announce every address that the host and its services can have.
-const MAX_WAITING: usize = 1 << 15;
+pub(super) const MAX_WAITING: usize = 1 << 15;
 
 pub(super) struct OwnFrame {
     card: usize,
@@ -18,6 +19,18 @@ pub(super) struct OwnFrame {
 }
 
 impl Worker {
+    /// Has this card of `link`'s send finished, untagged frames.
+    pub(crate) fn send_own(&mut self, card: usize, link: LinkId, frames: Vec<Vec<u8>>) {
+        for frame in frames {
+            self.forwarder.queue_own(card, link, frame);
+        }
+    }
+
+    /// Has this card send `message`, and again if the next is late.
+    pub(crate) fn send_lacp(&mut self, card: usize, message: Lacpdu) {
+        self.intakes[card].say(message, &mut self.forwarder);
+    }
+
     /// Gives the kernel finished frames of the switch's own, on its interface of `link`.
     pub(crate) fn tell_kernel(&mut self, link: LinkId, frames: &[Vec<u8>]) {
         let exits = &mut self.forwarder.exits;

@@ -153,9 +153,11 @@ impl Links {
                 let (all, own) = (self.all_addresses(), own());
                 for link in self.trunks[at].trunk.links() {
                     let frames = announcements::frames(self.interface(link), &all, &own);
-                    trunk::send(fabric, card, link, frames);
                     let queries = announcements::group_queries(self.trunks[at].mac);
-                    fabric.workers()[0].post(move |worker| worker.tell_kernel(link, &queries));
+                    fabric.workers()[0].post(move |worker| {
+                        worker.send_own(card, link, frames);
+                        worker.tell_kernel(link, &queries);
+                    });
                 }
             }
         }

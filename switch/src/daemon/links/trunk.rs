@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use usnet_matcher::LinkId;
 use usnet_packet::ethernet::Mac;
 
 use super::card::Card;
@@ -105,8 +104,9 @@ impl TrunkKeeper {
             }
         }
         for (member, message) in messages {
-            let (card, mac) = self.trunk.cards[member];
-            send(fabric, card, self.trunk.link, vec![message.frame(mac)]);
+            let (card, _) = self.trunk.cards[member];
+            // A card gives all that is not IP to its first queue, so that worker hears the partner.
+            fabric.workers()[0].post(move |worker| worker.send_lacp(card, message));
         }
     }
 
@@ -116,12 +116,4 @@ impl TrunkKeeper {
         self.announcements_due.remove(0);
         self.senders().next().map(|(card, _)| card)
     }
-}
-
-pub(super) fn send(fabric: &Fabric, card: usize, link: LinkId, frames: Vec<Vec<u8>>) {
-    fabric.workers()[0].post(move |worker| {
-        for frame in frames {
-            worker.send_own(card, link, frame);
-        }
-    });
 }

@@ -1,5 +1,7 @@
 //! A worker's turns, one at a time, on a wire that takes only what the test lets it.
 
+mod trunks;
+
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Mutex;
 
@@ -9,7 +11,7 @@ use usnet_packet::{Checksum, Offload, ip, protocol, udp};
 
 use super::*;
 use crate::nic::absent::Silent;
-use crate::nic::{Frame, SendError, Transmitter};
+use crate::nic::{Frame, Receiver, SendError, Transmitter};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const SHARED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -40,6 +42,15 @@ impl Transmitter for Arc<Mutex<Line>> {
     }
 }
 
+fn lone_card() -> Trunk {
+    Trunk {
+        link: LinkId::FIRST,
+        vlans: Vec::new(),
+        bond: None,
+        cards: vec![(0, MAC)],
+    }
+}
+
 struct Bench {
     registry: Registry,
     worker: Worker,
@@ -48,8 +59,11 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
+        Self::with(Box::new(Silent::new().unwrap()), &lone_card())
+    }
+
+    fn with(receiver: Box<dyn Receiver>, trunk: &Trunk) -> Self {
         let line = Arc::<Mutex<Line>>::default();
-        let receiver = Box::new(Silent::new().unwrap());
         let queues = QueuePair {
             receiver,
             transmitter: Box::new(Arc::clone(&line)),
@@ -61,15 +75,12 @@ impl Bench {
         };
         let mut registry = Registry::new(MAC, [1, 2, 3, 4]);
         registry.set_addresses(&["192.0.2.1/24".parse().unwrap()]);
-        let trunk = Trunk {
-            link: LinkId::FIRST,
-            vlans: Vec::new(),
-            bond: None,
-            cards: vec![(0, MAC)],
-        };
+        for _ in &trunk.vlans {
+            registry.add_link(MAC);
+        }
         let workers = Worker::for_queues(
             vec![vec![queues]],
-            &[trunk],
+            std::slice::from_ref(trunk),
             &registry.table(),
             &notifier,
             Instant::now(),
