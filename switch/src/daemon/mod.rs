@@ -22,6 +22,7 @@ mod recorder;
 mod requests;
 mod reservation;
 mod resets;
+mod rounds;
 mod rules;
 mod services;
 mod sharing;
@@ -47,6 +48,7 @@ use usnet_matcher::StackId;
 pub(crate) use self::error::Error;
 use self::kernel_flows::KernelFlows;
 use self::links::Links;
+use self::rounds::Rounds;
 use self::services::Services;
 use self::shield::Shield;
 use self::socket_file::SocketFile;
@@ -176,7 +178,7 @@ impl Daemon {
     /// Takes one message from each ready source in turn, so that no client keeps others waiting.
     fn serve_until_stopped(&mut self) -> Result<(), Error> {
         let mut events = Events::with_capacity(256);
-        let mut ready = BTreeSet::new();
+        let (mut ready, mut rounds) = (BTreeSet::new(), Rounds::default());
         loop {
             let now = Instant::now();
             if now >= self.next_tick {
@@ -210,8 +212,8 @@ impl Daemon {
                     while self.serve(id) {}
                 }
             }
-            for source in std::mem::take(&mut ready) {
-                match self.attend(source)? {
+            for source in rounds.begin(std::mem::take(&mut ready)) {
+                match self.attend(source, &mut rounds)? {
                     ControlFlow::Break(()) => return Ok(()),
                     ControlFlow::Continue(more) => ready.extend(more.then_some(source)),
                 }
@@ -235,7 +237,11 @@ impl Daemon {
     }
 
     /// Deals with a source once. Goes on with whether it may have more.
-    fn attend(&mut self, source: Source) -> Result<ControlFlow<(), bool>, Error> {
+    fn attend(
+        &mut self,
+        source: Source,
+        rounds: &mut Rounds,
+    ) -> Result<ControlFlow<(), bool>, Error> {
         let more = match source {
             Source::Signals => {
                 if self
@@ -259,7 +265,7 @@ impl Daemon {
             Source::Connections => self.kernel_flows.heed_kernel(&self.services.fabric),
             Source::Listener => self.is_open && self.accept(),
             Source::Shield => self.heed_shield(),
-            Source::Service(id) => self.serve(id),
+            Source::Service(id) => self.serve_in_turn(id, rounds),
         };
         Ok(ControlFlow::Continue(more))
     }

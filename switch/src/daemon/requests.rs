@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
 
 use socket2::Socket;
 use usnet_channel::Network;
@@ -12,8 +13,9 @@ use usnet_tapdev::Credentials;
 
 use super::connection::{Connection, Message};
 use super::reservation::Proof;
+use super::rounds::Rounds;
 use super::services::process_name;
-use super::{Daemon, has_room, resets, shield};
+use super::{Daemon, Source, has_room, resets, shield};
 use crate::client_fd::ClientFd;
 use crate::config::Closed;
 
@@ -96,6 +98,20 @@ impl Daemon {
 
     fn connection(&mut self, id: StackId) -> Option<&mut Connection> {
         Some(&mut self.services.get_mut(id)?.connection)
+    }
+
+    /// Like [`serve`](Self::serve), if the client's user has time left in this round.
+    pub(super) fn serve_in_turn(&mut self, id: StackId, rounds: &mut Rounds) -> bool {
+        let Some(user) = self.services.get(id).map(|it| it.who.uid) else {
+            return false;
+        };
+        if rounds.passes_over(Source::Service(id), user) {
+            return true;
+        }
+        let began = Instant::now();
+        let has_more = self.serve(id);
+        rounds.charge(user, began.elapsed());
+        has_more
     }
 
     /// Answers one request, and tells whether more may wait.
@@ -191,8 +207,13 @@ impl Daemon {
             Request::Start => {}
             Request::Follow => return Ok((Reply::Done, vec![self.router.bulletin()?])),
             Request::Resolve(questions) => {
-                let user = self.services.attached(id)?.who.uid;
-                let answers = self.router.resolve(&questions, user)?;
+                let service = self.services.attached(id)?;
+                // What such a client has left in its queue is read at once, outside the rounds.
+                if service.connection.has_hung_up() {
+                    let message = "the connection is closing; keep it open to ask about routes";
+                    return Err(Refusal::new(Code::Invalid, message));
+                }
+                let answers = self.router.resolve(&questions, service.who.uid)?;
                 return Ok((Reply::Resolved(answers), Vec::new()));
             }
             Request::Publish => self.services.publish(id, passed)?,
