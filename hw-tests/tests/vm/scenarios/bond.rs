@@ -65,6 +65,8 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
                 guest.wait_for(&format!("agent dial {server} 100000"))?;
             }
             guest.run("ping -c 1 -W 60 -s 1472 192.0.2.129")?;
+            let status = guest.run(&format!("{OURS} usnetd status"))?;
+            ensure!(status.contains("VLAN 100 on usnet0"), status);
             let segmented = ours.iter().map(|port| port.card.activity().segmented);
             ensure!(segmented.sum::<u64>() > 0, "the card has segmented nothing");
             guest.run("grep Tcp: /proc/net/snmp | grep ' 0$'")

@@ -1,7 +1,7 @@
 //! Both ports of a card in one IOMMU group.
 
-use anyhow::ensure;
-use usnet_hw_tests::{CLIENT_V4, SERVER_V4};
+use anyhow::{Result, ensure};
+use usnet_hw_tests::{CABLE, CLIENT_V4, SERVER_V4, check_echo};
 use usnet_ixgbe_model::{Kind, Spec};
 
 use super::linux::Interface;
@@ -69,6 +69,9 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
             Ok(())
         },
     )?;
+    checks.require("one listener serves both, as two links", || {
+        as_two_links(guest)
+    })?;
     checks.check(
         "the self-test measures packets a second between them",
         || {
@@ -90,4 +93,27 @@ pub(super) fn run(guest: &Guest, checks: &mut Checks<'_>) -> Outcome {
         guest.run("test -e /sys/class/net/eth0")?;
         interface.works_at(10_000)
     })
+}
+
+/// Each port has a client of its own, so an answer by the wrong port never arrives.
+fn as_two_links(guest: &Guest) -> Result<()> {
+    let (first, second) = (&guest.ports[0], &guest.ports[1]);
+    second.client.configure(CABLE, &["198.51.100.2/24"]);
+    guest.run(&format!(
+        r#"printf '[[link]]\nnic = "{}"\naddress = "198.51.100.1/24"\n' > /tmp/links.toml"#,
+        second.address
+    ))?;
+    guest.start_daemon(&format!(
+        "usnetd run --config /tmp/links.toml --nic {} --address {SERVER_V4}/24 --cleanup-on-exit",
+        first.address
+    ))?;
+    let service = guest.spawn("agent echo 7000")?;
+    for (port, server) in [(first, SERVER_V4), (second, [198, 51, 100, 1].into())] {
+        check_echo(&port.connect(server.into(), 7000)?, 1, 100_000);
+    }
+    guest.wait_for(&format!(
+        "ping -c 1 -W 2 {CLIENT_V4} && ping -c 1 -W 2 198.51.100.2"
+    ))?;
+    guest.run(&format!("kill {service}"))?;
+    guest.stop_daemon()
 }
