@@ -26,7 +26,9 @@ pub use netlink::{
     Netlink, Route, RouteKind, SocketState, TrackedConnection, Watcher, calling_sockets,
     firewall_names, tcp_and_udp_sockets, tracked_connections,
 };
-pub use netlink::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
+pub use netlink::{
+    IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_blocks_by_default, ipsec_policies,
+};
 pub use netlink::{NeighbourEntry, Notice, Notices, RouteChoice, RouteKey, Selector};
 pub use sys::{Credentials, disable_offloads, namespace_cookie, peer_credentials};
 pub use tap::{Tap, TapOptions};

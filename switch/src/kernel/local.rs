@@ -9,7 +9,7 @@ use usnet_tapdev::{LOOPBACK_INDEX, Netlink, Route, RouteKind};
 use super::Error;
 use crate::config::is_link_local;
 
-const LOCAL_TABLE: u32 = 255;
+pub(super) const LOCAL_TABLE: u32 = 255;
 /// The most prefixes, so that they fit in a message to services.
 const MAX_PREFIXES: usize = 512;
 /// The most addresses in them, which leaves the links a quarter of those that the matcher holds.

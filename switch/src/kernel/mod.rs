@@ -5,6 +5,7 @@
 
 mod alias;
 mod backoff;
+mod corrections;
 mod heritage;
 mod local;
 mod plan;
@@ -262,7 +263,10 @@ impl Kernel {
             self.look_by(next.max(now + MIN_INTERVAL));
             view = self.read_view()?;
         }
-        let network = view.network(self.mac, self.carrier);
+        let mut network = view.network(self.mac, self.carrier);
+        if self.plan.is_first() {
+            corrections::apply(&mut network.routes, &view, &mut self.netlink)?;
+        }
         if network.addresses != self.network.addresses {
             log::info!(
                 "{} has the addresses {:?}",

@@ -90,6 +90,11 @@ impl Plan {
         Ok(plan)
     }
 
+    /// Whether it is the first link's, whose routes are the ones that services are told of.
+    pub(super) fn is_first(&self) -> bool {
+        self.rank == 0
+    }
+
     fn add_route(&mut self, mut route: Route) {
         if self.routes.iter().any(|other| compete(other, &route)) {
             return;

@@ -12,7 +12,7 @@ use usnet_tapdev::Selector;
 /// The most boundaries that are kept of one kind.
 const CAPACITY: usize = 1 << 16;
 /// Linux treats these apart without a route's saying so.
-const SPECIAL: [&str; 10] = [
+pub(crate) const SPECIAL: [&str; 10] = [
     "0.0.0.0/32",
     "0.0.0.0/8",
     "127.0.0.0/8",

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use usnet_tapdev::{IpsecAction, IpsecPolicy, RouteKey};
+use usnet_tapdev::{IpsecAction, IpsecPolicy, RouteKey, ipsec_blocks_by_default, ipsec_policies};
 
 use super::boundaries::Boundaries;
 
@@ -11,6 +11,7 @@ use super::boundaries::Boundaries;
 pub(super) struct Ipsec {
     /// The first that matches wins. Of two that Linux might apply, that is the stricter.
     policies: Vec<IpsecPolicy>,
+    blocks_by_default: bool,
     pub(super) boundaries: Boundaries,
     /// The policies could not be read, so any packet may have one.
     pub(super) is_unknown: bool,
@@ -19,9 +20,12 @@ pub(super) struct Ipsec {
 impl Ipsec {
     pub(super) fn read() -> Self {
         let mut ipsec = Self::default();
-        match usnet_tapdev::ipsec_policies() {
-            Ok(policies) => ipsec.policies = policies,
-            Err(error) => {
+        match (ipsec_policies(), ipsec_blocks_by_default()) {
+            (Ok(policies), Ok(blocks)) => {
+                ipsec.policies = policies;
+                ipsec.blocks_by_default = blocks;
+            }
+            (Err(error), _) | (_, Err(error)) => {
                 log::warn!("{error}; services send nothing meanwhile");
                 ipsec.is_unknown = true;
             }
@@ -37,6 +41,7 @@ impl Ipsec {
         let mut policies = self.policies.iter();
         match policies.find(|it| it.matches(key, source, interface)) {
             _ if self.is_unknown => IpsecAction::Block,
+            None if self.blocks_by_default => IpsecAction::Block,
             policy => policy.map_or(IpsecAction::Bypass, |it| it.action),
         }
     }

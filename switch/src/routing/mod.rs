@@ -25,6 +25,7 @@ use usnet_channel::control::{Code, Refusal};
 use usnet_tapdev::{IpsecAction, Netlink, RouteChoice, RouteKey};
 
 use self::boundaries::Boundaries;
+pub(crate) use self::boundaries::SPECIAL;
 use self::defaults::Defaults;
 use self::follower::{Follower, Known};
 use self::ipsec::Ipsec;

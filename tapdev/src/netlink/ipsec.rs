@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_DUMP, NlasIterator};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NlasIterator};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_XFRM;
 use rustix::io::Errno;
@@ -17,6 +17,8 @@ use crate::error::Context;
 use crate::{Error, Result};
 
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
+const XFRM_MSG_GETDEFAULT: u16 = 0x28;
+const XFRM_USERPOLICY_BLOCK: u8 = 1;
 const XFRMNLGRP_EXPIRE: u32 = 2;
 const XFRMNLGRP_POLICY: u32 = 4;
 const XFRMA_TMPL: u16 = 5;
@@ -128,6 +130,19 @@ pub fn ipsec_policies() -> Result<Vec<IpsecPolicy>> {
     let add = |raw: Raw| policies.extend(IpsecPolicy::parse(&raw.payload));
     exchange(&socket, 1, request, NLM_F_DUMP, add).doing("list IPsec policies")?;
     Ok(policies)
+}
+
+/// Whether a packet that no policy matches is refused, as after `ip xfrm policy setdefault out block`.
+pub fn ipsec_blocks_by_default() -> Result<bool> {
+    let (socket, mut blocks) = (open_socket(NETLINK_XFRM)?, false);
+    let request = Raw::bare(XFRM_MSG_GETDEFAULT, &[0; 4]);
+    // The defaults are for incoming, forwarded and outgoing packets.
+    let read = |raw: Raw| blocks = raw.payload.get(2) == Some(&XFRM_USERPOLICY_BLOCK);
+    match exchange(&socket, 1, request, NLM_F_ACK, read) {
+        // Before Linux 5.15 there are none.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(false),
+        result => result.map(|()| blocks).doing("look up IPsec's default"),
+    }
 }
 
 /// Becomes readable when the policies may have changed.

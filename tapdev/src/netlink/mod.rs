@@ -28,7 +28,9 @@ pub use self::address::Address;
 pub use self::conntrack::{ConnectionWatcher, TrackedConnection, tracked_connections};
 pub use self::definition::{Definition, LinkDetails, firewall_names};
 pub use self::entry::{Entry, EntryKind};
-pub use self::ipsec::{IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_policies};
+pub use self::ipsec::{
+    IpsecAction, IpsecPolicy, IpsecWatcher, ipsec_blocks_by_default, ipsec_policies,
+};
 pub use self::link::Link;
 pub use self::lookup::{NeighbourEntry, RouteChoice, RouteKey};
 pub use self::notices::{Notice, Notices, Selector};

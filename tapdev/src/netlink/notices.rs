@@ -204,6 +204,14 @@ impl Netlink {
         (self.list_selectors(libc::RTM_GETROUTE, &mut visit)).doing("list routes")
     }
 
+    /// The destinations that each rule is for.
+    pub fn rule_destinations(&mut self) -> Result<Vec<IpNet>> {
+        let mut prefixes = Vec::new();
+        self.list_selectors(libc::RTM_GETRULE, |it| prefixes.push(it.destination))
+            .doing("list rules")?;
+        Ok(prefixes)
+    }
+
     /// The prefixes whose labels have a say in the choice of an IPv6 source address.
     pub fn labelled_prefixes(&mut self) -> Result<Vec<IpNet>> {
         let mut prefixes = Vec::new();

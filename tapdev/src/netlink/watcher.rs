@@ -9,8 +9,8 @@ use rustix::net::RecvFlags;
 use crate::Result;
 use crate::error::Context;
 
-/// Becomes readable when a link, address or route changes. It does not say what changed: read the
-/// state again.
+/// Becomes readable when a link, address, route or rule changes. It does not say what changed: read
+/// the state again.
 #[derive(Debug)]
 pub struct Watcher(Socket);
 
@@ -24,6 +24,8 @@ impl Watcher {
             libc::RTNLGRP_IPV6_IFADDR,
             libc::RTNLGRP_IPV4_ROUTE,
             libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_RULE,
         ] {
             socket.add_membership(group).doing("watch the network")?;
         }

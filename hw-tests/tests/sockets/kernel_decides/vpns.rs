@@ -61,6 +61,43 @@ fn what_is_meant_for_a_vpn_is_never_on_the_wire() {
     });
 }
 
+/// It goes by the list of routes, as a service does that was built with an earlier library.
+#[test]
+#[ignore = "needs iproute2"]
+fn a_stack_that_does_not_ask_the_kernel_keeps_out_of_a_vpns_prefixes() {
+    isolated(|| {
+        let net = network();
+        let own = Stack::builder().address("192.0.2.9/24".parse().unwrap());
+        let stack = own.gateway(CLIENT_V6.into()).build().unwrap();
+        let socket = stack.udp_bind("0.0.0.0:0").unwrap();
+        let sent = || {
+            [5, 130, 200].map(|it| {
+                socket
+                    .send_to(b"x", address(&format!("203.0.113.{it}:9")))
+                    .is_ok()
+            })
+        };
+        for (lines, expected) in [
+            ("route add 203.0.113.0/25 via 192.0.2.2", [true; 3]),
+            (VPN, [false; 3]),
+            (
+                "route add throw 203.0.113.192/26 table 52",
+                [false, false, true],
+            ),
+            ("rule del lookup 52", [true; 3]),
+            ("rule add to 203.0.113.128/26 prohibit", [true, false, true]),
+            (
+                "route add default dev vpn0 table 51\nrule add not fwmark 51 lookup 51\n\
+                 rule add lookup main suppress_prefixlength 0",
+                [true, false, false],
+            ),
+        ] {
+            change(&net, "-4", lines);
+            eventually(lines, || sent() == expected);
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs iproute2"]
 fn what_an_ipsec_policy_covers_is_not_sent_in_the_clear() {
@@ -87,7 +124,15 @@ fn what_an_ipsec_policy_covers_is_not_sent_in_the_clear() {
             Some(libc::EPERM)
         );
         assert!(net.cli("route 203.0.113.5").contains("IPsec"));
-        change(&net, "", "xfrm policy flush");
+        change(&net, "", "xfrm policy setdefault out block");
+        send("203.0.113.5:500").unwrap();
+        let refusal = send("203.0.113.128:9").unwrap_err();
+        assert_eq!(refusal.raw_os_error(), Some(libc::EPERM));
+        change(
+            &net,
+            "",
+            "xfrm policy flush\nxfrm policy setdefault out accept",
+        );
         send("203.0.113.5:9").unwrap();
     });
 }
