@@ -69,6 +69,8 @@ pub struct Progress {
     pub room: u32,
     /// What `room` would be with nothing unacknowledged.
     pub send_buffer: u32,
+    /// Whether the peer owes an acknowledgement: it has room for something that it lacks.
+    pub is_awaited: bool,
     /// Whether a retransmission has timed out in an open window, with no progress since.
     pub is_overdue: bool,
     /// When the peer's last acceptable segment came.

@@ -89,7 +89,7 @@ impl Proxy {
     fn on_request(&mut self, request: Request, syn: &Segment<'_>, hop: Hop) -> Result<(), Reason> {
         let (flow, now) = (syn.flow, self.shared.now);
         if syn.is_signed {
-            return Err(self.on_signed_syn(flow.remote, flow.local));
+            return Err(self.on_signed_syn(&flow, Leg::Wire));
         }
         if let Some(key) = self.find(&flow) {
             if !self.splices[key].on_request(&mut self.shared, &request) {
@@ -199,10 +199,10 @@ impl Proxy {
     fn on_kernels_syn(&mut self, syn: &Segment<'_>, route: (Hop, Marks)) -> Result<(), Reason> {
         let flow = syn.flow;
         if syn.is_signed {
-            return Err(self.on_signed_syn(flow.local, flow.remote));
+            return Err(self.on_signed_syn(&flow, Leg::Inner));
         }
         if let Some(key) = self.find(&flow) {
-            if self.splices[key].on_kernels_syn(&mut self.shared, &syn.header) {
+            if self.splices[key].on_kernels_syn(&mut self.shared, &syn.header, route) {
                 self.dirty.push(key);
                 return Ok(());
             }
@@ -221,13 +221,17 @@ impl Proxy {
     }
 
     #[cold]
-    fn on_signed_syn(&mut self, from: SocketAddr, to: SocketAddr) -> Reason {
+    fn on_signed_syn(&mut self, flow: &Flow, leg: Leg) -> Reason {
         if self.shared.now >= self.warn_at {
             self.warn_at = self.shared.now + WARNING_INTERVAL;
-            let port = to.port();
+            let (from, to) = match leg {
+                Leg::Wire => (flow.remote, flow.local),
+                Leg::Inner => (flow.local, flow.remote),
+            };
+            let (port, peer) = (to.port(), flow.remote.ip());
             log::warn!(
                 "{from} cannot connect to {to}: the shield cannot pass on a TCP-MD5 or TCP-AO \
-                 signature. If the connection is wanted, add --shield-except tcp:{port}"
+                 signature. If the connection is wanted, add --shield-except tcp:{port}:{peer}"
             );
         }
         Reason::SignedSyn

@@ -52,7 +52,7 @@ impl Splice {
 
     /// The kernel's routes, or the program's options, have changed.
     #[cold]
-    fn follow_kernel(&mut self, shared: &mut Shared, hop: Hop, marks: Marks) {
+    pub(super) fn follow_kernel(&mut self, shared: &mut Shared, hop: Hop, marks: Marks) {
         if let Some(id) = self.wire {
             shared.tcp.set_options(id, marks.options());
             shared.tcp.lower_mtu(id, shared.mtu(hop.link));

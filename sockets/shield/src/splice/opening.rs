@@ -150,10 +150,18 @@ impl Splice {
     }
 
     /// The kernel has sent a SYN. Returns whether it is a repeat, rather than a new socket's.
-    pub(crate) fn on_kernels_syn(&mut self, shared: &mut Shared, syn: &Header) -> bool {
+    pub(crate) fn on_kernels_syn(
+        &mut self,
+        shared: &mut Shared,
+        syn: &Header,
+        (hop, marks): (Hop, Marks),
+    ) -> bool {
         let is_repeat = syn.seq + 1 == self.receiver.acked;
         match (&self.phase, self.wire) {
-            (Phase::Connecting, Some(id)) if is_repeat => shared.tcp.probe(shared.time(), id),
+            (Phase::Connecting, Some(id)) if is_repeat => {
+                self.follow_kernel(shared, hop, marks);
+                shared.tcp.probe(shared.time(), id);
+            }
             (Phase::Accepting, _) if is_repeat => self.syn_at = shared.now,
             (Phase::Open, _) if is_repeat => shared.counters.count(Reason::Unacceptable),
             _ => return false,

@@ -8,11 +8,14 @@ use usnet_tcp::proxying::Progress;
 use super::{Phase, RESET_PATIENCE, Shared, Splice};
 use crate::inner::Burst;
 use crate::segment::{Header, PSH, Timestamps};
-use crate::time::{Micros, NEVER, SECOND};
+use crate::time::{Micros, NEVER, SECOND, micros};
 use crate::{Full, Leg, Legs};
 
 /// Linux drops some sockets without a word, so a quiet one is asked this often.
 const PROBE_INTERVAL: Micros = 60 * SECOND;
+/// The peer may be silent because the way to it has changed. Only a frame of the kernel's shows the
+/// new way, and the kernel doubts a neighbour only while it sends to it, so it is asked this often.
+const REROUTE_INTERVAL: Micros = SECOND;
 /// As long as Linux tries. It takes a vanished container, or a netfilter rule, to get there.
 const SILENCE_LIMIT: Micros = 924 * SECOND;
 
@@ -63,7 +66,7 @@ impl Splice {
             self.abort();
             return Ok(NEVER);
         };
-        self.run_timers(shared);
+        self.run_timers(shared, &wire);
         while let Some(burst) = self.sender.plan(&wire) {
             self.send_burst(shared, (id, &wire), &burst, legs)?;
         }
@@ -92,18 +95,23 @@ impl Splice {
             shared.counters.inner_timeouts += 1;
             self.abort();
         }
-        Ok((self.sender.timeout_at.min(self.receiver.deadline(&wire))).min(self.probe_at()))
+        Ok((self.sender.timeout_at.min(self.receiver.deadline(&wire))).min(self.probe_at(&wire)))
     }
 
-    fn probe_at(&self) -> Micros {
-        self.heard_at.max(self.probed_at) + PROBE_INTERVAL
+    fn probe_at(&self, wire: &Progress) -> Micros {
+        let quiet_since = self.heard_at.max(self.probed_at);
+        let reroute_at = match wire.is_awaited {
+            true => quiet_since.max(micros(wire.heard_at)) + REROUTE_INTERVAL,
+            false => NEVER,
+        };
+        reroute_at.min(quiet_since + PROBE_INTERVAL)
     }
 
-    fn run_timers(&mut self, shared: &Shared) {
+    fn run_timers(&mut self, shared: &Shared, wire: &Progress) {
         if shared.now >= self.sender.timeout_at {
             self.owes_probe |= self.sender.on_timeout(shared.clock());
         }
-        if shared.now >= self.probe_at() {
+        if shared.now >= self.probe_at(wire) {
             self.probed_at = shared.now;
             self.owes_probe = true;
         }

@@ -292,6 +292,29 @@ fn the_wire_follows_the_kernels_route_and_marks() {
 }
 
 #[test]
+fn data_that_the_kernel_has_handed_over_finds_a_new_next_hop() {
+    let mut world = World::new();
+    let pair = world.connect(KERNEL);
+    world.run_for(secs(10));
+    world.loses = Box::new(|frame| frame.is_to(PEER) && frame.bytes.starts_with(&HOP.next_hop));
+    (world.stack(KERNEL).write(pair.at(KERNEL), b"request")).unwrap();
+    world.run_for(ms(500));
+    world.hops[KERNEL as usize].next_hop = [4; 6];
+    assert_eq!(world.read(pair, PEER, secs(3)), Ok(7));
+}
+
+#[test]
+fn a_repeated_syn_takes_the_kernels_new_next_hop() {
+    let mut world = World::new();
+    world.loses = Box::new(|frame| frame.is_to(PEER) && frame.bytes.starts_with(&HOP.next_hop));
+    let (flow, listener) = (world.flow(KERNEL, PORT), world.listeners[PEER as usize]);
+    world.dial(KERNEL, flow);
+    world.run_for(ms(500));
+    world.hops[KERNEL as usize].next_hop = [4; 6];
+    world.run_until(secs(1), |world| world.stack(PEER).can_accept(listener));
+}
+
+#[test]
 fn a_request_and_its_reply_cost_the_kernel_one_frame_each() {
     let mut world = World::new();
     let pair = world.connect(PEER);

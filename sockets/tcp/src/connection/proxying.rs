@@ -18,6 +18,7 @@ impl Connection {
             is_flushed: self.error.is_none() && self.is_flushed(),
             room: self.sender.room(),
             send_buffer: self.sender.capacity,
+            is_awaited: !self.is_over() && self.sender.is_awaited(),
             is_overdue: !self.is_over() && self.sender.is_overdue(),
             heard_at: Duration::from_micros(self.heard_at),
         }

@@ -20,6 +20,10 @@ impl Sender {
         self.queue.extend(len.min(self.queue.written_ahead()));
     }
 
+    pub(crate) fn is_awaited(&self) -> bool {
+        !self.is_flushed() && self.snd_wnd > 0
+    }
+
     pub(crate) fn is_overdue(&self) -> bool {
         self.timers.timeouts > 0 && self.snd_wnd > 0
     }
