@@ -68,6 +68,25 @@ fn full_size_frames_pass_at_each_mtu_and_longer_ones_are_counted() {
 }
 
 #[test]
+fn an_mtu_below_ethernets_limits_only_what_is_sent() {
+    isolated(|| {
+        let net = Network::model().args("--mtu 1400").start();
+        let (service, cable) = (net.server.spawn(udp_witness), net.cable());
+        let full = "x".repeat(1500 - 28);
+        for mtu in [1400, 1300] {
+            set_mtu(&net.server, KERNEL_INTERFACE, mtu);
+            eventually("the daemon to follow", || {
+                net.cli("status").contains(&format!("MTU {mtu}"))
+            });
+            cable.send(&datagram(&net, SERVER_V4, &full));
+            assert_eq!(service.hear::<String>(), full);
+            let echo = cable.expect("the echo", |frame| packet::contains(frame, b"xxxxxxxx"));
+            assert!(echo.len() <= 14 + 1400);
+        }
+    });
+}
+
+#[test]
 fn udp_without_a_checksum_arrives_and_corrupt_udp_does_not() {
     isolated(|| {
         let net = Network::start();

@@ -88,7 +88,7 @@ impl Control for Keeper {
     }
 
     fn set_mtu(&mut self, mtu: u16) {
-        let supported = usize::from(mtu).min(Config::MAX_MTU);
+        let supported = super::card_mtu(mtu).min(Config::MAX_MTU);
         if supported < mtu.into() {
             log::warn!("the card drops packets above {supported} bytes; lower the MTU from {mtu}");
         }

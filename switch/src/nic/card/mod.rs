@@ -128,7 +128,7 @@ fn start(
 ) -> Result<Nic, Error> {
     let mut config = Config::default();
     config.queues = setup.workers;
-    config.mtu = setup.mtu.into();
+    config.mtu = card_mtu(setup.mtu);
     config.filters = setup.filters();
     getrandom(&mut config.rss_key, GetRandomFlags::empty()).map_err(io::Error::from)?;
     let (card, queues) = Card::start(device, &config)?;
@@ -151,4 +151,11 @@ fn start(
         queues: queues.collect(),
         control: Box::new(Keeper::spawn(card, description, in_place, cable, groups)?),
     })
+}
+
+/// Neighbours and open connections know nothing of an MTU below Ethernet's, so the card goes on
+/// taking their full frames, as under Linux. The switch holds what is sent to the MTU.
+fn card_mtu(mtu: u16) -> usize {
+    const ETHERNET_MTU: u16 = 1500;
+    mtu.max(ETHERNET_MTU).into()
 }
