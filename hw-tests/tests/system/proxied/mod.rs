@@ -37,8 +37,18 @@ struct Way<'a> {
     is_incoming: bool,
 }
 
-/// Runs `check` on Linux alone, and then with the server behind the shield.
-fn as_on_linux(check: impl Fn(&Site)) {
+/// The network with a `tap:` card, whose frames may be coalesced, and one thread of the shield.
+fn on_tap() -> NetworkBuilder {
+    Network::tap().shield().args(EXPOSED)
+}
+
+/// The network with the driver on the software card, and two threads of the shield.
+fn on_model() -> NetworkBuilder {
+    Network::model().shield().args(EXPOSED).args("--workers 2")
+}
+
+/// Runs `check` on Linux alone, and then with the server behind the shield on each kind of card.
+fn as_on_linux(check: impl Fn(&Site) + Sync) {
     isolated(|| {
         let (server, client) = (Host::new("server"), Host::new("client"));
         server.join(KERNEL_INTERFACE, &client, CABLE);
@@ -51,13 +61,18 @@ fn as_on_linux(check: impl Fn(&Site)) {
             is_shielded: false,
         });
 
-        let network = Network::tap().shield().args(EXPOSED).start();
-        eprintln!("Behind the shield");
-        check(&Site {
-            server: network.server.clone(),
-            client: network.client.clone(),
-            is_shielded: true,
-        });
+        for (card, builder) in [("tap:", on_tap()), ("model:", on_model())] {
+            Host::new("server").run(|| {
+                let mut network = builder.args("--cleanup-on-exit").start();
+                eprintln!("Behind the shield, on {card}");
+                check(&Site {
+                    server: network.server.clone(),
+                    client: network.client.clone(),
+                    is_shielded: true,
+                });
+                assert!(network.stop_daemon().success());
+            });
+        }
     });
 }
 
@@ -145,6 +160,23 @@ fn run(host: &Host, command: &mut Command) -> String {
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{command:?}: {errors}");
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// One of the kernel's counters, by the name that `nstat` gives it without the prefix.
+fn kernel_counter(host: &Host, name: &str) -> u64 {
+    let table = host.run(|| fs::read_to_string("/proc/thread-self/net/netstat").unwrap());
+    let words = |first_line| {
+        table
+            .lines()
+            .skip(first_line)
+            .step_by(2)
+            .flat_map(str::split_whitespace)
+    };
+    let (_, value) = words(0)
+        .zip(words(1))
+        .find(|(it, _)| *it == name)
+        .expect(name);
+    value.parse().unwrap()
 }
 
 /// Replaces the host's netfilter rules.

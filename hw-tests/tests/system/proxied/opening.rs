@@ -1,5 +1,9 @@
 //! Connecting, being refused, and using a flow again.
 
+use smoltcp::wire::TcpPacket;
+use socket2::Protocol;
+use usnet_packet::protocol::TCP;
+
 use super::*;
 
 #[test]
@@ -105,5 +109,69 @@ fn a_full_accept_queue_makes_callers_wait() {
         callers
             .into_iter()
             .for_each(|caller| caller.join().unwrap());
+    });
+}
+
+#[test]
+fn fast_open_falls_back_to_a_plain_handshake() {
+    as_on_linux(|site| {
+        // Both ends, on every listener, and with no cookie: the first SYN has data already.
+        for host in [&site.server, &site.client] {
+            host.sysctl("net.ipv4.tcp_fastopen", "0x607");
+        }
+        for way in site.ways() {
+            let (listener, caller) = (way.listen(), way.socket());
+            let address = listener.local_addr().unwrap().into();
+            (caller.send_to_with_flags(b"early", &address, libc::MSG_FASTOPEN)).unwrap();
+            let callee = patient(listener.accept().unwrap().0);
+            caller.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(io::read_to_string(callee).unwrap(), "early");
+            let was_fast = kernel_counter(way.to, "TCPFastOpenPassive") > 0;
+            assert_eq!(was_fast, !site.is_shielded);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs MPTCP"]
+fn multipath_falls_back_to_tcp() {
+    as_on_linux(|site| {
+        for way in site.ways() {
+            let address = SocketAddr::from((way.address, PORT));
+            let socket = || {
+                Socket::new(
+                    Domain::for_address(address),
+                    Type::STREAM,
+                    Some(Protocol::MPTCP),
+                )
+            };
+            let [caller, listener] = [way.from, way.to].map(|host| host.run(socket).unwrap());
+            listener.bind(&address.into()).unwrap();
+            listener.listen(1).unwrap();
+            caller.connect_timeout(&address.into(), PATIENCE).unwrap();
+            let ends = [caller, listener.accept().unwrap().0].map(|it| patient(it.into()));
+            transfer(&ends[0], &ends[1], 100_000);
+            transfer(&ends[1], &ends[0], 100_000);
+            let was_offered = kernel_counter(way.to, "MPCapableSYNRX") > 0;
+            assert_eq!(was_offered, !site.is_shielded);
+        }
+    });
+}
+
+#[test]
+fn a_signed_syn_is_logged_with_its_remedy() {
+    isolated(|| {
+        let network = on_tap().start();
+        let plain = packet::syn((CLIENT_V4, 5000), (SERVER_V4, PORT));
+        // Two NOPs and a TCP-MD5 option.
+        let mut signed = [&plain[20..], &[1, 1, 19, 18], &[7; 16]].concat();
+        let mut segment = TcpPacket::new_unchecked(&mut signed);
+        segment.set_header_len(40);
+        segment.fill_checksum(&CLIENT_V4.into(), &SERVER_V4.into());
+        let frame = network.frame(&packet::ip(CLIENT_V4, SERVER_V4, TCP, &signed));
+        network.cable().send(&frame);
+        let daemon = network.daemon();
+        daemon.wait_for_log("192.0.2.2:5000 cannot connect to 192.0.2.1:8000");
+        daemon.wait_for_log("add --shield-except tcp:8000:192.0.2.2");
     });
 }

@@ -9,9 +9,9 @@ const FILE: &str = "/run/www/file";
 const FILE_LEN: u64 = 4 << 20;
 
 /// Runs `test` with the server and a far host. [`FILE`] is there for them to copy.
-fn across_a_bad_path(test: impl FnOnce(&Host, &Host)) {
+fn across_a_bad_path(network: fn() -> NetworkBuilder, test: impl FnOnce(&Host, &Host)) {
     isolated(|| {
-        let network = Network::tap().shield().args(EXPOSED).start();
+        let network = network().start();
         let faults = Faults {
             loss: 0.01,
             reordering: 0.05,
@@ -54,7 +54,7 @@ fn serve(host: &Host, line: &str) -> Process {
 #[test]
 #[ignore = "needs root, iproute2 and OpenSSH"]
 fn openssh_logs_in_and_copies() {
-    across_a_bad_path(|server, far| {
+    across_a_bad_path(on_model, |server, far| {
         sh(
             far,
             "mkdir /run/sshd; ssh-keygen -q -t ed25519 -N '' -f /run/key",
@@ -102,7 +102,7 @@ end";
 #[test]
 #[ignore = "needs iproute2, nginx, openssl, wrk and curl"]
 fn nginx_serves_wrk_and_curl() {
-    across_a_bad_path(|server, far| {
+    across_a_bad_path(on_tap, |server, far| {
         fs::write("/run/nginx.conf", NGINX).unwrap();
         sh(
             far,
@@ -167,7 +167,7 @@ impl Drop for Postgres {
 #[test]
 #[ignore = "needs root and PostgreSQL"]
 fn postgresql_stores_and_returns_a_file() {
-    across_a_bad_path(|server, far| {
+    across_a_bad_path(on_model, |server, far| {
         const NOBODY: u32 = 65_534;
         std::env::set_current_dir("/run").unwrap();
         fs::create_dir("db").unwrap();
@@ -199,7 +199,7 @@ fn postgresql_stores_and_returns_a_file() {
 #[test]
 #[ignore = "needs iproute2 and iperf3"]
 fn iperf3_runs_both_ways_at_once() {
-    across_a_bad_path(|server, far| {
+    across_a_bad_path(on_tap, |server, far| {
         let _server = serve(server, &format!("iperf3 -s -p {PORT}"));
         let report = sh(
             far,
@@ -216,42 +216,18 @@ fn iperf3_runs_both_ways_at_once() {
     });
 }
 
-/// It echoes until the end of the stream. From 1.24 on, Go makes it listen with MPTCP.
-const GO_SERVER: &str = r#"package main
-
-import ("io"; "net")
-
-func main() {
-	listener, err := net.Listen("tcp", ":8000")
-	for err == nil {
-		var conn net.Conn
-		if conn, err = listener.Accept(); err == nil {
-			go func() { io.Copy(conn, conn); conn.Close() }()
-		}
-	}
-	panic(err)
-}
-"#;
-
+/// Prometheus is written in Go, and can serve files.
 #[test]
-#[ignore = "needs iproute2 and Go"]
-fn a_go_server_echoes_to_a_multipath_client() {
-    across_a_bad_path(|server, far| {
-        fs::write("/run/server.go", GO_SERVER).unwrap();
-        let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/go");
-        let mut build = command("go build -o /run/server /run/server.go");
-        run(server, build.env("GOCACHE", cache).env("CGO_ENABLED", "0"));
-        let _server = serve(server, "/run/server");
-        let multipath = Some(socket2::Protocol::MPTCP);
-        let socket = far
-            .run(|| Socket::new(Domain::IPV4, Type::STREAM, multipath))
-            .unwrap();
-        socket
-            .connect(&SocketAddr::from((SERVER_V4, PORT)).into())
-            .unwrap();
-        let stream = patient(socket.into());
-        check_echo(&stream, 1, FILE_LEN);
-        stream.shutdown(Shutdown::Write).unwrap();
-        assert_eq!(next_read(&stream), Ok(0));
+#[ignore = "needs iproute2, Prometheus and curl"]
+fn a_go_server_serves_a_file() {
+    across_a_bad_path(on_model, |server, far| {
+        let flags =
+            "--config.file /dev/null --storage.tsdb.path /run/tsdb --web.user-assets /run/www";
+        let _server = serve(
+            server,
+            &format!("prometheus {flags} --web.listen-address :{PORT}"),
+        );
+        let curl = format!("curl -q --noproxy '*' -sSf http://{SERVER_V4}:{PORT}/user/file");
+        expect_hash(far, &format!("{curl} | sha256sum"));
     });
 }

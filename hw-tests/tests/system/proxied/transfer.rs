@@ -74,6 +74,23 @@ fn a_programs_dscp_and_ttl_reach_the_wire() {
     });
 }
 
+#[test]
+#[ignore = "needs iproute2"]
+fn a_request_finds_a_neighbour_whose_mac_address_has_changed() {
+    as_on_linux(|site| {
+        let [ours, theirs] = site.pair();
+        transfer(&theirs, &ours, 100);
+        let mac = "02:00:00:00:00:03";
+        (site.client).script(&format!("ip link set {CABLE} address {mac}"));
+        send_pattern(&ours, 1, 100);
+        thread::sleep(Duration::from_millis(100));
+        site.server.script(&format!(
+            "ip neighbour replace {CLIENT_V4} dev {KERNEL_INTERFACE} lladdr {mac}"
+        ));
+        expect_pattern(&theirs, 1, 100);
+    });
+}
+
 /// This is meant to differ: Linux takes the urgent byte out of the stream.
 #[test]
 fn urgent_data_arrives_in_line() {
@@ -94,7 +111,7 @@ fn urgent_data_arrives_in_line() {
 fn an_idle_connection_takes_little_memory() {
     isolated(|| {
         let count = std::env::var("USNET_TEST_CONNECTIONS").map_or(1000, |it| it.parse().unwrap());
-        let network = Network::tap().shield().args(EXPOSED).start();
+        let network = on_tap().start();
         let status = format!("/proc/{}/status", network.shield_pid());
         let resident_kib = || {
             let status = fs::read_to_string(&status).unwrap();
