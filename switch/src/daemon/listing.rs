@@ -1,8 +1,8 @@
 //! The answer to `usnetd connections`. The control thread only notes whose tables to read.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -63,6 +63,27 @@ impl Source {
         }
     }
 
+    fn rows(&self) -> impl Iterator<Item = connections::Connection> {
+        let batches = (0..).step_by(BATCH).map_while(|start| self.read(start));
+        batches.flatten()
+    }
+
+    /// Each listener, with the number of connections that wait for it to accept them.
+    fn accept_queues(&self) -> BTreeMap<SocketAddr, u32> {
+        let mut queues = BTreeMap::from_iter(self.listeners.iter().map(|&local| (local, 0)));
+        if queues.is_empty() {
+            return queues;
+        }
+        for local in self.rows().filter(|it| it.is_unaccepted).map(|it| it.local) {
+            let ips = [local.ip(), unspecified(local), Ipv6Addr::UNSPECIFIED.into()];
+            let mut candidates = ips.into_iter().map(|ip| (ip, local.port()).into());
+            if let Some(listener) = candidates.find(|it| queues.contains_key(it)) {
+                *queues.entry(listener).or_default() += 1;
+            }
+        }
+        queues
+    }
+
     /// The connections from row `start` on, for one batch. Nothing if the table has ended.
     fn read(&self, start: usize) -> Option<Vec<connections::Connection>> {
         let publication = self.publication.upgrade()?;
@@ -84,14 +105,9 @@ fn write(sources: Vec<Source>, selection: &Selection, out: &mut dyn Write) -> io
     for mut source in sources {
         let uid = source.owner.uid;
         source.owner.user = users.entry(uid).or_insert_with(|| user_name(uid)).clone();
-        source.listeners.sort_unstable();
-        source.listeners.dedup();
-        let listeners = (source.listeners.iter()).map(|&local| listener(local, &source.owner));
-        let rows = (0..)
-            .step_by(BATCH)
-            .map_while(|start| source.read(start))
-            .flatten();
-        let connections = rows.map(|row| connection(&row, &source.owner));
+        let queues = source.accept_queues().into_iter();
+        let listeners = queues.map(|(local, waiting)| listener(local, waiting, &source.owner));
+        let connections = source.rows().map(|row| connection(&row, &source.owner));
         for entry in listeners
             .chain(connections)
             .filter(|it| selection.admits(it))
@@ -103,14 +119,18 @@ fn write(sources: Vec<Source>, selection: &Selection, out: &mut dyn Write) -> io
     out.write_all(b"]")
 }
 
-fn listener(local: SocketAddr, owner: &Connection) -> Connection {
-    let anyone: IpAddr = match local {
-        SocketAddr::V4(_) => [0u8; 4].into(),
-        SocketAddr::V6(_) => [0u8; 16].into(),
-    };
+fn unspecified(like: SocketAddr) -> IpAddr {
+    match like {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+fn listener(local: SocketAddr, waiting: u32, owner: &Connection) -> Connection {
     Connection {
         local,
-        remote: (anyone, 0).into(),
+        remote: (unspecified(local), 0).into(),
+        receive_queue: waiting,
         ..owner.clone()
     }
 }

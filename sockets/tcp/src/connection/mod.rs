@@ -216,6 +216,7 @@ impl Connection {
             rcv_wnd: self.receiver.rcv_wnd(),
             cwnd: self.sender.cwnd(),
             retransmissions: self.retransmissions,
+            is_unaccepted: false,
         }
     }
 

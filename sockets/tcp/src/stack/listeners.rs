@@ -137,6 +137,7 @@ impl<T: Default> Tcp<T> {
     pub fn accept(&mut self, listener: ListenerId) -> Result<(ConnectionId, Flow), Error> {
         let listener = (self.listeners.get_mut(listener)).ok_or(Error::InvalidInput)?;
         let id = listener.queue.pop_front().ok_or(Error::WouldBlock)?;
+        self.changed.insert(id.index);
         let entry = &mut self.entries[id.index];
         entry.holder = Holder::Owner;
         entry.connection.news = Default::default();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ConnectionId, Tcp};
+use super::{ConnectionId, Entry, Holder, Tcp};
 use crate::{Flow, TcpState};
 
 /// How a connection stands.
@@ -42,6 +42,8 @@ pub struct Status {
     pub cwnd: u32,
     /// How many packets of data were sent again.
     pub retransmissions: u32,
+    /// Whether it waits in a listener's queue.
+    pub is_unaccepted: bool,
 }
 
 /// The new contents of one row in a table of connections.
@@ -86,10 +88,19 @@ impl Changed {
     }
 }
 
+impl<T> Entry<T> {
+    fn status(&self) -> Status {
+        Status {
+            is_unaccepted: self.holder == Holder::Queue,
+            ..self.connection.status()
+        }
+    }
+}
+
 impl<T: Default> Tcp<T> {
     /// How the connection stands, unless it is gone.
     pub fn status(&self, id: ConnectionId) -> Option<Status> {
-        self.entry(id).map(|entry| entry.connection.status())
+        self.entry(id).map(Entry::status)
     }
 
     /// Takes a connection that may have changed since it was last reported, half-open and closing
@@ -97,7 +108,7 @@ impl<T: Default> Tcp<T> {
     pub fn next_change(&mut self) -> Option<Change> {
         let index = self.changed.pop()?;
         let entry = self.entries.get(index).filter(|entry| entry.is_routed);
-        let status = entry.map(|entry| entry.connection.status());
+        let status = entry.map(Entry::status);
         let id = entry.map(|entry| ConnectionId {
             index,
             serial: entry.serial,

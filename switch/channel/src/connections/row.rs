@@ -8,6 +8,8 @@ pub(super) type Row = [u64; ROW_WORDS];
 
 /// The longest round trip that a row can state, in microseconds.
 const MAX_RTT: u32 = (1 << 24) - 1;
+/// A flag in the last word, above the link.
+const UNACCEPTED: u64 = 1 << 8;
 
 /// The state of a connection (RFC 9293 3.3.2), numbered as in a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +98,8 @@ pub struct Connection {
     pub mss: u16,
     /// The packets of data that it has sent again.
     pub retransmissions: u32,
+    /// Whether it waits for the service to accept it.
+    pub is_unaccepted: bool,
 }
 
 impl Connection {
@@ -120,6 +124,7 @@ impl Connection {
             cwnd: 0,
             mss: 0,
             retransmissions: 0,
+            is_unaccepted: false,
         }
     }
 
@@ -144,7 +149,7 @@ impl Connection {
             remote[1],
             join(self.snd_wnd, self.rcv_wnd),
             join(self.cwnd, micros(self.rtt_variance).min(MAX_RTT)),
-            self.link.into(),
+            u64::from(self.link) | if self.is_unaccepted { UNACCEPTED } else { 0 },
         ]
     }
 
@@ -181,6 +186,7 @@ impl Connection {
             cwnd,
             mss: u16::from_ne_bytes([mss_0, mss_1]),
             retransmissions,
+            is_unaccepted: row[11] & UNACCEPTED != 0,
         })
     }
 }

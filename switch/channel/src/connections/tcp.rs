@@ -32,6 +32,7 @@ impl Connection {
             cwnd: status.cwnd,
             mss: status.mss.try_into().unwrap_or(u16::MAX),
             retransmissions: status.retransmissions,
+            is_unaccepted: status.is_unaccepted,
             ..Self::new(status.flow.local, status.flow.remote, state)
         })
     }

@@ -38,6 +38,7 @@ fn random_connection(rng: &mut Rng) -> Connection {
         cwnd: rng.u32(..),
         mss: rng.u16(..),
         retransmissions: rng.u32(..),
+        is_unaccepted: rng.bool(),
     }
 }
 
@@ -88,7 +89,7 @@ fn the_documented_row_is_read() {
         &mapped(2),
         &(7_u64 | 8 << 32).to_ne_bytes(),
         &(9_u64 | 10 << 32).to_ne_bytes(),
-        &11_u64.to_ne_bytes(),
+        &(11_u64 | 1 << 8).to_ne_bytes(),
     ]
     .concat();
     pwrite(&table, &0x7573_6e65_7463_0001_u64.to_ne_bytes(), 0).unwrap();
@@ -107,6 +108,7 @@ fn the_documented_row_is_read() {
         unacknowledged: 5,
         unread: 4,
         retransmissions: 6,
+        is_unaccepted: true,
         mss: 1460,
         snd_wnd: 7,
         rcv_wnd: 8,
