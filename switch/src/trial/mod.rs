@@ -95,6 +95,15 @@ impl Trial {
         signal_hook::flag::register(SIGINT, Arc::clone(&interrupted))?;
         let path = socket.with_added_extension("log");
         let (writer, mut log) = create_log(&path).map_err(Error::file(&path))?;
+        if self.settings.shield {
+            // Said now, since the terminal may show nothing later.
+            log::warn!(
+                "the shield resets the kernel's open connections on this card, SSH logins among \
+                 them; if this one ends or freezes, the trial goes on: log in again, and run \
+                 `usnetd confirm` within {}",
+                self.period
+            );
+        }
         let mut guardian = self.command()?;
         guardian.args(&self.args[1..]).arg(GUARDIAN_FLAG);
         let mut guardian = (guardian.stdout(writer.try_clone()?).stderr(writer)).spawn()?;

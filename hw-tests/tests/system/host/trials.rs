@@ -92,7 +92,8 @@ fn a_confirmed_trial_stays_and_another_leaves_nothing() {
         assert_eq!(trial.wait().code(), Some(1));
         assert_eq!(interfaces(), before);
 
-        let trial = start_trial("--nic tap:cable --address 192.0.2.1/24");
+        let trial = start_trial("--nic tap:cable --address 192.0.2.1/24 --shield");
+        assert!(trial.log().contains("the shield resets"), "{}", trial.log());
         assert!(complaint(&server, "try --nic tap:other").contains("stop it"));
         assert!(server.script("usnetd confirm").starts_with("Confirmed"));
         trial.finish();
