@@ -111,6 +111,7 @@ fn tidy(text: &str) -> String {
 fn explain_syntax(message: &str, line: &str) -> String {
     let is_typographic = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”„".contains(*c));
     let is_unquoted = [
+        "invalid boolean",
         "invalid datetime",
         "invalid float",
         "string values must be quoted",
@@ -122,7 +123,9 @@ fn explain_syntax(message: &str, line: &str) -> String {
             "U+{:04X} is no plain space or quote; type it again",
             c as u32
         ),
-        None if is_unquoted => "a value needs quotes, unless it is a number, true or false".into(),
+        None if is_unquoted => {
+            "a value needs quotes, unless it is a number, or true or false in lower case".into()
+        }
         None if message == "duplicate key" => {
             "this key was given before; several values make a list: [\"a\", \"b\"]".into()
         }

@@ -14,7 +14,7 @@ use super::file::deserialize_from_str;
 /// A value is not what its setting takes. The text says why, and what would do.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct BadValue(pub(super) String);
+pub(crate) struct BadValue(pub(crate) String);
 
 /// Asks after the choice that `word` most resembles, or else lists them all.
 pub(super) fn suggest(word: &str, choices: &[&str]) -> String {
@@ -249,9 +249,10 @@ impl FromStr for Prefix {
             None => bare(text).parse::<IpAddr>().ok().map(IpNet::from),
         };
         let net: IpNet = net.ok_or_else(|| {
-            BadValue(format!(
-                "{text:?} is not an address or a network such as 192.0.2.0/24"
-            ))
+            BadValue(match text.trim().parse::<SocketAddr>() {
+                Ok(end) => format!("leave out the port, and give {}", end.ip()),
+                Err(_) => format!("{text:?} is not an address or a network such as 192.0.2.0/24"),
+            })
         })?;
         Ok(Self(match (net.trunc(), net.network().to_canonical()) {
             (IpNet::V6(net), ip @ IpAddr::V4(_)) => IpNet::new_assert(ip, net.prefix_len() - 96),

@@ -64,6 +64,7 @@ impl Services {
             });
         }
         self.unstarted.insert(id);
+        self.introduce_to_captures(id);
         Ok((shape.into(), descriptors))
     }
 

@@ -24,6 +24,8 @@ pub(crate) struct Connection {
     /// The client is in another network namespace.
     pub(super) is_foreign: bool,
     allowance: Allowance,
+    /// A message has come since this was last cleared.
+    pub(super) has_spoken: bool,
     /// It has yet to be told of the network as it is now.
     pub(super) behind: bool,
     /// Those that both sides have.
@@ -59,6 +61,7 @@ impl Connection {
             greeted: false,
             is_foreign,
             allowance: Allowance::new(REQUEST_INTERVAL, REQUEST_BURST, Instant::now()),
+            has_spoken: false,
             behind: false,
             features: Vec::new(),
             postponed: None,
@@ -73,6 +76,7 @@ impl Connection {
         let mut buffer = [0; MAX_REQUEST_LEN];
         let packet = transport::receive_intact(&self.socket, &mut buffer)?;
         let received = Instant::now();
+        self.has_spoken = true;
         let refusal = if !self.allowance.allows(received) {
             let message = format!("over {REQUESTS_PER_SECOND} requests a second; slow down");
             Some(Refusal::new(Code::Quota, message))

@@ -1,28 +1,33 @@
 //! Keeps the process that serves `--metrics` running. The daemon binds its port, and reads nothing
-//! from it.
+//! from that.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 use usnet_matcher::StackId;
 use usnet_tapdev::Credentials;
 
-use super::{Daemon, Error};
+use super::{Daemon, Error, TICK};
 use crate::client_fd::ClientFd;
+use crate::exporter::HEARTBEAT;
 use crate::inspect::report::EXPORTER_USER;
 use crate::launcher::{Child, Restarts};
 
 const NAME: &str = "metrics";
+/// After this long without a heartbeat the exporter is replaced.
+const MAX_SILENCE: Duration = HEARTBEAT.saturating_mul(5);
 
 pub(super) struct Metrics {
-    address: SocketAddr,
+    pub(super) address: SocketAddr,
     /// Held through the exporter's restarts, so that nobody else takes the port.
     bound: Option<ClientFd>,
     /// The exporter's control connections.
     clients: Option<[StackId; 2]>,
+    /// Counted in ticks, so that a pause of the daemon's own is not held against the exporter.
+    silence: Duration,
     restarts: Restarts,
 }
 
@@ -34,6 +39,7 @@ impl Metrics {
             address,
             bound: (!resumed).then(|| bind(address)).transpose()?,
             clients: None,
+            silence: Duration::ZERO,
             restarts: Restarts::default(),
         })
     }
@@ -55,7 +61,9 @@ impl Daemon {
         if metrics.clients.take_if(has_left).is_some() {
             log::warn!("the metrics process has ended; starting another");
         }
+        self.dismiss_exporter_if_hung(&mut metrics);
         if metrics.clients.is_none() && metrics.restarts.allows(now) {
+            metrics.silence = Duration::ZERO;
             metrics.restarts.record(now);
             match self.start_exporter(&mut metrics) {
                 Ok(clients) => metrics.clients = Some(clients),
@@ -63,6 +71,19 @@ impl Daemon {
             }
         }
         self.metrics = Some(metrics);
+    }
+
+    /// The launcher kills it when it starts the next.
+    fn dismiss_exporter_if_hung(&mut self, metrics: &mut Metrics) {
+        let status = (metrics.clients).and_then(|[_, status]| self.services.get_mut(status));
+        metrics.silence = match status.map(|it| std::mem::take(&mut it.connection.has_spoken)) {
+            Some(false) => metrics.silence + TICK,
+            _ => Duration::ZERO,
+        };
+        if let Some(clients) = metrics.clients.take_if(|_| metrics.silence > MAX_SILENCE) {
+            log::warn!("the metrics process does not answer; starting another");
+            clients.into_iter().for_each(|id| self.services.remove(id));
+        }
     }
 
     fn start_exporter(&mut self, metrics: &mut Metrics) -> Result<[StackId; 2], Error> {

@@ -24,8 +24,8 @@ use crate::worker::{Handle, Loss, PortTraffic};
 /// How long the reader of a report may stall.
 pub(super) const READER_PATIENCE: Duration = Duration::from_secs(10);
 
-/// What the stacks were called when a query began.
-pub(super) struct Names(HashMap<StackId, String>);
+/// What the stacks are called in an answer.
+pub(super) struct Names(pub(super) HashMap<StackId, String>);
 
 impl Names {
     pub(super) fn of(&self, stack: StackId) -> String {
@@ -59,20 +59,17 @@ impl Daemon {
                     .collect(),
             )
         };
-        let record = |recording: Recording| -> Result<Writer, Refusal> {
+        let mut watcher = None;
+        let mut record = |recording: Recording| -> Result<Writer, Refusal> {
             if !is_operator {
                 let message = "a capture shows everyone's traffic; run it as root";
                 return Err(Refusal::new(Code::Denied, message));
             }
             let links = Vec::from_iter(self.settings.links.iter().map(|it| it.interface.clone()));
             let selection = recorder::select(&recording, &self.services, &links)?;
-            Ok(Box::new(recorder::start(
-                &workers,
-                selection,
-                &recording,
-                names(),
-                links,
-            )))
+            let (its, write) = recorder::start(&workers, selection, recording, names(), links);
+            watcher = Some(its);
+            Ok(Box::new(write))
         };
         let write: Writer = match query {
             Query::Status => {
@@ -102,6 +99,8 @@ impl Daemon {
             Query::Record(recording) => record(recording)?,
             Query::Capture { filter, count } => record(filter.into_recording(count))?,
         };
+        self.services.watchers.retain(recorder::Watcher::is_running);
+        self.services.watchers.extend(watcher);
         let failed = |error| {
             Refusal::new(
                 Code::Other,
@@ -172,6 +171,7 @@ impl Daemon {
                 .shield
                 .as_ref()
                 .and_then(|it| it.report(&self.settings)),
+            metrics: self.metrics.as_ref().map(|it| it.address),
             services: services.collect(),
             firewall: self.firewall.summary(&self.settings),
             drops: [(service_gone.into(), lost_by_bridge)].into(),

@@ -1,11 +1,10 @@
 //! Writes captured frames as pcapng: an interface for each port, and each frame's fate as its comment.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use pcap_file::DataLink;
@@ -30,6 +29,53 @@ use crate::worker::{Capture, Drops, Fate, Handle, Origin, Progress, Record, Sele
 /// The recorder looks for frames this often, so that no worker has to wake it.
 const INTERVAL: Duration = Duration::from_millis(10);
 
+/// What keeps a capture up with the services that attach while it runs.
+pub(super) struct Watcher {
+    /// As `--service` gave them.
+    services: Vec<String>,
+    names: Weak<Mutex<Names>>,
+    progress: Arc<Progress>,
+}
+
+impl Watcher {
+    pub(super) fn is_running(&self) -> bool {
+        self.names.strong_count() > 0
+    }
+}
+
+impl Services {
+    fn stacks_called(&self, name: &str) -> Vec<StackId> {
+        if name.trim().eq_ignore_ascii_case(KERNEL) {
+            return vec![StackId::KERNEL];
+        }
+        let attached = self.iter().filter(|(_, it)| it.channel.is_some());
+        Vec::from_iter(attached.filter_map(|(id, it)| it.goes_by(id, name).then_some(id)))
+    }
+
+    /// Tells the captures of a service that has just attached, before it has any frames.
+    pub(super) fn introduce_to_captures(&self, id: StackId) {
+        let Some(service) = self.get(id) else {
+            return;
+        };
+        for watcher in &self.watchers {
+            let Some(names) = watcher.names.upgrade() else {
+                continue;
+            };
+            (names.lock().unwrap_or_else(PoisonError::into_inner).0)
+                .insert(id, service.name.clone());
+            let wanted = watcher.services.iter();
+            if !wanted.clone().any(|name| service.goes_by(id, name)) {
+                continue;
+            }
+            let stacks = Vec::from_iter(wanted.flat_map(|name| self.stacks_called(name)));
+            for worker in self.fabric.workers() {
+                let (progress, stacks) = (Arc::clone(&watcher.progress), stacks.clone());
+                worker.call(move |worker| worker.retarget_capture(&progress, stacks));
+            }
+        }
+    }
+}
+
 /// Turns the names in `recording` into what a worker can compare.
 pub(super) fn select(
     recording: &Recording,
@@ -39,12 +85,7 @@ pub(super) fn select(
     let invalid = |message: String| Refusal::new(Code::Invalid, message);
     let mut stacks = Vec::new();
     for name in &recording.services {
-        let attached = services.iter().filter(|(_, it)| it.channel.is_some());
-        let named = attached.filter_map(|(id, it)| it.goes_by(id, name).then_some(id));
-        let found = match name.trim().eq_ignore_ascii_case(KERNEL) {
-            true => vec![StackId::KERNEL],
-            false => named.collect(),
-        };
+        let found = services.stacks_called(name);
         if found.is_empty() {
             return Err(invalid(format!(
                 "no service is called {name:?}; `usnetd status` lists them"
@@ -77,10 +118,10 @@ pub(super) fn select(
 pub(super) fn start(
     workers: &[Handle],
     selection: Selection,
-    recording: &Recording,
+    recording: Recording,
     names: Names,
     links: Vec<String>,
-) -> impl FnOnce(&UnixStream) -> io::Result<()> + use<> {
+) -> (Watcher, impl FnOnce(&UnixStream) -> io::Result<()> + use<>) {
     let (sender, records) = mpsc::channel();
     let progress = Arc::<Progress>::default();
     let count = recording.count;
@@ -104,6 +145,12 @@ pub(super) fn start(
             .unwrap_or_default()
             .saturating_sub(elapsed.unwrap_or_default());
     }
+    let names = Arc::new(Mutex::new(names));
+    let watcher = Watcher {
+        services: recording.services,
+        names: Arc::downgrade(&names),
+        progress: Arc::clone(&progress),
+    };
     let recorder = Recorder {
         records,
         progress,
@@ -113,13 +160,14 @@ pub(super) fn start(
         snap_length,
         interfaces: HashMap::new(),
     };
-    move |stream| recorder.write(stream, count.unwrap_or(u64::MAX))
+    let wanted = count.unwrap_or(u64::MAX);
+    (watcher, move |stream| recorder.write(stream, wanted))
 }
 
 struct Recorder {
     records: mpsc::Receiver<Record>,
     progress: Arc<Progress>,
-    names: Names,
+    names: Arc<Mutex<Names>>,
     /// The interface of each link.
     links: Vec<String>,
     /// When the workers' time began, since 1970.
@@ -186,13 +234,12 @@ impl Recorder {
         link: LinkId,
     ) -> io::Result<u32> {
         let next = self.interfaces.len().try_into().map_err(io::Error::other)?;
-        let vacant = match self.interfaces.entry((origin, link)) {
-            Entry::Occupied(known) => return Ok(*known.get()),
-            Entry::Vacant(vacant) => vacant,
-        };
+        if let Some(&known) = self.interfaces.get(&(origin, link)) {
+            return Ok(known);
+        }
         let mut name: String = match origin {
             Origin::Wire => "wire".into(),
-            Origin::Stack(stack) => printable(&self.names.of(stack)),
+            Origin::Stack(stack) => self.name(stack),
             Origin::Switch => "switch".into(),
         };
         if let Some(link) = self
@@ -210,13 +257,18 @@ impl Recorder {
             .options
             .push(InterfaceDescriptionOption::IfName(name.into()));
         file.write_pcapng_block(block).map_err(io::Error::other)?;
-        Ok(*vacant.insert(next))
+        self.interfaces.insert((origin, link), next);
+        Ok(next)
+    }
+
+    fn name(&self, stack: StackId) -> String {
+        printable(&(self.names.lock().unwrap_or_else(PoisonError::into_inner)).of(stack))
     }
 
     fn describe(&self, fate: Fate) -> String {
         let name = |target| match target {
             Target::Wire => "wire".into(),
-            Target::Stack(stack) => printable(&self.names.of(stack)),
+            Target::Stack(stack) => self.name(stack),
         };
         match fate {
             Fate::Sent(target) => format!("to {}", name(target)),

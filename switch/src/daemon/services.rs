@@ -14,6 +14,7 @@ use super::connection::Connection;
 use super::errands::Errands;
 use super::fabric::Fabric;
 use super::publication::{Accounts, Publication};
+use super::recorder::Watcher;
 use super::reservation::{Proof, Registrar};
 use super::resets::Resets;
 use super::rules;
@@ -76,6 +77,8 @@ pub(crate) struct Services {
     pub(super) departures: BTreeMap<StackId, Resets>,
     pub(super) errands: Errands,
     pub(super) accounts: Accounts,
+    /// One for each capture.
+    pub(super) watchers: Vec<Watcher>,
     /// Those that have a channel which the workers do not serve yet.
     pub(super) unstarted: BTreeSet<StackId>,
     /// The address that services send from.
@@ -104,6 +107,7 @@ impl Services {
             departures: BTreeMap::new(),
             errands,
             accounts: Accounts::default(),
+            watchers: Vec::new(),
             unstarted: BTreeSet::new(),
             mac,
             last_id: 0,

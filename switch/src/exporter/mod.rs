@@ -12,7 +12,8 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use usnet_channel::control::{self, Client};
+use log::LevelFilter;
+use usnet_channel::control::{self, Client, Request};
 use usnet_sockets::StackBuilder;
 use usnet_sockets::mio::net::{TcpListener, TcpStream};
 use usnet_sockets::mio::unix::SourceFd;
@@ -24,6 +25,9 @@ use crate::inspect::{self, metrics};
 
 const LISTENER: Token = Token(usize::MAX);
 const DAEMON: Token = Token(usize::MAX - 1);
+
+/// How often it shows the daemon that it does not hang.
+pub(crate) const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// For what scrapers have sent and have yet to take, closed connections included.
 const MEMORY_LIMIT: usize = 32 << 20;
@@ -71,13 +75,28 @@ impl Exporter {
 
     /// Serves scrapers until the daemon hangs up.
     pub(crate) fn run(mut self) -> io::Result<()> {
+        // The library would warn of the daemon's every stop, which is only this process's cue to end.
+        if log::max_level() < LevelFilter::Debug {
+            log::set_max_level(LevelFilter::Error);
+        }
         let (mut scrapers, mut events) = (Scrapers::default(), Events::with_capacity(256));
-        let mut may_accept = true;
+        let (mut may_accept, mut next_beat) = (true, Instant::now());
         loop {
             let now = Instant::now();
-            let deadline = scrapers.expire(now);
-            let timeout = (may_accept.then_some(now).or(deadline)).map(|at| at - now);
-            match self.poll.poll(&mut events, timeout) {
+            if now >= next_beat {
+                next_beat = now + HEARTBEAT;
+                // On a connection without a channel, this request does nothing.
+                if self.pages.daemon.call(&Request::Start, &[]).is_err() {
+                    return Ok(());
+                }
+            }
+            let deadline = (scrapers.expire(now)).map_or(next_beat, |at| at.min(next_beat));
+            let timeout = if may_accept {
+                Duration::ZERO
+            } else {
+                deadline - now
+            };
+            match self.poll.poll(&mut events, Some(timeout)) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 polled => polled?,
             }

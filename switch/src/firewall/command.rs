@@ -129,7 +129,7 @@ pub(crate) struct Ports {
     #[arg(value_name = "PORT", required = true)]
     ports: Vec<PortRule>,
     /// Only for this address or network; repeatable
-    #[arg(long, value_name = "CIDR")]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     from: Vec<Prefix>,
 }
 

@@ -47,7 +47,13 @@ pub(crate) struct Options {
     #[arg(long, value_name = "NAME|PID", alias = "process")]
     service: Vec<String>,
     /// Only frames of the link with this interface; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',', alias = "interface")]
+    #[arg(
+        short = 'i',
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        alias = "interface"
+    )]
     link: Vec<String>,
     /// Only frames that were dropped
     #[arg(long)]
@@ -55,8 +61,18 @@ pub(crate) struct Options {
     /// Only frames that were dropped for this reason, as `status` names it; repeatable
     #[arg(long, value_delimiter = ',')]
     reason: Vec<String>,
+    /// The flag of `tcpdump` for what is always so
+    #[arg(short = 'n', action = clap::ArgAction::Count, hide = true)]
+    _numeric: u8,
+    /// Where `tcpdump` takes its filter
+    #[arg(value_name = "EXPRESSION", value_parser = refuse_expression, hide = true)]
+    _expression: Vec<String>,
     #[command(flatten)]
     daemon: Daemon,
+}
+
+fn refuse_expression(_: &str) -> Result<String, &'static str> {
+    Err("filters are flags, as in --protocol tcp --port 443 --host 192.0.2.2")
 }
 
 pub(super) fn run(options: Options, out: &mut impl Write) -> Result<(), Error> {
@@ -93,7 +109,8 @@ impl FromStr for Ports {
 
     /// As [`LocalPorts`], but without a protocol they are those of both.
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        if let Ok(port) = text.trim().parse::<u16>() {
+        // `ss` has a colon before each port.
+        if let Ok(port) = text.trim().trim_start_matches(':').parse::<u16>() {
             return Ok(port.into());
         }
         let lower = text.to_lowercase();
@@ -119,6 +136,9 @@ impl FromStr for Protocol {
         match &*text.trim().to_lowercase() {
             "arp" => Ok(Self::Arp),
             "icmp6" => "icmpv6".parse(),
+            "ip" | "ipv4" | "ip6" | "ipv6" => Err(BadValue(
+                "for a whole family, give --host 0.0.0.0/0 or --host ::/0".into(),
+            )),
             name => (name.parse().or_else(|_| parse_protocol(name))).map(Self::Ip),
         }
     }
@@ -163,6 +183,7 @@ mod tests {
                 .map(|it: Ports| (it.protocol, it.first, it.last))
         };
         assert_eq!(parse(" 53 ").unwrap(), (None, 53, 53));
+        assert_eq!(parse(":443").unwrap(), (None, 443, 443));
         assert_eq!(parse("8000 - 8099").unwrap(), (None, 8000, 8099));
         assert_eq!(parse("9000/tcp").unwrap(), (Some(6), 9000, 9000));
         assert_eq!(parse("UDP:1-2").unwrap(), (Some(17), 1, 2));

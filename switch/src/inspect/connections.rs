@@ -2,22 +2,26 @@
 
 use std::io::{self, Write};
 
+use clap::ArgAction;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
 use super::report::{Connection, LISTEN, Query, Selection, label};
 use super::tables::Table;
 use super::{Error, Format};
 use crate::config::Prefix;
 use crate::worker::Ports;
 
-const STATES: [&str; 9] = [
-    LISTEN,
-    "syn-sent",
-    "syn-received",
-    "established",
-    "fin-wait-1",
-    "fin-wait-2",
-    "close-wait",
-    "closing",
-    "last-ack",
+/// Each state, and what else `ss` and `netstat` call it.
+const STATES: [(&str, &[&str]); 9] = [
+    (LISTEN, &["listening"]),
+    ("syn-sent", &["syn_sent"]),
+    ("syn-received", &["syn-recv", "syn_recv"]),
+    ("established", &["estab"]),
+    ("fin-wait-1", &["fin_wait1"]),
+    ("fin-wait-2", &["fin_wait2"]),
+    ("close-wait", &["close_wait"]),
+    ("closing", &[]),
+    ("last-ack", &["last_ack"]),
 ];
 /// A longer list is aligned part by part, since its text takes many times the memory.
 const ALIGNED_ROWS: usize = 10_000;
@@ -34,7 +38,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "NAME|PID", aliases = ["service", "pid"])]
     process: Vec<String>,
     /// Only those in this state; repeatable
-    #[arg(long, value_parser = STATES, ignore_case = true, value_delimiter = ',')]
+    #[arg(long, value_parser = state_parser(), ignore_case = true, value_delimiter = ',')]
     state: Vec<String>,
     /// List the listeners instead
     #[arg(short, long, conflicts_with_all = ["state", "all"])]
@@ -42,15 +46,27 @@ pub(crate) struct Options {
     /// List the listeners too
     #[arg(short, long, conflicts_with = "state")]
     all: bool,
+    /// Flags of `ss` for what is always so
+    #[arg(short = 't', short_aliases = ['n', 'p', 'i'], action = ArgAction::Count, hide = true)]
+    _implied: u8,
     #[command(flatten)]
     format: Format,
+}
+
+fn state_parser() -> impl TypedValueParser<Value = String> {
+    let values = STATES.map(|(name, aliases)| PossibleValue::new(name).aliases(aliases));
+    PossibleValuesParser::new(values).map(|text| {
+        let text = text.to_lowercase();
+        let aliased = STATES.iter().find(|(_, aliases)| aliases.contains(&&*text));
+        aliased.map_or(text, |&(name, _)| name.into())
+    })
 }
 
 pub(super) fn run(options: Options, out: &mut impl Write) -> Result<(), Error> {
     let states = match (options.listening, options.all) {
         (true, _) => vec![LISTEN.into()],
-        (_, true) => STATES.map(String::from).into(),
-        _ => options.state.iter().map(|it| it.to_lowercase()).collect(),
+        (_, true) => STATES.map(|(name, _)| name.into()).into(),
+        _ => options.state,
     };
     let selection = Selection {
         ports: options.port,
@@ -82,7 +98,7 @@ fn table(connections: &[Connection], out: &mut impl Write) -> io::Result<()> {
         };
         table.push(&[
             &it.state,
-            &measured(it.receive_queue),
+            &it.receive_queue,
             &measured(it.send_queue),
             &it.local,
             &it.remote,

@@ -19,8 +19,8 @@ pub(crate) fn write(status: &Status, out: &mut impl Write) -> io::Result<()> {
     programs(&status.programs, out)
 }
 
-/// The metric that `usnetd metrics` keeps for old dashboards. It is not served over HTTP, since
-/// Prometheus's rules want bytes.
+/// The metric that `usnetd metrics` keeps for old dashboards, although Prometheus's rules want bytes.
+/// Settings with `--metrics` are newer than its deprecation, so they go without it.
 pub(super) fn write_deprecated(status: &Status, out: &mut impl Write) -> io::Result<()> {
     let bits = u64::from(status.card.link_mbps.unwrap_or(0)) * 1_000_000;
     let help = "Deprecated: use usnet_link_speed_bytes.";

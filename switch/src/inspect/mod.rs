@@ -128,7 +128,9 @@ fn execute<W: Write>(command: Command, out: &mut W) -> Result<(), Error> {
         Command::Metrics(daemon) => {
             let status = daemon.ask(&Query::Status)?;
             metrics::write(&status, out)?;
-            metrics::write_deprecated(&status, out)?;
+            if status.metrics.is_none() {
+                metrics::write_deprecated(&status, out)?;
+            }
         }
         Command::Connections(options) => connections::run(options, out)?,
         Command::Capture(options) => capture::run(options, out)?,

@@ -71,7 +71,7 @@ pub(crate) struct Connection {
     pub(crate) state: Cow<'static, str>,
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
-    /// What has arrived and is not read.
+    /// What has arrived and is not read, or the connections that a listener has yet to accept.
     pub(crate) receive_queue: u32,
     /// What was written and is not acknowledged.
     pub(crate) send_queue: u32,
@@ -164,6 +164,8 @@ pub(crate) struct Status {
     pub(crate) kernel: Kernel,
     /// None without `--shield`.
     pub(crate) shield: Option<Shield>,
+    /// Where `--metrics` are served.
+    pub(crate) metrics: Option<SocketAddr>,
     pub(crate) services: Vec<Service>,
     pub(crate) programs: Vec<Program>,
     pub(crate) firewall: Summary,

@@ -12,6 +12,7 @@ use super::report::Query;
 use crate::cli::printable;
 use crate::config::User;
 use crate::routing::report::{Report, Verdict};
+use crate::worker::Ports;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
@@ -24,15 +25,15 @@ pub(crate) struct Arguments {
     /// The service's user [default: yours]
     #[arg(long, value_name = "NAME")]
     user: Option<User>,
-    /// The socket's protocol
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Protocol::Tcp)]
-    protocol: Protocol,
-    /// The destination's port
-    #[arg(long, visible_alias = "dport")]
-    port: Option<u16>,
+    /// The socket's protocol [default: the one that a port names, or tcp]
+    #[arg(long, value_enum, ignore_case = true)]
+    protocol: Option<Protocol>,
+    /// The destination's port, such as 443, https or udp:53
+    #[arg(long, visible_alias = "dport", value_parser = parse_port)]
+    port: Option<Ports>,
     /// The socket's own port
-    #[arg(long, visible_alias = "sport", value_name = "PORT")]
-    source_port: Option<u16>,
+    #[arg(long, visible_alias = "sport", value_name = "PORT", value_parser = parse_port)]
+    source_port: Option<Ports>,
     /// The socket's type of service or traffic class, such as 16 or 0x10
     #[arg(long, value_name = "BYTE", value_parser = parse_byte)]
     tos: Option<u8>,
@@ -71,6 +72,13 @@ impl FromStr for Destination {
     }
 }
 
+fn parse_port(text: &str) -> Result<Ports, String> {
+    match text.parse::<Ports>().map_err(|error| error.to_string())? {
+        port if port.first == port.last => Ok(port),
+        _ => Err("a packet has one port, so give no range".into()),
+    }
+}
+
 fn parse_byte(text: &str) -> Result<u8, std::num::ParseIntError> {
     match text.trim().to_ascii_lowercase().strip_prefix("0x") {
         Some(digits) => u8::from_str_radix(digits, 16),
@@ -80,14 +88,16 @@ fn parse_byte(text: &str) -> Result<u8, std::num::ParseIntError> {
 
 impl Arguments {
     pub(super) fn query(&self) -> Query {
+        let ports = [self.source_port, self.port];
         let protocol = match self.protocol {
-            Protocol::Tcp => TCP,
-            Protocol::Udp => UDP,
+            Some(Protocol::Tcp) => TCP,
+            Some(Protocol::Udp) => UDP,
+            None => (ports.iter().find_map(|&port| port?.protocol)).unwrap_or(TCP),
         };
         let mut packet = RouteQuery::new(self.destination.address, protocol);
         packet.interface = self.destination.interface;
         packet.source = self.from.map(|source| source.to_canonical());
-        packet.ports = [self.source_port, self.port].map(Option::unwrap_or_default);
+        packet.ports = ports.map(|port| port.map_or(0, |port| port.first));
         packet.traffic_class = self.tos.unwrap_or_default();
         let user = self.user.map(|User(uid)| uid);
         Query::Route { packet, user }

@@ -91,6 +91,9 @@ fn summary(status: &Status, out: &mut impl Write) -> io::Result<()> {
             "Shield     {state}, failures {failures}, except {exempt}"
         )?;
     }
+    if let Some(address) = status.metrics {
+        writeln!(out, "Metrics    http://{address}/metrics")?;
+    }
     Ok(())
 }
 

@@ -117,8 +117,8 @@ pub(super) fn of_child(child: Child) -> Calls {
             talk(&mut calls);
             calls.allow(&[SYS_accept4, SYS_getsockname, SYS_getpeername]);
             allow_ioctl(&mut calls, &[FIONBIO]);
-            // The socket library looks for a daemon that has hung up.
-            calls.fail(&[SYS_socket]);
+            // The socket library looks for a daemon that has hung up, and keeps a closed listener's port.
+            calls.fail(&[SYS_socket, SYS_bind]);
         }
     }
     calls

@@ -286,6 +286,14 @@ impl Worker {
         self.forwarder.exits.captures.push(capture);
     }
 
+    /// Replaces the stacks that the capture with this `progress` wants.
+    pub(crate) fn retarget_capture(&mut self, progress: &Arc<Progress>, stacks: Vec<StackId>) {
+        let mut captures = self.forwarder.exits.captures.iter_mut();
+        if let Some(capture) = captures.find(|it| Arc::ptr_eq(&it.progress, progress)) {
+            capture.selection.stacks = stacks;
+        }
+    }
+
     pub(crate) fn stop(&mut self) {
         self.running = false;
     }

@@ -272,6 +272,7 @@ fn the_route_command_shows_the_answer_and_its_reason() {
             ask("203.0.113.5 --protocol UDP --port 53")["errno"],
             libc::EACCES
         );
+        assert_eq!(ask("203.0.113.5 --port 53/udp")["errno"], libc::EACCES);
         assert_eq!(ask("192.0.2.1")["verdict"], "local");
         assert_eq!(ask("fe80::9%usnet1")["interface"], "usnet1");
         let text = net.cli("route 203.0.113.5 --user 7");

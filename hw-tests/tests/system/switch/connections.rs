@@ -67,6 +67,8 @@ fn a_connection_shows_its_queues_round_trip_and_retransmissions() {
             (&format!("--process {pid}"), 2),
             ("--process nobody", 0),
             ("--state Close-Wait", 0),
+            ("--state ESTAB", 2),
+            ("-tanpi --port :80", 3),
         ] {
             assert_eq!(list(&net, flags).len(), count, "{flags}");
         }
@@ -94,6 +96,31 @@ fn a_connection_shows_its_queues_round_trip_and_retransmissions() {
         eventually("its end", || program()["stacks"] == 0);
         assert_eq!(program()["events"]["accepts"], 2);
         assert_ne!(program()["events"]["retransmissions"], 0);
+    });
+}
+
+#[test]
+fn a_listener_shows_how_many_connections_wait_for_it() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let server = net.server.spawn(|| {
+            let bind = |address| usnet_sockets::TcpListener::bind(address).unwrap();
+            let listeners = ["[::]:80", "0.0.0.0:81", "192.0.2.1:82"].map(bind);
+            ready();
+            hear::<()>();
+            let _accepted = listeners[0].accept().unwrap();
+            hear::<()>();
+        });
+        let _v4 = [80, 80, 81, 82].map(|port| net.client.connect((SERVER_V4, port)));
+        let _v6 = net.client.connect((SERVER_V6, 80));
+        let waiting = |port| list(&net, &format!("-l --port {port}"))[0]["receive_queue"].clone();
+        eventually("the queues", || [80, 81, 82].map(waiting) == [3, 1, 1]);
+        server.tell(&());
+        eventually("the accept", || waiting(80) == 2);
+
+        let closing = net.server.output(&mut command("usnetd close tcp:81"));
+        let warning = String::from_utf8_lossy(&closing.stderr);
+        assert!(warning.contains("still listens"), "{warning}");
     });
 }
 

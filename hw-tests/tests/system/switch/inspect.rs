@@ -218,6 +218,8 @@ fn a_capture_takes_only_what_every_filter_admits() {
 
         for (flags, complaint) in [
             ("--service nobody", "no service is called"),
+            ("tcp port 80", "filters are flags"),
+            ("--protocol ip6", "--host ::/0"),
             ("--reason closed_prot", "did you mean `closed_port`"),
         ] {
             let refused = net
@@ -240,6 +242,22 @@ fn without_a_file_a_capture_prints_a_line_for_each_frame() {
         capture.wait_for_log("from switch  tcp [2001:db8::1]:81 > [2001:db8::2]:9 RST ACK, ");
         capture.signal(Signal::INT);
         capture.finish();
+    });
+}
+
+#[test]
+fn a_capture_follows_a_service_through_its_restart() {
+    isolated(|| {
+        let net = Network::tap().start();
+        let first = net.echo_service(7);
+        let name = net.status()["services"][0]["name"].clone();
+        let name = name.as_str().unwrap();
+        let capture = start_capture(&net, &format!("-nn -i usnet0 --service {name}"));
+        first.kill();
+        let _second = net.echo_service(8);
+        check_echo(&net.client.connect((SERVER_V4, 8)), 1, 10);
+        let id = &net.status()["services"][0]["id"];
+        capture.wait_for_log(&format!("from {name}#{id}  tcp 192.0.2.1:8 >"));
     });
 }
 

@@ -30,13 +30,17 @@ fn scrape(host: &Host, to: impl Into<SocketAddr> + Copy, text: &str) -> String {
     })
 }
 
-/// The process id and the `/proc` status of the exporter, if one lives.
 fn exporter() -> Option<(Pid, String)> {
+    process("usnetd-metrics")
+}
+
+/// The process id and the `/proc` status of a living process with this name.
+fn process(name: &str) -> Option<(Pid, String)> {
     std::fs::read_dir("/proc").unwrap().find_map(|entry| {
         let path = entry.ok()?.path();
         let pid = Pid::from_raw(path.file_name()?.to_str()?.parse().ok()?)?;
         let status = std::fs::read_to_string(path.join("status")).ok()?;
-        let is_it = status.starts_with("Name:\tusnetd-metrics") && !status.contains("zombie");
+        let is_it = status.starts_with(&format!("Name:\t{name}")) && !status.contains("zombie");
         is_it.then_some((pid, status))
     })
 }
@@ -97,6 +101,36 @@ fn the_exporter_outlasts_bad_scrapers_returns_if_killed_and_leaves_with_the_daem
 }
 
 #[test]
+fn a_hung_exporter_is_replaced_and_the_next_ends_cleanly_by_itself() {
+    isolated(|| {
+        let net = Network::tap().args("--metrics :9100").start();
+        scrape(&net.client, (SERVER_V4, 9100), "usnet_link_up");
+        let (hung, _) = exporter().unwrap();
+        kill_process(hung, Signal::STOP).unwrap();
+        eventually("another", || exporter().is_some_and(|it| it.0 != hung));
+        scrape(&net.client, (SERVER_V4, 9100), "usnet_link_up");
+
+        // Otherwise the launcher would often kill it first.
+        kill_process(process("usnetd-launcher").unwrap().0, Signal::KILL).unwrap();
+        net.daemon().signal(Signal::KILL);
+        eventually("the exporter's end", || exporter().is_none());
+        let log = net.daemon().log();
+        assert!(
+            !log.contains("sandbox forbids") && !log.contains("has gone"),
+            "{log}"
+        );
+    });
+}
+
+#[test]
+fn settings_without_an_exporter_keep_the_deprecated_metric() {
+    isolated(|| {
+        let page = Network::tap().start().cli("metrics");
+        assert!(page.contains("\nusnet_link_bits_per_second 1"), "{page}");
+    });
+}
+
+#[test]
 fn the_kernel_serves_a_port_that_the_operator_has_opened_to_it() {
     isolated(|| {
         let net = Network::tap()
@@ -143,8 +177,9 @@ fn promtool_accepts_the_metrics_and_the_alert_rules() {
         }
         std::fs::write("/run/page", &page).unwrap();
         let dist = concat!(env!("CARGO_MANIFEST_DIR"), "/../switch/dist");
-        let checks = "promtool check metrics < /run/page && promtool check rules alerts.yml \
-            && promtool test rules alerts.test.yml";
+        std::fs::write("/run/printed", net.cli("metrics")).unwrap();
+        let checks = "promtool check metrics < /run/page && promtool check metrics < /run/printed \
+            && promtool check rules alerts.yml && promtool test rules alerts.test.yml";
         (net.server
             .start(command("sh -c").arg(checks).current_dir(dist)))
         .finish();

@@ -179,7 +179,8 @@ impl Keeper {
     }
 
     pub(super) fn list(&mut self) -> Vec<ListedBan> {
-        let now = now().as_secs();
+        // Rounded as the ends are, or more would be left than was asked for.
+        let now = whole_seconds(now());
         let listed = self.bans.iter().map(|(network, ban)| ListedBan {
             network,
             seconds_left: ban.until.map(|end| end.get().saturating_sub(now)),

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
-use usnet_channel::control::{Code, Refusal};
+use usnet_channel::control::{Code, Refusal, Rule};
 use usnet_tapdev::Credentials;
 
 use super::keeper::Keeper;
@@ -14,6 +14,7 @@ use crate::config::{BadValue, PortRule};
 use crate::daemon::Daemon;
 use crate::daemon::queries::{READER_PATIENCE, Writer, as_report};
 use crate::firewall::{MAX_BANS, Order, Outcome, Receipt, for_period};
+use crate::inspect::report::label;
 
 /// The longest network, with its quotes and its comma.
 const MAX_NETWORK_LEN: usize = 46;
@@ -106,6 +107,11 @@ impl Daemon {
             .all()
             .filter(|open| rules.iter().any(|it| it.overlap(open).is_some()));
         warnings.extend(left.map(|rule| format!("{rule} is still open")));
+        warnings.extend(self.services_on(rules).map(|service| {
+            format!(
+                "the service {service} still listens; stop it, or keep peers out with a [[filter]]"
+            )
+        }));
         if !was_open {
             let done = format!("The kernel had no opening of {what}");
             return Ok(Receipt { done, warnings });
@@ -114,6 +120,16 @@ impl Daemon {
         log::info!(target: AUDIT, "{author} closed {what}");
         let done = format!("Closed {what}");
         Ok(Receipt { done, warnings })
+    }
+
+    /// The services that listen on any port of `rules`.
+    fn services_on(&self, rules: &[PortRule]) -> impl Iterator<Item = String> {
+        let is_among = |held: &Rule| {
+            !held.replies_only && rules.iter().any(|it| it.covers(held.protocol, held.port))
+        };
+        (self.services.iter())
+            .filter(move |(_, service)| service.rules.keys().any(is_among))
+            .map(|(id, service)| label(&service.name, id.0))
     }
 }
 
