@@ -160,7 +160,7 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__capture)
-            opts="-w -c -s -h --write --count --snap-length --port --host --protocol --service --link --dropped --reason --socket --help"
+            opts="-w -c -s -i -n -h --write --count --snap-length --port --host --protocol --service --link --dropped --reason --socket --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -207,6 +207,10 @@ _usnetd() {
                     return 0
                     ;;
                 --link)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -i)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -266,7 +270,7 @@ _usnetd() {
             return 0
             ;;
         usnetd__subcmd__connections)
-            opts="-l -a -h --port --peer --process --state --listening --all --json --socket --help"
+            opts="-l -a -t -h --port --peer --process --state --listening --all --json --socket --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -127,6 +127,7 @@ last-ack\t''"
 complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s l -l listening -d 'List the listeners instead'
 complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s a -l all -d 'List the listeners too'
+complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s t -d 'Flags of `ss` for what is always so'
 complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -l json -d 'Print JSON instead of tables'
 complete -c usnetd -n "__fish_usnetd_using_subcommand connections" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
@@ -134,9 +135,9 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -l json -d 'Print J
 complete -c usnetd -n "__fish_usnetd_using_subcommand flows" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l from -l source -d 'The address that the socket is bound to [default: the route\'s choice]' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l user -d 'The service\'s user [default: yours]' -r
-complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l protocol -d 'The socket\'s protocol' -r -f -a "tcp\t''
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l protocol -d 'The socket\'s protocol [default: the one that a port names, or tcp]' -r -f -a "tcp\t''
 udp\t''"
-complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l port -l dport -d 'The destination\'s port' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l port -l dport -d 'The destination\'s port, such as 443, https or udp:53' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l source-port -l sport -d 'The socket\'s own port' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l tos -d 'The socket\'s type of service or traffic class, such as 16 or 0x10' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand route" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
@@ -152,10 +153,11 @@ complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l port -d 'Only 
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l host -d 'Only frames from or to this address or network; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l protocol -d 'Only frames of this protocol, such as tcp, udp, icmp, icmpv6, arp or 47; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l service -d 'Only frames from or for the service with this name or process id, or the kernel; repeatable' -r
-complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l link -d 'Only frames of the link with this interface; repeatable' -r
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s i -l link -d 'Only frames of the link with this interface; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l reason -d 'Only frames that were dropped for this reason, as `status` names it; repeatable' -r
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -l dropped -d 'Only frames that were dropped'
+complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s n -d 'The flag of `tcpdump` for what is always so'
 complete -c usnetd -n "__fish_usnetd_using_subcommand capture" -s h -l help -d 'Print help'
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -l socket -d 'The daemon\'s control socket [default: $USNET_SOCKET, or /run/usnetd/control]' -r -F
 complete -c usnetd -n "__fish_usnetd_using_subcommand metrics" -s h -l help -d 'Print help'

@@ -64,7 +64,7 @@ pub(crate) struct Options {
     /// The flag of `tcpdump` for what is always so
     #[arg(short = 'n', action = clap::ArgAction::Count, hide = true)]
     _numeric: u8,
-    /// Where `tcpdump` takes its filter
+    /// Where tcpdump takes its filter
     #[arg(value_name = "EXPRESSION", value_parser = refuse_expression, hide = true)]
     _expression: Vec<String>,
     #[command(flatten)]
