@@ -114,6 +114,7 @@ fn a_hung_exporter_is_replaced_and_the_next_ends_cleanly_by_itself() {
         kill_process(process("usnetd-launcher").unwrap().0, Signal::KILL).unwrap();
         net.daemon().signal(Signal::KILL);
         eventually("the exporter's end", || exporter().is_none());
+        net.daemon().wait();
         let log = net.daemon().log();
         assert!(
             !log.contains("sandbox forbids") && !log.contains("has gone"),
