@@ -178,7 +178,7 @@ fn execute<E: std::error::Error + 'static>(
             setup::unbind(&nic, &records.state_dir, out)?;
             let cleared = ShieldSocket::clear(&records.state_dir, &nic);
             if cleared.map_err(|error| format!("cannot stop the shield: {error}; run as root"))? {
-                writeln!(out, "Stopped the shield, whose connections have ended.")?;
+                writeln!(out, "Stopped the shield. Its connections will time out.")?;
             }
         }
         Command::Inspect(command) => inspect::run(command)?,

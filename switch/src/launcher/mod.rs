@@ -18,7 +18,7 @@ use usnet_channel::control::transport;
 
 pub(crate) use self::process::run_if_asked;
 pub(crate) use self::restarts::Restarts;
-pub(crate) use self::shield_socket::ShieldSocket;
+pub(crate) use self::shield_socket::{Found, ShieldSocket};
 use crate::config::Account;
 
 /// The first argument of the launcher and its children. The second names them, for `ps`.

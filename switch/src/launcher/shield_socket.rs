@@ -50,7 +50,7 @@ impl ShieldSocket {
         self.folder.join(SOCKET)
     }
 
-    /// Makes the folder `user`'s, and lets it be found by each of `cards`.
+    /// Makes the folder `user`'s, and lets it be found by each of `cards`, and by no other.
     pub(crate) fn prepare(&self, user: Option<Account>, cards: &[&Nic]) -> io::Result<()> {
         SockAddr::unix(self.path())?;
         let state_dir = self.folder.parent().unwrap_or(Path::new("/"));
@@ -61,11 +61,23 @@ impl ShieldSocket {
         lchown(&self.folder, Some(uid), None)?;
         // A socket from before may be another user's.
         let _ = lchown(self.path(), Some(uid), None);
+        self.aliases()?.into_iter().try_for_each(fs::remove_file)?;
         cards.iter().try_for_each(|card| {
             let alias = Self::of_card(state_dir, card).folder;
             let _ = fs::remove_file(&alias);
             symlink(self.folder.file_name().unwrap_or_default(), alias)
         })
+    }
+
+    /// The links to the folder, one for each card.
+    fn aliases(&self) -> io::Result<Vec<PathBuf>> {
+        let folder = fs::canonicalize(&self.folder)?;
+        let entries = fs::read_dir(folder.parent().unwrap_or(&folder))?;
+        let is_alias = |path: &PathBuf| {
+            path.is_symlink() && fs::canonicalize(path).is_ok_and(|target| target == folder)
+        };
+        let paths = entries.flatten().map(|entry| entry.path());
+        Ok(paths.filter(is_alias).collect())
     }
 
     /// The shield that listens here, if it is a process of the folder's owner.
@@ -90,10 +102,13 @@ impl ShieldSocket {
         let _ = fs::remove_file(self.path());
     }
 
-    /// Kills the shield that a daemon has left on `card`, and removes its traces. Returns whether
-    /// there was one.
+    /// Kills the shield that a daemon has left on `card`, and removes its traces, unless it serves
+    /// other cards too. Returns whether it has killed one.
     pub(crate) fn clear(state_dir: &Path, card: &Nic) -> io::Result<bool> {
         let socket = Self::of_card(state_dir, card);
+        if socket.aliases().is_ok_and(|aliases| aliases.len() > 1) {
+            return fs::remove_file(&socket.folder).map(|()| false);
+        }
         let killed = socket.find().map(|shield| shield.kill()).transpose()?;
         socket.remove();
         let _ = fs::canonicalize(&socket.folder).and_then(fs::remove_dir);
@@ -105,5 +120,24 @@ impl ShieldSocket {
         let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
         socket.connect(&SockAddr::unix(self.path())?)?;
         Ok(socket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_of_its_present_cards_takes_the_folder_along() {
+        let state_dir = tempfile::tempdir().unwrap();
+        let [a, b, gone] = ["tap:a", "tap:b", "tap:c"].map(|card| card.parse().unwrap());
+        let socket = ShieldSocket::of_interface(state_dir.path(), "usnet0");
+        socket.prepare(None, &[&a, &gone]).unwrap();
+        socket.prepare(None, &[&a, &b]).unwrap();
+        for card in [&a, &b] {
+            assert!(socket.folder.exists());
+            ShieldSocket::clear(state_dir.path(), card).unwrap();
+        }
+        assert_eq!(fs::read_dir(&state_dir).unwrap().count(), 0);
     }
 }
