@@ -14,7 +14,8 @@ pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 /// The sender aborts it.
 pub const RST: u8 = 0x04;
-pub(crate) const PSH: u8 = 0x08;
+/// The receiver should not wait for more data.
+pub const PSH: u8 = 0x08;
 /// The acknowledgement number counts.
 pub const ACK: u8 = 0x10;
 /// The urgent pointer counts.
@@ -162,6 +163,12 @@ pub fn abort_instead(segment: &ParsedFrame<'_>) -> Vec<u8> {
 /// sequence numbers are, and changes nothing else: a SYN (RFC 5961 4.2).
 pub fn provocation(from: (Mac, SocketAddr), to: (Mac, SocketAddr)) -> Vec<u8> {
     bare_segment(from, to, SYN, [0, 0])
+}
+
+/// An acknowledgement that the end `to` of an open connection must correct, if `sequence` is outside
+/// its window. Unlike a [`provocation`], it opens nothing where there is no connection.
+pub fn stray_ack(from: (Mac, SocketAddr), to: (Mac, SocketAddr), sequence: u32) -> Vec<u8> {
+    bare_segment(from, to, ACK, [sequence, 0])
 }
 
 fn bare_segment(

@@ -163,7 +163,7 @@ impl Services {
             .of(user)
             .channels
             .saturating_add(SPARE_CONNECTIONS);
-        let present = self.iter().filter(|(_, service)| service.who.uid == user);
+        let present = self.iter().filter(|(_, service)| service.account() == user);
         let closing = self
             .errands
             .clients_of(user)

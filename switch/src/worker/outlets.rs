@@ -193,6 +193,7 @@ impl Outlets {
             (_, Loss::WireFull) => true,
             (Target::Stack(id), Loss::ServiceFull) => {
                 self.stacks.get_mut(id).is_some_and(|outlet| {
+                    // The kernel has no user, and waits only for the shield.
                     outlet.user == user.or(Some(SHIELD_USER))
                         && now < *outlet.full_since.get_or_insert(now) + PATIENCE
                 })

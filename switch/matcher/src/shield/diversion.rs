@@ -33,6 +33,7 @@ impl Matcher {
                     checksum,
                 });
             }
+            // Only TCP has a segment size.
             let offload = Offload::unsegmented(checksum);
             let _ = self.outbox.copy(frame.bytes(), offload, [StackId::KERNEL]);
         }
@@ -60,7 +61,7 @@ impl Matcher {
         Ok(Action::Outbox)
     }
 
-    /// Who gets `frame` in the kernel's place, if it is TCP or an error about that.
+    /// Who gets `frame`, if it is TCP or an error about that: the wire leg, unless it is exempt.
     fn tcp_receiver(
         &self,
         frame: &ParsedFrame<'_>,
@@ -98,7 +99,7 @@ impl Matcher {
     ) -> Result<Option<Action>, DropReason> {
         let is_behind_shield = self.table.shield.is_some()
             && packet.context.origin == Origin::Stack(StackId::KERNEL)
-            && self.table.is_remote(packet.destination);
+            && (self.table).is_remote_on(packet.context.link, packet.destination);
         let tuple = is_behind_shield.then(|| connection_of(&packet.frame, Direction::Out));
         let Some(tuple) = tuple.flatten() else {
             return self.follow_kernel(packet, is_group, false).map(|()| None);

@@ -3,20 +3,19 @@
 //! It leaves the shield the addresses, ports, sequence numbers, window, timestamps and payload.
 
 use usnet_packet::protocol::TCP;
-use usnet_packet::tcp::{ACK, FIN, RST, SYN};
+use usnet_packet::tcp::{ACK, FIN, PSH, RST, SYN};
 use usnet_packet::{Checksum, ETHERNET_LEN, IpVersion, Offload, ParsedFrame, icmp, ip};
 
-const PSH: u8 = 0x08;
 const HEADER_LEN: usize = 20;
 /// What every host must take (RFC 9293 3.7.1).
 const MIN_MSS: u16 = 536;
-/// The least that Linux asks for.
-const MIN_SEGMENT_SIZE: u16 = 48;
+/// The least data that Linux itself puts in each piece of a frame that it cuts up.
+const MIN_PIECE_LEN: u16 = 48;
 
 /// Whether a TCP segment, of which at least the headers are at hand, has the fixed form.
 pub(super) fn is_fixed(segment: &ParsedFrame<'_>, offload: Offload) -> bool {
     let may_segment = offload.checksum == Checksum::Pending
-        && offload.segment_size >= MIN_SEGMENT_SIZE
+        && offload.segment_size >= MIN_PIECE_LEN
         && segment.payload_len() > 0;
     has_fixed_ip_header(segment)
         && has_fixed_tcp_header(segment)

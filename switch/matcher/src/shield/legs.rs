@@ -42,7 +42,8 @@ impl Matcher {
         let segment_size = packet.offload.segment_size;
         DropReason::IpOptions.unless(!packet.frame.layout().has_options())?;
         DropReason::BadOffload.unless(!(1..MIN_SEGMENT_SIZE).contains(&segment_size))?;
-        DropReason::BadDestination.unless(self.table.is_remote(packet.destination))?;
+        let link = packet.context.link;
+        DropReason::BadDestination.unless(self.table.is_remote_on(link, packet.destination))?;
         let source = self.table.site(packet.source);
         DropReason::ForeignSource.unless(
             source.is_none_or(|site| site.is_shared()) && self.is_shields(&tuple, packet.context),
@@ -53,7 +54,8 @@ impl Matcher {
     /// It may send segments of the fixed form, and ask for connections only where a peer may.
     fn inner_leg_departs(&mut self, packet: Packet<'_>) -> Verdict {
         let tuple = connection_of(&packet.frame, Direction::In).ok_or(DropReason::BadInnerForm)?;
-        DropReason::BadSource.unless(self.table.is_remote(packet.source))?;
+        let link = packet.context.link;
+        DropReason::BadSource.unless(self.table.is_remote_on(link, packet.source))?;
         DropReason::ForeignSource
             .unless(tuple.local == packet.destination && self.is_shields(&tuple, packet.context))?;
         if packet.kind == Kind::Error {
@@ -82,9 +84,12 @@ impl Matcher {
     ///
     /// It needs no flow: the wire's may have ended while the kernel has yet to read the last data.
     fn is_shields(&self, tuple: &Tuple, context: Context) -> bool {
+        if !self.table.is_remote_on(context.link, tuple.remote) {
+            return false;
+        }
         let Some(site) = self.table.site(tuple.local) else {
             // A container's address, which the kernel forwards for.
-            return tuple.local.is_unicast() && self.table.is_remote(tuple.remote);
+            return tuple.local.is_unicast();
         };
         let port = self.table.port(site, tuple);
         let is_kernels = || {
@@ -94,7 +99,6 @@ impl Matcher {
             owner.is_some_and(|(stack, _)| stack == StackId::KERNEL)
         };
         site.is_shared()
-            && self.table.is_remote(tuple.remote)
             && (port.service().is_none() || is_kernels())
             && !self.is_exempt(tuple, None, context.now)
     }

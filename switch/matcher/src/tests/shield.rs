@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
+use usnet_packet::tcp::PSH;
 use usnet_packet::{ParsedFrame, ip::Header};
 
 use super::*;
 
 const WIRE: StackId = StackId(10);
 const INNER: StackId = StackId(11);
-const PSH: u8 = 0x08;
 const MSS: [u8; 4] = [2, 4, 5, 180];
 const BGP: u16 = 179;
 
@@ -316,5 +316,40 @@ fn after_a_restart_the_exempt_are_those_that_the_shield_does_not_have() {
         ] {
             net.arrive(&tcp(remote, local, ACK)).only_to(receiver);
         }
+    });
+}
+
+#[test]
+fn a_coalesced_frame_keeps_its_segment_size_whoever_gets_it() {
+    shielded(|net| {
+        let offload = Offload {
+            checksum: Checksum::Pending,
+            segment_size: 1000,
+        };
+        // The filter takes this option out, and so copies the frame.
+        for options in [&[][..], &[30, 4, 1, 1]] {
+            for (port, receiver) in [(22, WIRE), (BGP, KERNEL)] {
+                let frame = tcp_with(net.there(5000), net.here(port), ACK, options, &[7; 4000]);
+                let seen = net.arrive_with(&frame, offload);
+                assert_eq!(seen.receivers(), [receiver]);
+                assert_eq!(seen.stacks[0].2, offload);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_neighbour_may_have_the_link_local_address_that_is_ours_on_another_link() {
+    shielded(|net| {
+        let second = net.edit(|it| it.add_link(MAC)).unwrap();
+        net.edit(|it| it.set_scopes([(LinkId::FIRST, ip("fe80::1"))]));
+        let [here, there] =
+            ["[2001:db8::1]:40000", "[fe80::1]:443"].map(|end| end.parse().unwrap());
+        let answer = inner(there, here, SYN | ACK, &MSS, &[]);
+        net.send(INNER, &answer).silently(BadSource);
+        net.link = second;
+        net.send(KERNEL, &tcp(here, there, SYN)).only_to(INNER);
+        net.connect(WIRE, here, there);
+        net.send(INNER, &answer).only_to(KERNEL);
     });
 }

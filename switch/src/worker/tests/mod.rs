@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use usnet_channel::{MIN_PAGES, ServiceEnd};
 use usnet_matcher::{Local, Registry, Rule};
-use usnet_packet::{Checksum, Offload, ip, protocol, udp};
+use usnet_packet::{Checksum, Offload, ip, protocol, tcp, udp};
 
 use super::*;
 use crate::nic::absent::Silent;
@@ -151,12 +151,16 @@ impl Service {
             [2; 6],
             &[&udp::header(self.port, to.port(), payload.len()), payload],
         );
+        self.send_frames(&frame, count);
+    }
+
+    fn send_frames(&mut self, frame: &[u8], count: usize) {
         for _ in 0..count {
             if let Some(mut buffer) = self.end.allocate(frame.len()) {
                 self.end
                     .pool()
                     .bytes_mut(&mut buffer)
-                    .copy_from_slice(&frame);
+                    .copy_from_slice(frame);
                 self.end
                     .send(buffer, Offload::unsegmented(Checksum::Pending));
             }
@@ -226,6 +230,35 @@ fn a_full_service_holds_up_only_its_own_user_and_only_briefly() {
             (4 * FRAMES_PER_TURN as u64, 1)
         );
     }
+}
+
+#[test]
+fn the_kernel_waits_for_a_full_shield_but_only_briefly() {
+    let mut bench = Bench::new();
+    let _stopped = [1, 2].map(|port| bench.service(port, SHIELD_USER));
+    bench.registry.raise_shield(&[]);
+    bench.registry.set_legs(&[[StackId(1), StackId(2)]]);
+    bench.worker.matcher().set_table(bench.registry.table());
+    let (end, handover) = usnet_channel::pair(8 * MIN_PAGES).unwrap();
+    let source = Source::Channel(end.inlet);
+    (bench.worker.add_inlet(StackId::KERNEL, None, source)).unwrap();
+    let end = ServiceEnd::open(handover).unwrap();
+    let mut kernel = Service { port: 3, end };
+
+    let segment = tcp::stray_ack((MAC, (SHARED, 22).into()), ([2; 6], REMOTE.into()), 0);
+    for _ in 0..20 {
+        kernel.send_frames(&segment, FRAMES_PER_TURN);
+        bench.turn(1, Duration::ZERO);
+    }
+    kernel.send(REMOTE, 1);
+    bench.turn(1, Duration::ZERO);
+    assert_eq!((bench.lost(), bench.sent_by(&kernel)), (0, 0));
+
+    (0..20).for_each(|_| bench.turn(1, Duration::from_millis(20)));
+    assert_eq!(
+        (bench.lost(), bench.sent_by(&kernel)),
+        (4 * FRAMES_PER_TURN as u64, 1)
+    );
 }
 
 #[test]
