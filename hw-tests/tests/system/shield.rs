@@ -132,6 +132,7 @@ fn connections_outlive_the_daemon_whatever_its_successor_has_for_workers() {
         pairs.iter().for_each(Pair::check);
         assert_eq!(net.shield_pid(), pid);
         assert_eq!(processes("usnetd-shield"), [pid]);
+        assert_eq!(net.status()["shield"]["outdated"], false);
     });
 }
 
@@ -172,24 +173,31 @@ fn a_half_closed_peer_is_told_by_the_next_shield() {
     });
 }
 
+fn listen_as_shield() -> Socket {
+    let path = "/run/usnetd/shield-usnet0/socket";
+    let _ = fs::remove_file(path);
+    let listener = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+    listener.bind(&SockAddr::unix(path).unwrap()).unwrap();
+    listener.listen(1).unwrap();
+    listener
+}
+
 /// Starts a process that waits where a shield would, and greets the daemon as one of `version`.
 /// It then makes an operator's request on a leg, if it gets one, and tells whether that was denied.
 fn impostor(net: &Network, version: u32) -> Process {
     net.server.spawn_with(version, |version| {
-        let path = "/run/usnetd/shield-usnet0/socket";
-        let _ = fs::remove_file(path);
-        let listener = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
-        listener.bind(&SockAddr::unix(path).unwrap()).unwrap();
-        listener.listen(1).unwrap();
+        let listener = listen_as_shield();
         ready();
         let (tether, _) = listener.accept().unwrap();
-        let (threads, pid) = (1, std::process::id());
+        // The daemon must not believe it.
+        let (threads, pid) = (1, 1);
         transport::send(
             &tether,
             &Report::Hello {
                 version,
                 threads,
                 pid,
+                binary: None,
             },
             &[],
         )
@@ -201,6 +209,7 @@ fn impostor(net: &Network, version: u32) -> Process {
         let mut buffer = [0; 256];
         let mut order = transport::receive(&tether, &mut buffer, RecvFlags::empty()).unwrap();
         let mut leg = Client::over(order.descriptors.remove(1)).unwrap();
+        let _end = leg.attach(usnet_channel::DEFAULT_PAGES).unwrap();
         let answer = leg.call(&json!({"type": "status"}), &[]);
         tell(&matches!(answer, Err(Error::Refused(it)) if it.code == Code::Denied));
         hear::<()>();
@@ -220,6 +229,8 @@ fn a_shield_is_no_operator_and_one_of_another_version_is_replaced() {
             net.start_daemon();
             if version == VERSION {
                 assert!(impostor.hear::<bool>());
+                assert_eq!(net.status()["services"][0]["pid"], impostor.pid());
+                assert!(net.cli("status").contains("code of an earlier usnetd"));
                 impostor.kill();
             } else {
                 net.daemon().wait_for_log("another version");
@@ -329,6 +340,32 @@ fn exempt_connections_need_no_shield_and_a_peer_cannot_choose_to_be_one() {
 }
 
 #[test]
+fn connections_to_an_exempt_port_outlive_turning_it_on_but_not_their_exemption() {
+    isolated(|| {
+        let mut net = start("");
+        let pair = Pair::incoming(&net, (SERVER_V4, SSH));
+        assert!(net.stop_daemon().success());
+        configure("shield = true\nshield-except = 'tcp:22'");
+        net.start_daemon();
+        net.shield_pid();
+        pair.check();
+
+        assert!(net.stop_daemon().success());
+        configure("shield = true");
+        net.start_daemon();
+        pair.expect_resets();
+    });
+}
+
+#[test]
+fn its_legs_do_not_count_against_the_operators_quota() {
+    isolated(|| {
+        let net = start("shield = true\nworkers = 9\n[[quota]]\nuser = 'root'\nchannels = 1");
+        assert_eq!(net.status()["shield"]["threads"], 9);
+    });
+}
+
+#[test]
 fn the_operator_sees_its_connections_frames_and_counters() {
     isolated(|| {
         let net = start("shield = true");
@@ -401,6 +438,24 @@ fn check_confinement(user: &str, uid: u32) {
 #[test]
 fn it_has_no_privileges_and_sleeps_when_idle() {
     isolated(|| check_confinement("", 0));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_listener_that_is_not_of_the_folders_owner_is_not_adopted() {
+    isolated(|| {
+        let mut net = start("shield = true\nuser = '900:901'");
+        let pid = net.shield_pid();
+        net.kill_daemon();
+        signal(pid, Signal::KILL);
+        expect_no_children();
+        let listener = listen_as_shield();
+        net.start_daemon();
+        let (tether, _) = listener.accept().unwrap();
+        assert_eq!((&tether).read(&mut [0]).unwrap(), 0);
+        net.shield_pid();
+        assert_eq!(net.status()["shield"]["failures"], 0);
+    });
 }
 
 #[test]

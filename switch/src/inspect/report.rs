@@ -254,6 +254,10 @@ pub(crate) struct Kernel {
     pub(crate) counters: Counters,
 }
 
+/// What a [`Shield`] that is `outdated` runs, and the remedy.
+pub(crate) const OUTDATED_SHIELD: &str =
+    "the code of an earlier usnetd; to renew it, kill its process, which resets its connections";
+
 /// Its legs are among the services, and its statistics among the programs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Shield {
@@ -261,6 +265,9 @@ pub(crate) struct Shield {
     pub(crate) running: bool,
     pub(crate) pid: Option<u32>,
     pub(crate) threads: usize,
+    /// Whether it still runs the binary of an earlier daemon.
+    #[serde(default)]
+    pub(crate) outdated: bool,
     /// How often one has had to be replaced.
     pub(crate) failures: u64,
     pub(crate) exemptions: Vec<String>,

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::links;
-use super::report::{ABANDONED, EXPORTER_USER, KERNEL, Program, Status, label};
+use super::report::{ABANDONED, EXPORTER_USER, KERNEL, OUTDATED_SHIELD, Program, Status, label};
 use super::tables::{Table, list};
 use crate::cli::printable;
 use crate::config::user_name;
@@ -90,6 +90,9 @@ fn summary(status: &Status, out: &mut impl Write) -> io::Result<()> {
             out,
             "Shield     {state}, failures {failures}, except {exempt}"
         )?;
+        if shield.outdated {
+            writeln!(out, "           It runs {OUTDATED_SHIELD}.")?;
+        }
     }
     if let Some(address) = status.metrics {
         writeln!(out, "Metrics    http://{address}/metrics")?;

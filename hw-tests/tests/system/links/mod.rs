@@ -7,6 +7,7 @@
 mod bonds;
 mod cards;
 mod firewall;
+mod shielded;
 mod vlans;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};

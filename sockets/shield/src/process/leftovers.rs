@@ -3,12 +3,12 @@
 //! A stray ACK makes an end answer with its sequence numbers. The proxy takes that for a segment of
 //! a connection that it does not know, and resets both ends.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
+use usnet_channel::control::Link;
+use usnet_packet::Offload;
 use usnet_packet::ethernet::Mac;
-use usnet_packet::protocol::TCP;
-use usnet_packet::{Offload, ip, tcp};
+use usnet_packet::tcp::stray_ack;
 
 use super::channels::Channels;
 use super::tether::Leftover;
@@ -17,29 +17,49 @@ use crate::{Full, Leg, Legs};
 /// So many in each interval, so that neither the answers nor the resets overflow a queue.
 const BATCH: usize = 32;
 const INTERVAL: Duration = Duration::from_millis(1);
+/// Between two rounds, since Linux answers at most two stray segments of a connection in a second.
+const PAUSE: Duration = Duration::from_millis(600);
 /// Stands for a MAC address that the switch fills in.
 const ANY: Mac = [0; 6];
 
 #[derive(Default)]
 pub(super) struct Leftovers {
-    waiting: Vec<Leftover>,
+    /// Kept until a round has passed with every link up. A card takes seconds to find its link after
+    /// a restart, and what was sent meanwhile is lost.
+    all: Vec<Leftover>,
+    /// How many of them this round has asked about.
+    asked: usize,
     next_batch: Duration,
+    /// The numbers of the links without carrier.
+    links_down: Vec<u8>,
 }
 
 impl Leftovers {
     pub(super) fn extend(&mut self, leftovers: Vec<Leftover>) {
-        self.waiting.extend(leftovers);
+        self.all.extend(leftovers);
+    }
+
+    /// Begins another round if one of `links` has come up.
+    pub(super) fn follow(&mut self, links: &[Link], now: Duration) {
+        let down = Vec::from_iter(links.iter().filter(|it| !it.link_up).map(|it| it.number));
+        if !self.all.is_empty() && self.links_down.iter().any(|link| !down.contains(link)) {
+            self.asked = 0;
+            self.next_batch = now + PAUSE;
+        }
+        self.links_down = down;
     }
 
     /// Sends the stray ACKs that are due, and returns when the next are.
     pub(super) fn prod(&mut self, now: Duration, channels: &mut Channels) -> Option<Duration> {
-        if !self.waiting.is_empty() && now >= self.next_batch {
+        if self.asked < self.all.len() && now >= self.next_batch {
             self.next_batch = now + INTERVAL;
-            for _ in 0..BATCH {
-                self.waiting.pop_if(|&mut it| prod(it, channels).is_ok());
+            let batch = self.all[self.asked..].iter().take(BATCH);
+            self.asked += batch.take_while(|&&it| prod(it, channels).is_ok()).count();
+            if self.asked == self.all.len() && self.links_down.is_empty() {
+                *self = Self::default();
             }
         }
-        (!self.waiting.is_empty()).then_some(self.next_batch)
+        (self.asked < self.all.len()).then_some(self.next_batch)
     }
 }
 
@@ -47,7 +67,7 @@ fn prod(leftover: Leftover, channels: &mut Channels) -> Result<(), Full> {
     match leftover {
         // A socket does not show its link, and the kernel may refuse its segments on any other.
         Leftover::Socket { local, remote } => {
-            let frame = stray_ack(remote, local, ANY, 0);
+            let frame = stray_ack((ANY, remote), (ANY, local), 0);
             let links = Vec::from_iter(channels.links().iter().map(|link| link.number));
             let send = |link| channels.send(Leg::Inner, link, &[&frame], Offload::NONE);
             links.into_iter().try_for_each(send)
@@ -59,17 +79,8 @@ fn prod(leftover: Leftover, channels: &mut Channels) -> Result<(), Full> {
             next_hop,
             snd_una,
         } => {
-            let frame = stray_ack(local, remote, next_hop, snd_una.wrapping_sub(1));
+            let frame = stray_ack((ANY, local), (next_hop, remote), snd_una.wrapping_sub(1));
             channels.send(Leg::Wire, link, &[&frame], Offload::NONE)
         }
     }
-}
-
-fn stray_ack(from: SocketAddr, to: SocketAddr, next_hop: Mac, sequence: u32) -> Vec<u8> {
-    let mut header = [0; 20];
-    header[..2].copy_from_slice(&from.port().to_be_bytes());
-    header[2..4].copy_from_slice(&to.port().to_be_bytes());
-    header[4..8].copy_from_slice(&sequence.to_be_bytes());
-    header[12..14].copy_from_slice(&[5 << 4, tcp::ACK]);
-    ip::Header::new(from.ip(), to.ip(), TCP).frame(ANY, next_hop, &[&header])
 }

@@ -21,7 +21,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, SocketFlags, accept_with};
 use usnet_channel::control::transport;
 
-use self::tether::{MAX_THREADS, Order, Report, VERSION};
+use self::tether::{Binary, MAX_THREADS, Order, Report, VERSION};
 use self::thread::{Command, Handle, Thread};
 use crate::Settings;
 
@@ -34,6 +34,7 @@ const BACKLOG: i32 = 4096;
 pub struct Shield {
     listener: OwnedFd,
     threads: Vec<(Thread, Handle)>,
+    hello: Report,
 }
 
 impl Shield {
@@ -50,6 +51,12 @@ impl Shield {
         Ok(Self {
             listener,
             threads: threads.collect::<io::Result<_>>()?,
+            hello: Report::Hello {
+                version: VERSION,
+                threads: count,
+                pid: std::process::id(),
+                binary: Binary::current(),
+            },
         })
     }
 
@@ -70,7 +77,7 @@ impl Shield {
                 Err(Errno::AGAIN) => return Ok(()),
                 Err(error) => return Err(error.into()),
             };
-            if let Err(error) = serve(&tether, &threads, &mut log_to) {
+            if let Err(error) = serve(&tether, self.hello, &threads, &mut log_to) {
                 log::warn!("the shield has lost its daemon: {error}");
             }
             log_to(None);
@@ -82,14 +89,11 @@ impl Shield {
 /// Obeys one daemon until it hangs up.
 fn serve(
     tether: &OwnedFd,
+    hello: Report,
     threads: &[Handle],
     log_to: &mut impl FnMut(Option<OwnedFd>),
 ) -> io::Result<()> {
-    let mut report = Report::Hello {
-        version: VERSION,
-        threads: threads.len(),
-        pid: std::process::id(),
-    };
+    let mut report = hello;
     let mut buffer = [0; 256];
     loop {
         let packet = transport::send(tether, &report, &[])

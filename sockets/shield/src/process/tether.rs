@@ -1,6 +1,7 @@
 //! What a daemon and the shield say on the socket that joins them: one JSON message a packet.
 
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
 
@@ -39,11 +40,31 @@ pub enum Report {
         threads: usize,
         /// Its process.
         pid: u32,
+        /// The file that it runs.
+        binary: Option<Binary>,
     },
     /// Every leg has its channel, and has published its connections.
     Attached,
     /// Every thread has taken a turn since the order came.
     Alive,
+}
+
+/// Tells a program's file from the one that an upgrade puts in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binary {
+    device: u64,
+    inode: u64,
+}
+
+impl Binary {
+    /// The one that this process runs.
+    pub fn current() -> Option<Self> {
+        let file = std::fs::metadata("/proc/self/exe").ok()?;
+        Some(Self {
+            device: file.dev(),
+            inode: file.ino(),
+        })
+    }
 }
 
 /// An end of a connection that is older than the shield, and so cannot go on.

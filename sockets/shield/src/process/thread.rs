@@ -170,9 +170,13 @@ impl Thread {
 
     fn follow_switch(&mut self) {
         self.channels.take_if(|it| it.take_news().is_err());
-        for link in self.channels.iter().flat_map(Channels::links) {
+        let Some(links) = self.channels.as_ref().map(Channels::links) else {
+            return;
+        };
+        for link in links {
             self.proxy.set_mtu(link.number, link.mtu);
         }
+        self.leftovers.follow(links, clock());
     }
 
     fn obey(&mut self, command: Command) -> io::Result<()> {

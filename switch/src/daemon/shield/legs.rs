@@ -19,6 +19,7 @@ use super::Process;
 use crate::daemon::Daemon;
 use crate::daemon::connection::Connection as ControlConnection;
 use crate::daemon::publication::Publication;
+use crate::inspect::report::OUTDATED_SHIELD;
 use crate::worker::SHIELD_USER;
 
 /// Refuses a leg all but its channel and its table. It runs as the operator's user, but reads what
@@ -69,12 +70,12 @@ impl Daemon {
         Ok(id)
     }
 
-    /// Lets a shield that has attached carry the kernel's TCP, or dismisses it if none is wanted.
+    /// Lets a shield that has attached carry the kernel's TCP.
     pub(super) fn begin_shield(&mut self) -> io::Result<()> {
         let Some(shield) = &mut self.shield else {
             return Ok(());
         };
-        let (legs, is_wanted) = (shield.legs.clone(), shield.is_wanted);
+        let legs = shield.legs.clone();
         let tables_of = |leg: Leg| {
             let table =
                 |ids: &[StackId; 2]| self.services.get(ids[leg as usize])?.published.clone();
@@ -83,27 +84,34 @@ impl Daemon {
         };
         let (wire_tables, inner_tables) = (tables_of(Leg::Wire)?, tables_of(Leg::Inner)?);
         let earlier_tables = std::mem::replace(&mut shield.tables, wire_tables);
-        let mut leftovers = Vec::new();
-        if is_wanted && self.shield_process()?.is_adopted {
-            log::info!("the shield carries on");
-            self.recover_exemptions(&inner_tables);
-        } else if is_wanted {
-            log::info!("the shield has started");
-            leftovers = self.leftover_sockets();
-            leftovers.extend(rows(&earlier_tables).map(|row| Leftover::Peer {
-                local: row.local,
-                remote: row.remote,
-                link: row.link,
-                next_hop: row.next_hop,
-                snd_una: row.snd_una,
-            }));
+        // An inner leg speaks as the peer.
+        let shielded = HashSet::from_iter(rows(&inner_tables).map(|row| Connection {
+            protocol: TCP,
+            local: row.remote,
+            remote: row.local,
+        }));
+        let process = self.shield_process()?;
+        let is_adopted = process.is_adopted;
+        match (is_adopted, process.is_outdated) {
+            (true, true) => log::warn!("the shield carries on with {OUTDATED_SHIELD}"),
+            (true, false) => log::info!("the shield carries on"),
+            (false, _) => log::info!("the shield has started"),
         }
+        if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
+            log::warn!("{error}");
+        }
+        if is_adopted {
+            self.recover_exemptions(&shielded);
+        }
+        let mut leftovers = self.leftover_sockets(&shielded);
+        leftovers.extend(rows(&earlier_tables).map(|row| Leftover::Peer {
+            local: row.local,
+            remote: row.remote,
+            link: row.link,
+            next_hop: row.next_hop,
+            snd_una: row.snd_una,
+        }));
         self.services.fabric.edit(|it| it.set_legs(&legs));
-        if !is_wanted {
-            log::warn!("the shield is turned off, which resets its connections");
-            self.end_shield(None);
-            return Ok(());
-        }
         let mut list = File::from(memfd_create("usnet-leftovers", MemfdFlags::CLOEXEC)?);
         list.write_all(&serde_json::to_vec(&leftovers)?)?;
         list.rewind()?;
@@ -115,27 +123,20 @@ impl Daemon {
         process.ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
-    /// Tells the matcher which connections an adopted shield has. Its inner legs speak as the peers.
-    fn recover_exemptions(&self, inner_tables: &[Arc<Publication>]) {
+    /// Tells the matcher which connections an adopted shield has.
+    fn recover_exemptions(&self, shielded: &HashSet<Connection>) {
         if self.settings.shield_exemptions.is_empty() {
             return;
         }
-        let shielded = HashSet::from_iter(rows(inner_tables).map(|row| Connection {
-            protocol: TCP,
-            local: row.remote,
-            remote: row.local,
-        }));
+        let shielded = shielded.clone();
         self.services.fabric.workers()[0].call(move |worker| {
             let now = worker.now();
             worker.matcher().recover_exemptions(&shielded, now);
         });
     }
 
-    /// The kernel's connections, which a new shield cannot carry on.
-    fn leftover_sockets(&mut self) -> Vec<Leftover> {
-        if let Err(error) = self.kernel_flows.list(&self.services.fabric) {
-            log::warn!("{error}");
-        }
+    /// The kernel's connections that are neither exempt nor `shielded`, and so cannot go on.
+    fn leftover_sockets(&self, shielded: &HashSet<Connection>) -> Vec<Leftover> {
         let parts = (0..FLOW_PARTS).filter_map(|part| {
             self.services.fabric.workers()[0].call(move |worker| {
                 let now = worker.now();
@@ -146,7 +147,8 @@ impl Daemon {
         let kernels = parts.flatten().filter(|flow| {
             flow.stack == StackId::KERNEL && flow.connection.protocol == TCP && !flow.is_exempt
         });
-        Vec::from_iter(kernels.map(|flow| Leftover::Socket {
+        let unknown = kernels.filter(|flow| !shielded.contains(&flow.connection));
+        Vec::from_iter(unknown.map(|flow| Leftover::Socket {
             local: flow.connection.local,
             remote: flow.connection.remote,
         }))

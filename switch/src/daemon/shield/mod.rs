@@ -5,20 +5,21 @@
 //! ends of each connection reset, and killing it is also the way to dismiss it.
 
 mod legs;
+mod process;
 mod start;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::RecvFlags;
-use socket2::Socket;
 use usnet_channel::control::transport;
 use usnet_matcher::StackId;
-use usnet_shield::process::tether::{MAX_THREADS, Order, Report, VERSION};
+use usnet_shield::process::tether::{Binary, MAX_THREADS, Report, VERSION};
 
 pub(super) use self::legs::may_ask;
+use self::process::{Phase, Process};
 pub(super) use self::start::configure;
 use super::publication::Publication;
 use super::{Daemon, Error, Source, resets};
@@ -26,16 +27,15 @@ use crate::config::Settings;
 use crate::inspect::report;
 use crate::launcher::{Child, Launcher, Restarts, ShieldSocket};
 
-/// How often a shield is asked whether it is alive.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// After this many checks without a word it counts as hung. Checks are counted, and not seconds, so
-/// that a pause of the whole machine is not held against it.
-const MAX_SILENT_CHECKS: u32 = 5;
+/// How long a shield that is not wanted is kept while a link is down, which would lose the resets.
+const LINK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Shield {
     socket: ShieldSocket,
     /// If not, an earlier daemon has left one, which is to be dismissed.
     is_wanted: bool,
+    /// The daemon's own.
+    binary: Option<Binary>,
     process: Option<Process>,
     /// The wire leg and the inner leg of each thread, until all have left.
     legs: Vec<[StackId; 2]>,
@@ -43,53 +43,6 @@ pub(super) struct Shield {
     tables: Vec<Arc<Publication>>,
     restarts: Restarts,
     failures: u64,
-}
-
-struct Process {
-    tether: Socket,
-    pid: Option<u32>,
-    is_adopted: bool,
-    phase: Phase,
-    next_check: Instant,
-    silent_checks: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Greeting,
-    Attaching,
-    Running,
-    /// It is being killed. Hanging up now would make its legs leave before it has died, without
-    /// the resets.
-    Ending,
-}
-
-impl Process {
-    fn new(tether: Socket, is_adopted: bool) -> Self {
-        Self {
-            tether,
-            pid: None,
-            is_adopted,
-            phase: Phase::Greeting,
-            next_check: Instant::now() + CHECK_INTERVAL,
-            silent_checks: 0,
-        }
-    }
-
-    fn order(&self, order: Order, descriptors: &[OwnedFd]) -> io::Result<()> {
-        let descriptors = Vec::from_iter(descriptors.iter().map(AsFd::as_fd));
-        transport::send(&self.tether, &order, &descriptors)
-    }
-
-    /// Counts a check if one is due.
-    fn is_due(&mut self, now: Instant) -> bool {
-        let is_due = now >= self.next_check;
-        if is_due {
-            self.next_check = now + CHECK_INTERVAL;
-            self.silent_checks += 1;
-        }
-        is_due
-    }
 }
 
 impl Shield {
@@ -102,6 +55,7 @@ impl Shield {
             running: running.is_some(),
             pid: running.and_then(|it| it.pid),
             threads: running.map_or(0, |_| self.legs.len()),
+            outdated: self.process.as_ref().is_some_and(|it| it.is_outdated),
             failures: self.failures,
             exemptions: Vec::from_iter(settings.shield_exemptions.iter().map(ToString::to_string)),
         })
@@ -113,7 +67,7 @@ impl Shield {
             return;
         };
         process.phase = Phase::Ending;
-        process.silent_checks = 0;
+        process.forgive_silence();
         if let Some(cause) = cause.filter(|_| self.is_wanted) {
             log::error!("the shield {cause}; resetting its connections, and starting another");
             self.failures += 1;
@@ -142,7 +96,7 @@ impl Daemon {
                 return false;
             }
         };
-        process.silent_checks = 0;
+        process.forgive_silence();
         let outcome = match (process.phase, report) {
             (
                 Phase::Greeting,
@@ -150,17 +104,25 @@ impl Daemon {
                     version: VERSION,
                     threads: threads @ 1..=MAX_THREADS,
                     pid,
+                    binary,
                 }),
             ) => {
-                process.pid = Some(pid);
+                let pid = *process.pid.get_or_insert(pid);
+                process.is_outdated = binary != shield.binary;
                 process.phase = Phase::Attaching;
                 self.attach_shield(threads, pid)
             }
-            (Phase::Attaching, Some(Report::Attached)) => {
+            (Phase::Attaching, Some(Report::Attached)) if shield.is_wanted => {
                 process.phase = Phase::Running;
                 self.begin_shield()
             }
-            (Phase::Running, Some(Report::Alive)) => Ok(()),
+            (Phase::Attaching, Some(Report::Attached)) => {
+                log::warn!("the shield is turned off, which resets its connections");
+                process.phase = Phase::Dismissed(Instant::now() + LINK_PATIENCE);
+                self.services.fabric.edit(|it| it.set_legs(&shield.legs));
+                Ok(())
+            }
+            (Phase::Running | Phase::Dismissed(_), Some(Report::Alive)) => Ok(()),
             _ => Err(io::Error::other("it is of another version")),
         };
         if let Err(error) = outcome {
@@ -178,8 +140,9 @@ impl Daemon {
         let present = legs.iter().filter(|&&leg| self.services.get(leg).is_some());
         let present = Vec::from_iter(present.copied());
         if let Some(process) = &mut shield.process {
-            let is_due = process.is_due(now);
-            let is_silent = process.silent_checks > MAX_SILENT_CHECKS;
+            process.check(now);
+            let is_silent = process.is_silent();
+            let are_links_up = || self.links.network().links.iter().all(|it| it.link_up);
             match process.phase {
                 Phase::Ending if present.is_empty() => {
                     shield.process = None;
@@ -195,8 +158,9 @@ impl Daemon {
                 _ if present.len() < legs.len() => {
                     shield.end(launcher, Some("has left the switch"))
                 }
-                // A failure to send shows as silence.
-                Phase::Running if is_due => drop(process.order(Order::Check, &[])),
+                Phase::Dismissed(limit) if now >= limit || are_links_up() => {
+                    shield.end(launcher, None)
+                }
                 _ => {}
             }
         }
@@ -222,7 +186,7 @@ impl Daemon {
         let threads = self.settings.workers;
         let launched = launcher.launch(Child::Shield { threads }, &[listener.as_fd()]);
         launched.map_err(Error::Launcher)?;
-        shield.process = Some(Process::new(tether, false));
+        shield.process = Some(Process::started(tether));
         Ok(self.watch_shield()?)
     }
 

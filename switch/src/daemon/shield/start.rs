@@ -1,6 +1,7 @@
 //! What must be done for the shield while the daemon still has its privileges.
 
 use usnet_matcher::{Exemption, Registry};
+use usnet_shield::process::tether::Binary;
 
 use super::{Process, Shield};
 use crate::config::Settings;
@@ -35,7 +36,8 @@ impl Shield {
         let shield = Self {
             socket,
             is_wanted: settings.shield,
-            process: earlier.map(|shield| Process::new(shield.tether, true)),
+            binary: Binary::current(),
+            process: earlier.map(Process::adopted),
             legs: Vec::new(),
             tables: Vec::new(),
             restarts: Restarts::default(),
