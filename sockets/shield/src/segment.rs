@@ -14,7 +14,6 @@ use usnet_tcp::proxying::Seq;
 use crate::legs::Reply;
 use crate::{Hop, Leg};
 
-pub(crate) const PSH: u8 = 0x08;
 /// A TCP header without options.
 const BARE_LEN: usize = 20;
 /// How each option starts: with its padding, its kind and its length.

@@ -1,13 +1,13 @@
 //! A splice's turn: it looks at the wire leg and the time, and tells the kernel what is due.
 
-use usnet_packet::tcp::{ACK, FIN, RST};
+use usnet_packet::tcp::{ACK, FIN, PSH, RST};
 use usnet_packet::{Checksum, Offload};
 use usnet_tcp::ConnectionId;
 use usnet_tcp::proxying::Progress;
 
 use super::{Phase, RESET_PATIENCE, Shared, Splice};
 use crate::inner::Burst;
-use crate::segment::{Header, PSH, Timestamps};
+use crate::segment::{Header, Timestamps};
 use crate::time::{Micros, NEVER, SECOND, micros};
 use crate::{Full, Leg, Legs};
 

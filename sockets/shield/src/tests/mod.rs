@@ -9,7 +9,7 @@ mod world;
 use std::net::Shutdown;
 use std::time::Duration;
 
-use usnet_packet::tcp::{ACK, FIN, RST, SYN};
+use usnet_packet::tcp::{ACK, FIN, PSH, RST, SYN};
 use usnet_tcp::{Error, Options, State};
 
 use self::world::{End, Stream, World};

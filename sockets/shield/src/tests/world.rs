@@ -9,7 +9,7 @@ use usnet_packet::{Checksum, ETHERNET_LEN, Offload, ParsedFrame, icmp, ip, proto
 use usnet_tcp::{Blocked, Config, ConnectionId, Flow, IcmpError, Link, ListenerId, Packet, Tcp};
 
 use super::*;
-use crate::segment::{PSH, Segment};
+use crate::segment::Segment;
 use crate::{Full, Hop, Legs, Proxy};
 
 /// Both ends listen on it.
