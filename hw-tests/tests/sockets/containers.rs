@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use usnet_channel::control::{Client, Code, Error, Rule};
+use usnet_channel::control::{Client, Rule};
 use usnet_hw_tests::*;
 use usnet_packet::protocol::{TCP, UDP};
 use usnet_sockets::Stack;
@@ -88,14 +88,25 @@ fn a_container_gets_no_socket_and_no_port_that_the_host_has() {
             let _channel = client.attach(usnet_channel::MIN_PAGES).unwrap();
             let rules = [TCP, UDP].map(|protocol| Rule::port(protocol, None, 7000));
             assert!(client.claim(&rules, &[]).unwrap().is_empty());
-            let status = client.call(&serde_json::json!({"type": "status"}), &[]);
-            assert!(matches!(status, Err(Error::Refused(it)) if it.code == Code::Denied));
             let stack = Stack::builder().build().unwrap();
             assert_eq!(
                 failure(stack.tcp_listen("0.0.0.0:7001")),
                 ErrorKind::AddrInUse
             );
         });
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn only_the_operator_gets_reports_in_a_container() {
+    isolated(|| {
+        let _net = Network::tap().args("--allow-group 1234").start();
+        let container = Host::new("container");
+        let status = |host: &Host| host.output(&mut command("usnetd status"));
+        assert!(String::from_utf8_lossy(&status(&container).stdout).contains("192.0.2.1"));
+        let refusal = status(&container.as_user(1000, 1234)).stderr;
+        assert!(String::from_utf8_lossy(&refusal).contains("the host's network namespace"));
     });
 }
 

@@ -14,7 +14,7 @@ use usnet_tapdev::Credentials;
 use super::connection::{Connection, Message};
 use super::reservation::Proof;
 use super::rounds::Rounds;
-use super::services::process_name;
+use super::services::{Service, process_name};
 use super::{Daemon, Source, has_room, resets, shield};
 use crate::client_fd::ClientFd;
 use crate::config::Closed;
@@ -180,8 +180,10 @@ impl Daemon {
             .connection(id)
             .is_some_and(|connection| connection.greeted);
         if let (true, Ok(query)) = (greeted, serde_json::from_slice(request)) {
-            if self.connection(id).is_some_and(|it| it.is_foreign) {
-                let message = "a report comes on a socket of the host's; ask from the host's network namespace";
+            let is_confined =
+                |it: &Service| it.connection.is_foreign && !self.services.is_operator(&it.who);
+            if self.services.get(id).is_some_and(is_confined) {
+                let message = "a report comes on a socket of the host's; ask from the host's network namespace, or as root";
                 return Err(Refusal::new(Code::Denied, message));
             }
             return Ok((Reply::Done, vec![self.answer_query(id, query)?]));
