@@ -129,10 +129,12 @@ fn random_setups_send_our_packets_where_they_send_the_kernels() {
         net.server
             .sysctl("net.ipv6.conf.usnet1.dad_transmits", "250");
         net.server.sysctl("net.ipv6.conf.usnet1.accept_dad", "1");
-        // One connection is kept out of harm's way, and must live through it all.
-        let lines = "route add 192.0.2.2 dev usnet0 table 1\nrule add pref 1 to 192.0.2.2 lookup 1";
+        // One connection is kept out of harm's way, and must live through it all. Its peer is no
+        // gateway, since those are given wrong MAC addresses.
+        net.client.configure(CABLE, &["192.0.2.4/24"]);
+        let lines = "route add 192.0.2.4 dev usnet0 table 1\nrule add pref 1 to 192.0.2.4 lookup 1";
         change(&net, "-4", lines);
-        let stream = TcpStream::connect(net.client.kernel_echo((CLIENT_V4, 7))).unwrap();
+        let stream = TcpStream::connect(net.client.kernel_echo(([192, 0, 2, 4], 7))).unwrap();
         static IS_OVER: AtomicBool = AtomicBool::new(false);
         let traffic = thread::spawn(move || {
             while !IS_OVER.load(Relaxed) {
