@@ -15,6 +15,8 @@ use crate::stack::Stack;
 
 /// How long a caller with no patience waits all the same, since the answer usually takes far less.
 const MOMENT: Duration = Duration::from_millis(2);
+/// How long a daemon that has gone gets to return and answer.
+const RESTART_TIME: Duration = Duration::from_secs(5);
 
 /// The cause of a `WouldBlock` that [`Stack::await_routes`] mends.
 #[derive(Debug, thiserror::Error)]
@@ -56,10 +58,17 @@ impl Stack {
         if way != Way::Unknown {
             return Ok(way);
         }
-        if !is_attached {
-            self.runtime().attach()?;
+        let attached = match is_attached {
+            true => Ok(()),
+            false => self.runtime().attach(),
+        };
+        let Err(absence) = attached else {
+            return self.await_way(query, patience.max(MOMENT));
+        };
+        match self.await_way(query, patience.clamp(MOMENT, RESTART_TIME))? {
+            Way::Unknown if !patience.is_zero() => Err(absence.into()),
+            way => Ok(way),
         }
-        self.await_way(query, patience.max(MOMENT))
     }
 
     /// Waits up to `patience` for the way to be known.

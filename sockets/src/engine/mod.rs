@@ -164,6 +164,9 @@ impl Engine {
     /// Takes the daemon's answers about routes and neighbours.
     pub(crate) fn hear(&mut self, answers: Answers) {
         self.ip.hear(answers);
+        if std::mem::take(&mut self.ip.has_stalled_sender) {
+            self.waiting_for_room.wake(&mut self.woken);
+        }
         self.note_activity();
     }
 

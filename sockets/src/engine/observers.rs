@@ -99,8 +99,9 @@ impl Engine {
                 let binding = key.map(|key| &self.udp.bindings[key]);
                 let has_error = binding.is_some_and(|it| it.error.is_some());
                 let has_input = has_error || binding.is_some_and(|it| it.peek().is_some());
+                let has_room = self.ip.has_room_for_datagram() && !self.ip.has_stalled_sender;
                 Ready::READABLE.when(has_input || self.slots[slot].kernel_ready)
-                    | Ready::WRITABLE.when(key.is_none() || self.ip.has_room_for_datagram())
+                    | Ready::WRITABLE.when(key.is_none() || has_room)
                     | Ready::ERROR.when(has_error)
             }
         }

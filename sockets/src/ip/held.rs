@@ -12,8 +12,10 @@ use crate::counters::Dropped;
 
 /// The most bytes that wait for one neighbour, as in Linux.
 const NEIGHBOUR_QUEUE_LIMIT: usize = 212_992;
-/// The most neighbours that have packets waiting.
-const MAX_QUEUES: usize = 256;
+/// The most bytes that wait for their routes.
+const ROUTE_QUEUE_LIMIT: usize = QUEUE_LIMIT / 4;
+/// The most neighbours that have packets waiting, which is as many as Linux keeps.
+const MAX_QUEUES: usize = 1024;
 /// What a packet counts for beyond its bytes.
 const OVERHEAD: usize = 64;
 
@@ -82,12 +84,18 @@ impl Held {
 }
 
 impl Ip {
+    /// Whether any one send surely has room to wait for its route.
+    pub(crate) fn can_hold_for_route(&self) -> bool {
+        let queue = self.held.queues.get(&Awaited::Route);
+        queue.is_none_or(|it| it.bytes <= ROUTE_QUEUE_LIMIT * 3 / 4)
+    }
+
     /// When too much waits, the longest queue gives way to a socket's packet. A stranger's gets
     /// only the first half of any room.
     pub(super) fn hold(&mut self, awaited: Awaited, packet: Unrouted) {
         let share = 1 + usize::from(packet.asker() == Asker::Stranger);
         let limit = match awaited {
-            Awaited::Route => QUEUE_LIMIT / 4,
+            Awaited::Route => ROUTE_QUEUE_LIMIT,
             Awaited::Neighbour(_) => NEIGHBOUR_QUEUE_LIMIT,
         };
         let queued = self.held.queues.get(&awaited).map_or(0, |it| it.bytes);

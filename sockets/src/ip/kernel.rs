@@ -18,6 +18,8 @@ use super::neighbours::Neighbours;
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 /// By then the neighbour is asked for again.
 const LAST_LOOK: Duration = Duration::from_secs(1);
+/// After this long without its answers, the daemon is late.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
 
 impl Ip {
     /// Forgets all that an earlier daemon has said.
@@ -59,6 +61,12 @@ impl Ip {
     /// When the daemon was sent the questions that it has yet to answer.
     pub(crate) fn asked_at(&self) -> Option<Duration> {
         self.inquiry.asked_at()
+    }
+
+    /// While it is, the neighbours' timers stand still: the silence is not theirs.
+    pub(super) fn is_daemon_late(&self) -> bool {
+        self.asked_at()
+            .is_some_and(|at| at + ANSWER_TIME <= self.now)
     }
 
     /// A number that changes with the daemon's next answers, unless none are due.

@@ -53,6 +53,8 @@ pub(crate) struct Ip {
     offloads: bool,
     /// Whether no switch answers ARP, neighbour discovery and ping for us.
     pub(crate) has_no_switch: bool,
+    /// Whether a datagram was turned away until the daemon's next answers.
+    pub(crate) has_stalled_sender: bool,
     routes: Routes,
     neighbours: Neighbours,
     inquiry: Inquiry,
@@ -168,6 +170,7 @@ impl Ip {
         (self.routes.links.iter_mut()).for_each(|link| link.link_up = false);
         self.lingering.clear();
         self.inquiry.end();
+        self.has_stalled_sender = false;
         self.channel.take()
     }
 
@@ -191,7 +194,9 @@ impl Ip {
         if self.channel.is_none() {
             return;
         }
-        while let Some(due) = self.neighbours.next_due(self.now) {
+        while !self.is_daemon_late()
+            && let Some(due) = self.neighbours.next_due(self.now)
+        {
             match due {
                 Due::Probe(neighbour) if self.routes.has_kernels_neighbours() => {
                     self.inquiry.ask_for_neighbour(neighbour);
@@ -236,7 +241,8 @@ impl Ip {
             return Some(Duration::ZERO);
         }
         let lingering = self.lingering.front().map(|(until, _)| *until);
-        let deadlines = [self.neighbours.deadline(), self.next_look(), lingering];
+        let probe = (self.neighbours.deadline()).filter(|_| !self.is_daemon_late());
+        let deadlines = [probe, self.next_look(), lingering];
         deadlines.into_iter().flatten().min()
     }
 

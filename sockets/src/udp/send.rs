@@ -120,7 +120,7 @@ impl Socket {
     }
 
     /// Waits briefly for a route that is not known yet, so that its error can be reported. Of a
-    /// daemon that is late, only the datagram waits for it.
+    /// daemon that is late, only the datagram waits for it, unless it would be lost that way.
     fn send_routed(&self, mode: Mode<'_>, key: usize, transmit: &Transmit<'_>) -> io::Result<Way> {
         let mut unknown = None;
         let way = self.runtime().run(mode, Interest::Room, |engine| {
@@ -143,6 +143,15 @@ impl Socket {
         self.watch.stack.await_way(&query, left)?;
         self.runtime().run(mode, Interest::Room, |engine| {
             let way = engine.ip.way(&query);
+            // What the engine holds, it cannot pass on to the kernel.
+            let may_be_kernels = self.runtime().settings.other_interfaces;
+            if way == Way::Unknown
+                && engine.ip.channel.is_some()
+                && (may_be_kernels || !engine.ip.can_hold_for_route())
+            {
+                engine.ip.has_stalled_sender = true;
+                return Err(Errno::AGAIN.into());
+            }
             self.send_on_link(engine, key, transmit, query, way)
         })
     }

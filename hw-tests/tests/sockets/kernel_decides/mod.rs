@@ -8,6 +8,7 @@
 
 mod cases;
 mod differential;
+mod late_answers;
 mod probes;
 mod setups;
 mod vpns;
