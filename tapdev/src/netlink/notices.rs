@@ -235,7 +235,11 @@ impl Netlink {
         mut visit: impl FnMut(Selector),
     ) -> std::io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let payload = vec![0; HEADER_LEN];
+        let mut payload = vec![0; HEADER_LEN];
+        // Routes and rules are listed for all families at once, and labels only for their own.
+        if kind == libc::RTM_GETADDRLABEL {
+            payload[0] = libc::AF_INET6.try_into().unwrap_or_default();
+        }
         let request = Raw { kind, payload };
         exchange(&self.socket, self.sequence, request, NLM_F_DUMP, |raw| {
             raw.selector().map(&mut visit);

@@ -1,6 +1,6 @@
 //! A first datagram or connect waits for the daemon's answer, however late that is.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::thread;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use usnet_hw_tests::*;
 use usnet_sockets::Stack;
 use usnet_sockets::userspace::TcpStream;
 
-use super::network;
+use super::{change, network};
 use crate::{kernel_udp, next_datagram, our_udp};
 
 /// Runs `work` while the daemon is stopped for `pause`.
@@ -63,6 +63,39 @@ fn a_neighbour_is_not_blamed_for_the_daemons_silence() {
             socket.send(b"first").unwrap();
         });
         assert_eq!(next_datagram!(theirs).0, b"first");
+    });
+}
+
+#[test]
+#[ignore = "needs iproute2"]
+fn hundreds_of_new_neighbours_take_one_route_and_keep_their_first_datagrams() {
+    isolated(|| {
+        let net = network();
+        let peer = |it| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 1, it);
+        let (socket, cable) = (our_udp("[::]:0"), net.cable());
+        // A change of the host would void the answer, and one may still be under way.
+        eventually("the link-local addresses", || {
+            let listed = net
+                .server
+                .script("ip -6 address show scope link -tentative");
+            listed.matches("inet6").count() == 3
+        });
+        change(&net, "", "link set vpn0 arp off");
+        socket.send_to(b"first", (peer(0), 9)).unwrap();
+        net.daemon().pause();
+        for number in 1..300 {
+            socket.send_to(b"first", (peer(number), 9)).unwrap();
+        }
+        let mut counters = Stack::global().unwrap().counters().into_iter();
+        assert!(counters.any(|it| it == ("no_neighbour", 0)));
+        socket.connect((peer(300), 9)).unwrap();
+        net.daemon().resume();
+        let found = format!(
+            "neighbour replace {} dev usnet0 lladdr 02:00:00:00:09:01",
+            peer(299)
+        );
+        change(&net, "-6", &found);
+        cable.expect("the datagram", |frame| packet::contains(frame, b"first"));
     });
 }
 
