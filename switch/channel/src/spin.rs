@@ -3,14 +3,14 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 /// What a sleep and its wake-up cost the two threads, and so what a spin that finds work has saved.
-const SAVING: Duration = Duration::from_micros(15);
+const SAVING: Duration = Duration::from_micros(20);
 /// The longest spin.
-const LONGEST: Duration = Duration::from_micros(60);
+const LONGEST: Duration = Duration::from_micros(100);
 /// What a trial may lose, and the most that can be put by.
 const TRIAL_CREDIT: Duration = Duration::from_micros(300);
 const FULL_CREDIT: Duration = Duration::from_micros(2000);
 /// A wait this short might have been worth a spin, had nobody on its path been asleep.
-const NEAR_MISS: Duration = Duration::from_micros(150);
+const NEAR_MISS: Duration = Duration::from_micros(400);
 const NEAR_MISSES_FOR_TRIAL: u8 = 8;
 /// The pauses after failed trials. They are powers of two of nanoseconds: about 1 and 270 ms.
 const FIRST_PAUSE: u64 = 1 << 20;
@@ -133,7 +133,7 @@ mod tests {
     fn waits_shorter_than_a_wake_up_are_spun_and_longer_ones_slept() {
         let mut spin = Spin::with_origin(Duration::ZERO);
         assert!(share_spun(&mut spin, Duration::ZERO, || SAVING / 2) > 0.99);
-        for (second, micros) in (1..).zip([25, 50, 100, 1000]) {
+        for (second, micros) in (1..).zip([35, 50, 200, 1000]) {
             let wait = || Duration::from_micros(micros);
             let share = share_spun(&mut spin, second * SECOND, wait);
             assert!(share < 0.02, "{share} at {micros} µs");

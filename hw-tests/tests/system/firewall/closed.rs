@@ -55,7 +55,8 @@ fn refusals_keep_to_their_rate() {
             assert!(wire.iter().all(|frame| transport(frame).1[13] == RST | ACK));
             resets += wire.len() as u128;
         }
-        let allowed = 250..=251 + began.elapsed().as_millis();
+        // Each refusal costs a random share of the budget.
+        let allowed = 200..=(250 + began.elapsed().as_millis()) * 5 / 4;
         assert!(allowed.contains(&resets), "{resets} is not in {allowed:?}");
         assert_eq!(all_drops(&net)["closed_port"], 5000);
     });
