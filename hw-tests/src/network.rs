@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::process::{Command, ExitStatus};
 
 use smoltcp::wire::EthernetProtocol;
-use socket2::{Domain, SockAddr, Socket, Type};
+use usnet_channel::control::Client;
 
 use crate::{Host, Process, Signal, Wire, command, eventually, eventually_some, packet, signal};
 
@@ -219,7 +219,7 @@ impl Network {
                 let status = self.daemon.wait();
                 panic!("the daemon ended ({status})\n{}", self.daemon.log());
             }
-            accepts_connections(CONTROL_SOCKET)
+            is_answered(CONTROL_SOCKET)
         });
         let (mut netlink, cable) = (self.server.netlink(), self.server.link(CABLE).index);
         netlink.set_up(cable, false).unwrap();
@@ -237,8 +237,7 @@ impl Network {
     }
 }
 
-/// A killed daemon leaves its socket behind, so that the path exists proves nothing.
-fn accepts_connections(path: &str) -> bool {
-    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
-    socket.connect(&SockAddr::unix(path).unwrap()).is_ok()
+/// The socket proves nothing: a killed daemon leaves it behind, and a new one has it before its threads.
+fn is_answered(path: &str) -> bool {
+    Client::connect(path.as_ref()).is_ok()
 }
