@@ -1,4 +1,4 @@
-//! The connections that the operator leaves to the filter alone.
+//! The connections that the operator leaves to the switch's own checks.
 //!
 //! An exemption names a listening port. Which end listens shows only as a connection opens, so it is
 //! decided then and kept in the flow. A peer that connects *from* such a port gains nothing.

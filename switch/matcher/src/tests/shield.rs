@@ -326,7 +326,7 @@ fn a_coalesced_frame_keeps_its_segment_size_whoever_gets_it() {
             checksum: Checksum::Pending,
             segment_size: 1000,
         };
-        // The filter takes this option out, and so copies the frame.
+        // The switch takes this option out, and so copies the frame.
         for options in [&[][..], &[30, 4, 1, 1]] {
             for (port, receiver) in [(22, WIRE), (BGP, KERNEL)] {
                 let frame = tcp_with(net.there(5000), net.here(port), ACK, options, &[7; 4000]);
