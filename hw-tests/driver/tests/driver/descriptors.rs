@@ -152,6 +152,13 @@ fn the_last_descriptor_tells_of_the_checksum_and_the_hash() {
 }
 
 #[test]
+fn a_card_that_claims_the_whole_ring_is_not_followed_round_it() {
+    let mut forger = Forger::new();
+    (0..64).for_each(|_| forger.write_back(0, LAST, 60));
+    assert_eq!(forger.bench.received(0).len(), 63);
+}
+
+#[test]
 fn no_descriptor_makes_the_driver_panic_or_lose_a_page() {
     let mut forger = Forger::new();
     let (free, mut random) = (forger.bench.free_pages(), fastrand::Rng::with_seed(2));

@@ -187,10 +187,12 @@ fn whatever_was_sent_comes_back_as_bare_pages_of_its_own_region() {
 }
 
 #[test]
-fn a_pool_of_another_card_sends_nothing() {
-    let (mut bench, mut other) = (Bench::new(Kind::Cx4), pool(1));
-    let mut batch = vec![other.take(60).unwrap()];
-    assert_eq!(bench.queues[0].tx.send(&mut other, &mut batch), 0);
+fn another_cards_page_is_not_sent_whichever_pool_comes_with_it() {
+    let (mut bench, mut other) = (Bench::new(Kind::Cx4), pool(2));
+    let Queue { tx, pool, .. } = &mut bench.queues[0];
+    let [first, second] = [(); 2].map(|()| other.take(60).unwrap());
+    assert_eq!(tx.send(pool, &mut vec![first]), 0);
+    assert_eq!(tx.send(&mut other, &mut vec![second]), 0);
 }
 
 #[test]
