@@ -39,7 +39,7 @@ macro_rules! reasons {
 reasons! {
     Malformed "malformed" "A header is cut short, or its lengths disagree with the frame's.",
     OtherHost "other_host" "The destination MAC or IP address is not one of this host's.",
-    Vlan "vlan" "The frame is tagged for a VLAN that no [[link]] names, or a service tagged it itself.",
+    Vlan "vlan" "The frame is tagged for a VLAN that no `[[link]]` names, or a service tagged it itself.",
     EtherType "ether_type" "The frame is neither IPv4, IPv6 nor ARP.",
     BadSource "bad_source" "The source address is loopback, multicast, broadcast or this host's own.",
     BadDestination "bad_destination" "A service sent to an address that this packet cannot have on a wire.",
