@@ -1,11 +1,11 @@
 //! The daemon ends and starts again, and nothing is lost.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{self, IpAddr, SocketAddr};
+use std::net::{self, IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 
 use usnet_hw_tests::*;
-use usnet_sockets::{TcpListener, TcpStream};
+use usnet_sockets::{TcpListener, TcpStream, UdpSocket};
 
 /// Both ends of a connection.
 struct Connection {
@@ -202,5 +202,32 @@ fn cleanup_on_exit_removes_what_was_configured() {
         assert_eq!(netlink.links().unwrap().len(), 1);
         assert_eq!(netlink.routes().unwrap().len(), before);
         assert!(!std::fs::exists(CONTROL_SOCKET).unwrap());
+    });
+}
+
+#[test]
+fn a_service_need_not_wait_for_the_kernel_to_find_its_neighbour_again() {
+    isolated(|| {
+        let mut net = Network::tap().start();
+        let peer = (net.client).run(|| net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 9)).unwrap());
+        peer.set_nonblocking(true).unwrap();
+        let service = UdpSocket::bind((SERVER_V4, 0)).unwrap();
+        let reach = |word: &[u8]| {
+            eventually("a datagram", || {
+                let (_, mut buffer) = (service.send_to(word, (CLIENT_V4, 9)), [0; 8]);
+                std::iter::from_fn(|| {
+                    peer.recv(&mut buffer)
+                        .ok()
+                        .map(|len| buffer[..len] == *word)
+                })
+                .any(|is_word| is_word)
+            });
+        };
+        reach(b"before");
+        net.kill_daemon();
+        // From now on the client answers no ARP request.
+        net.client.sysctl("net.ipv4.conf.all.arp_ignore", "8");
+        net.start_daemon();
+        reach(b"after");
     });
 }

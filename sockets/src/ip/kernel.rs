@@ -22,13 +22,13 @@ const LAST_LOOK: Duration = Duration::from_secs(1);
 const ANSWER_TIME: Duration = Duration::from_millis(500);
 
 impl Ip {
-    /// Forgets all that an earlier daemon has said.
+    /// Forgets the routes that an earlier daemon gave. Neighbours stay in use while they are checked:
+    /// the kernel lost them with the carrier, and may take a second to find them again.
     pub(crate) fn follow_kernel(&mut self, bulletin: Bulletin) {
         self.inquiry.begin(bulletin);
         self.act_on(News {
             has_new_routes: true,
             is_all_new: true,
-            has_missed_some: true,
             ..News::default()
         });
     }
