@@ -70,6 +70,7 @@ impl Ip {
     }
 
     /// A number that changes with the daemon's next answers, unless none are due.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) fn awaited_reply(&self) -> Option<u64> {
         (!self.inquiry.is_idle() || self.channel.is_none()).then_some(self.inquiry.replies)
     }
