@@ -157,9 +157,8 @@ impl IpsecWatcher {
             Err(Error::Refused { cause, .. }) if is_absent(&cause) => return Ok(None),
             socket => socket?,
         };
-        for group in [XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE] {
-            socket.add_membership(group).doing("watch IPsec policies")?;
-        }
+        let groups = [XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE];
+        super::subscribe(&socket, &groups).doing("watch IPsec policies")?;
         Ok(Some(Self(socket)))
     }
 

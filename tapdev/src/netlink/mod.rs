@@ -189,6 +189,11 @@ fn open_socket(protocol: isize) -> Result<Socket> {
     open().doing("open a netlink socket")
 }
 
+/// Has `socket` hear the notices of these multicast `groups`.
+fn subscribe(socket: &Socket, groups: &[u32]) -> io::Result<()> {
+    (groups.iter()).try_for_each(|&group| socket.add_membership(group))
+}
+
 fn family(ip: IpAddr) -> AddressFamily {
     match ip {
         IpAddr::V4(_) => AddressFamily::Inet,

@@ -153,7 +153,7 @@ impl Notices {
     /// Starts listening in the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         let socket = super::open_socket(super::NETLINK_ROUTE)?;
-        for group in [
+        let groups = [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_NEIGH,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -165,9 +165,8 @@ impl Notices {
             libc::RTNLGRP_IPV4_NETCONF,
             libc::RTNLGRP_IPV6_NETCONF,
             RTNLGRP_NEXTHOP,
-        ] {
-            socket.add_membership(group).doing("watch the routes")?;
-        }
+        ];
+        super::subscribe(&socket, &groups).doing("watch the routes")?;
         // In a user namespace the usual size has to do.
         let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, QUEUE_LEN);
         Ok(Self(socket))

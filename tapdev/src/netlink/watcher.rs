@@ -18,7 +18,7 @@ impl Watcher {
     /// Starts watching the calling thread's network namespace.
     pub fn open() -> Result<Self> {
         let socket = super::open_socket(super::NETLINK_ROUTE)?;
-        for group in [
+        let groups = [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
             libc::RTNLGRP_IPV6_IFADDR,
@@ -26,9 +26,8 @@ impl Watcher {
             libc::RTNLGRP_IPV6_ROUTE,
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
-        ] {
-            socket.add_membership(group).doing("watch the network")?;
-        }
+        ];
+        super::subscribe(&socket, &groups).doing("watch the network")?;
         Ok(Self(socket))
     }
 
