@@ -2,6 +2,7 @@
 
 mod blocking;
 mod chart;
+mod distance;
 mod driver;
 mod event_loop;
 mod everyday;

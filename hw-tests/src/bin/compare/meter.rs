@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use usnet_hw_tests::{Process, cpu_time_of_others, hear, ready, tell};
 
@@ -95,7 +96,7 @@ pub(crate) struct Work {
 impl Work {
     /// Lets a process that is in [`work`] begin, and adds up the processor time of all processes.
     pub(crate) fn watch(worker: &Process) -> Self {
-        Self::watch_by(worker, cpu_time_of_others)
+        Self::watch_by(worker, || cpu_time_of_others() + own_cpu_time())
     }
 
     /// Like [`Work::watch`], with another clock for the processor time.
@@ -158,6 +159,12 @@ pub(crate) fn work(effort: Effort, mut step: impl FnMut() -> u64) -> u64 {
     // Its processor time can be read only while the process is there.
     hear::<()>();
     count
+}
+
+/// This process only waits during a measurement, unless it is the path that loses packets. Linux
+/// then does most of its sending in that path's calls.
+fn own_cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap()
 }
 
 /// Confines all that is started from here on to the same two cores.

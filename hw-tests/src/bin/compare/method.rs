@@ -1,11 +1,16 @@
-//! How a row is measured: both sides in turn, several times, and the median of their ratios.
+//! How a row is measured: both sides in turn, several times, and the round with the median ratio.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use usnet_hw_tests::{Host, is_installed};
 
+use crate::distance;
 use crate::meter::{Effort, Sample, Unit};
+
+/// For how long one round is repeated at most.
+const PATIENCE: Duration = Duration::from_secs(15);
 
 /// One comparison.
 pub(crate) struct Row {
@@ -48,7 +53,8 @@ pub(crate) struct Program {
     pub(crate) package: &'static str,
 }
 
-/// A row's result, as `--json` prints it. Figures are medians, and absent if the row did not run.
+/// A row's result, as `--json` prints it. Figures are those of the round with the median ratio,
+/// and absent if the row did not run.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome {
     pub(crate) name: String,
@@ -62,6 +68,9 @@ pub(crate) struct Outcome {
     /// The lowest and the highest ratio of any round.
     pub(crate) spread: Option<[f64; 2]>,
     pub(crate) rounds: u32,
+    /// The [`distance`] of the cores in each round, from the lowest ratio to the highest.
+    #[serde(default)]
+    pub(crate) distances_ns: Vec<u32>,
     /// Processor time of every process involved, for each `cpu_per`.
     pub(crate) ours_cpu_ns: Option<f64>,
     pub(crate) peer_cpu_ns: Option<f64>,
@@ -125,6 +134,7 @@ impl Row {
             ratio: None,
             spread: None,
             rounds: 0,
+            distances_ns: Vec::new(),
             ours_cpu_ns: None,
             peer_cpu_ns: None,
             asides: Vec::new(),
@@ -139,68 +149,78 @@ impl Row {
             let skipped = Some(format!("needs the package {}", missing.package));
             return Outcome { skipped, ..blank };
         }
-        let all_rounds = || (0..rounds).map(|round| self.round(round, effort)).unzip();
-        let Ok::<(Vec<_>, Vec<_>), _>((ours, peer)) =
-            panic::catch_unwind(AssertUnwindSafe(all_rounds))
-        else {
+        let all_rounds = || {
+            (0..rounds)
+                .map(|it| self.steady_round(it, effort))
+                .collect()
+        };
+        let Ok::<Vec<_>, _>(mut all) = panic::catch_unwind(AssertUnwindSafe(all_rounds)) else {
             return Outcome {
                 failed: true,
                 ..blank
             };
         };
-
-        let ratio = |(ours, peer): (&Sample, &Sample)| match self.unit.lower_is_better {
-            true => peer.value / ours.value,
-            false => ours.value / peer.value,
-        };
-        let ratios = sorted(ours.iter().zip(&peer).map(ratio));
-        let value = |side: &[Sample]| median(&sorted(side.iter().map(|sample| sample.value)));
-        let cpu =
-            |side: &[Sample]| median(&sorted(side.iter().filter_map(|sample| sample.cpu_nanos)));
-        let aside = |side: &[Sample], at: usize| {
-            median(&sorted(
-                side.iter().filter_map(|it| Some(it.asides.get(at)?.1)),
-            ))
-        };
-        let asides = (ours[0].asides.iter().enumerate()).filter_map(|(at, (name, _))| {
-            Some(((*name).into(), aside(&ours, at)?, aside(&peer, at)?))
-        });
+        all.sort_by(|one, other| one.ratio.total_cmp(&other.ratio));
+        let Round {
+            ours, peer, ratio, ..
+        } = &all[(all.len() - 1) / 2];
+        let asides = ours.asides.iter().zip(&peer.asides);
         Outcome {
-            asides: asides.collect(),
-            ours: value(&ours),
-            peer: value(&peer),
-            ratio: median(&ratios),
-            spread: Some([ratios[0], ratios[ratios.len() - 1]]),
+            ours: Some(ours.value),
+            peer: Some(peer.value),
+            ratio: Some(*ratio),
+            spread: Some([all[0].ratio, all[all.len() - 1].ratio]),
             rounds,
-            ours_cpu_ns: cpu(&ours),
-            peer_cpu_ns: cpu(&peer),
+            distances_ns: Vec::from_iter(all.iter().map(|round| round.distances[1].subsec_nanos())),
+            ours_cpu_ns: ours.cpu_nanos,
+            peer_cpu_ns: peer.cpu_nanos,
+            asides: Vec::from_iter(asides.map(|(ours, peer)| (ours.0.into(), ours.1, peer.1))),
             ..blank
         }
     }
 
+    /// Repeats a round, whatever its result, if the cores were moved during it.
+    fn steady_round(&self, number: u32, effort: Effort) -> Round {
+        let start = Instant::now();
+        loop {
+            let round = self.round(number, effort);
+            if distance::is_steady(round.distances) || effort.quick || start.elapsed() > PATIENCE {
+                return round;
+            }
+        }
+    }
+
     /// Measures each side on a new host. They take turns to go first, so that drift favours neither.
-    fn round(&self, round: u32, effort: Effort) -> (Sample, Sample) {
+    fn round(&self, number: u32, effort: Effort) -> Round {
         let sample = |side: fn(Effort) -> Sample| {
             let sample = Host::new("server").run(|| side(effort));
             assert!(sample.value > 0.0, "{}: no work was done", self.name);
-            sample
+            (sample, distance::measure())
         };
-        if round.is_multiple_of(2) {
+        let before = distance::measure();
+        let ((ours, after_ours), (peer, after_peer)) = if number.is_multiple_of(2) {
             (sample(self.ours), sample(self.peer))
         } else {
             let peer = sample(self.peer);
             (sample(self.ours), peer)
+        };
+        Round {
+            ratio: match self.unit.lower_is_better {
+                true => peer.value / ours.value,
+                false => ours.value / peer.value,
+            },
+            distances: [before, after_ours, after_peer],
+            ours,
+            peer,
         }
     }
 }
 
-fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values
-}
-
-fn median(sorted: &[f64]) -> Option<f64> {
-    let last = sorted.len().checked_sub(1)?;
-    Some(sorted[last / 2].midpoint(sorted[last.div_ceil(2)]))
+/// One measurement of each side.
+struct Round {
+    ours: Sample,
+    peer: Sample,
+    ratio: f64,
+    /// Between the cores: before the round, after our side, and after the peer's.
+    distances: [Duration; 3],
 }

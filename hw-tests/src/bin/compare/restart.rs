@@ -6,7 +6,7 @@ use usnet_hw_tests::{CLIENT_V4, Network, SERVER_V4, check_echo};
 
 use crate::meter::{Effort, Sample};
 
-/// The milliseconds from the new daemon's link until a service's connection, on which the peer
+/// The milliseconds from the start of a new daemon until a service's connection, on which the peer
 /// speaks first, and one of the kernel's have both carried data again.
 pub(crate) fn recovery(_: Effort) -> Sample {
     let mut net = Network::start();
@@ -19,8 +19,8 @@ pub(crate) fn recovery(_: Effort) -> Sample {
     let converse = |seed| streams.iter().for_each(|it| check_echo(it, seed, 1000));
     converse(0);
     net.kill_daemon();
+    let start = Instant::now();
     net.start_daemon();
-    let link = Instant::now();
     converse(1);
-    Sample::of(link.elapsed().as_secs_f64() * 1e3)
+    Sample::of(start.elapsed().as_secs_f64() * 1e3)
 }

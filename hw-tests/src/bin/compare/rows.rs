@@ -431,7 +431,7 @@ const LIMITS: Group = Group {
         },
         Row {
             name: "restart",
-            work: "From a new daemon's link until open connections carry on",
+            work: "From the start of a new daemon until open connections carry on",
             peer_name: "A limit of 2 s",
             unit: Unit::cost("ms"),
             target: Limit,
