@@ -14,6 +14,8 @@ pub(crate) enum Error {
     ForeignSocket(PathBuf),
     #[error("cannot create the socket {}: {cause}; run as root, or choose another path", path.display())]
     Socket { path: PathBuf, cause: io::Error },
+    #[error("cannot create the shield's socket {}: {cause}; run as root, or choose another --state-dir", path.display())]
+    ShieldSocket { path: PathBuf, cause: io::Error },
     #[error(
         "cannot serve metrics at {address}: {cause}; give --metrics an address of this host and a free port"
     )]

@@ -25,7 +25,7 @@ pub(crate) enum Error {
         cause: blocklist::Error,
     },
     #[error(
-        "warning: {network} takes in {peer}, from which you are logged in by SSH, so the ban would lock you out; nothing has changed, and --force goes ahead"
+        "{network} takes in {peer}, from which you are logged in by SSH, so the ban would lock you out; nothing has changed, and --force goes ahead"
     )]
     OwnLogin { network: IpNet, peer: IpAddr },
     #[error("{0} names a remote already; leave out that or --from")]

@@ -32,7 +32,7 @@ fn switch(status: &Status, out: &mut impl Write) -> io::Result<()> {
     #[rustfmt::skip]
     let gauges: [(&str, &str, &dyn Display); _] = [
         ("uptime_seconds", "Time since the daemon started.", &status.uptime_seconds),
-        ("link_up", "Whether the card has link.", &u8::from(mbps.is_some())),
+        ("link_up", "Whether the first link is up.", &u8::from(mbps.is_some())),
         ("services", "Attached services.", &status.services.len()),
         ("rules", "Claimed and exposed ports.", &status.claims),
         ("flows", "Reply flows in the tables.", &status.flows),

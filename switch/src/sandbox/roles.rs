@@ -126,7 +126,6 @@ pub(super) fn of_child(child: Child) -> Calls {
 
 const VFIO_IOCTLS: u32 = 0x3b00;
 const VFIO_IOMMU_UNMAP_DMA: Ioctl = 0x3b72;
-const IOMMU_IOAS_UNMAP: Ioctl = 0x3b86;
 
 #[rustfmt::skip]
 const FILE_CALLS: &[c_long] = &[
@@ -169,7 +168,7 @@ fn wait(calls: &mut Calls) {
 fn forward(calls: &mut Calls) {
     calls.allow_if(SYS_sched_setaffinity, &[Test::is(0, 0)]);
     // Pages are unmapped by whoever is the last to use them.
-    allow_ioctl(calls, &[VFIO_IOMMU_UNMAP_DMA, IOMMU_IOAS_UNMAP]);
+    allow_ioctl(calls, &[VFIO_IOMMU_UNMAP_DMA]);
 }
 
 fn drive_card(calls: &mut Calls) {

@@ -179,7 +179,10 @@ impl Daemon {
             Ok(sockets) => sockets,
             Err(cause) => {
                 let path = shield.socket.path();
-                log::error!("no shield can start: {}", Error::Socket { path, cause });
+                log::error!(
+                    "no shield can start: {}",
+                    Error::ShieldSocket { path, cause }
+                );
                 return Ok(());
             }
         };

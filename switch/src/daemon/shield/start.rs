@@ -28,7 +28,7 @@ impl Shield {
             let cards = Vec::from_iter(settings.links.iter().flat_map(|link| link.nics()));
             let path = socket.path();
             let prepared = socket.prepare(settings.user, &cards);
-            prepared.map_err(|cause| Error::Socket { path, cause })?;
+            prepared.map_err(|cause| Error::ShieldSocket { path, cause })?;
         } else if earlier.is_none() {
             return Ok((None, None));
         }
