@@ -48,7 +48,9 @@ fn gather<'a>(batch: &[Arrival<'a>], first: usize, taken: &mut u64) -> Option<Ru
     if batch[first].0.len() < SHORTEST || !is_verified(first) {
         return None;
     }
-    let (mut run, mut last) = (Run::start(parse(first)?)?, first);
+    // Padding does not count, or it could pass tiny segments off as a stream.
+    let start = parse(first).filter(|start| start.layout().frame_len() >= SHORTEST)?;
+    let (mut run, mut last) = (Run::start(start)?, first);
     for index in first + 1..batch.len() {
         if index > last + FURTHEST {
             break;
@@ -76,11 +78,15 @@ mod tests {
     const SIZE: u32 = 600;
 
     fn segment(port: u8, sequence: u32, flags: u8) -> Vec<u8> {
+        segment_of(SIZE, port, sequence, flags)
+    }
+
+    fn segment_of(size: u32, port: u8, sequence: u32, flags: u8) -> Vec<u8> {
         let mut header = [0; 20];
         header[1] = port;
         header[4..8].copy_from_slice(&sequence.to_be_bytes());
         header[12..14].copy_from_slice(&[5 << 4, flags]);
-        let data: Vec<_> = (sequence..sequence + SIZE)
+        let data: Vec<_> = (sequence..sequence + size)
             .map(|at| at.to_le_bytes()[0])
             .collect();
         let host = Ipv4Addr::new(192, 0, 2, 1).into();
@@ -129,6 +135,17 @@ mod tests {
         let joined = coalesced(&frames, |_| Checksum::Verified);
         assert!(joined.len() < frames.len() / 2, "{}", joined.len());
         assert!(streams(&joined) == streams(&frames));
+    }
+
+    #[test]
+    fn padding_does_not_make_tiny_segments_a_stream() {
+        let padded = |sequence| {
+            let mut frame = segment_of(1, 0, sequence, tcp::ACK);
+            frame.resize(SHORTEST, 0);
+            frame
+        };
+        let frames = [0, 1, 2].map(padded);
+        assert_eq!(coalesced(&frames, |_| Checksum::Verified), frames);
     }
 
     #[test]

@@ -98,6 +98,7 @@ impl Forwarder {
     }
 
     pub(super) fn forward_from_wire(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
+        (self.matcher).look_ahead(batch.iter().map(|&(bytes, _)| bytes));
         if !may_coalesce(batch) {
             return self.forward_each(link, batch);
         }
@@ -121,8 +122,6 @@ impl Forwarder {
     fn forward_each(&mut self, link: LinkId, batch: &[Arrival<'_>]) {
         self.exits.outlets.link = link;
         let mut traffic = Traffic::default();
-        self.matcher
-            .look_ahead(batch.iter().map(|&(bytes, _)| bytes));
         for &(bytes, offload) in batch {
             let frame = Frame::private(bytes, offload);
             let fate = match self.matcher.arrive(link, bytes, offload, self.exits.now) {
