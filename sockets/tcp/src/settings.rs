@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::segment::{ECN_MASK, IpFields};
+use crate::time::{MILLISECOND, Micros};
 
 const MIN_BUFFER: u32 = 4 << 10;
 const MAX_BUFFER: u32 = 64 << 20;
@@ -12,6 +13,9 @@ const MAX_BUFFER: u32 = 64 << 20;
 #[non_exhaustive]
 pub struct Config {
     pub(crate) secret: [u8; 16],
+    /// How long a reader that keeps up may leave data unread. On a shorter path the window must
+    /// cover this rather than the round trip.
+    pub(crate) reader_delay: Micros,
     /// The link's MTU.
     pub mtu: u16,
     /// The longest IP packet of a large send, which the link cuts into segments. 0 turns them off.
@@ -50,6 +54,7 @@ impl Config {
     pub fn new(secret: [u8; 16]) -> Self {
         Self {
             secret,
+            reader_delay: 250,
             mtu: 1500,
             max_packet_len: 65_000,
             receive_buffer: 4 << 20,
@@ -58,6 +63,15 @@ impl Config {
             max_connections: 1 << 20,
             timestamps: true,
             ecn: Ecn::Off,
+        }
+    }
+
+    /// The defaults for a [proxy](crate::proxying), whose data stays unread until the other leg has
+    /// acknowledged it, and so needs larger windows on a short path.
+    pub fn for_proxy(secret: [u8; 16]) -> Self {
+        Self {
+            reader_delay: MILLISECOND,
+            ..Self::new(secret)
         }
     }
 

@@ -50,7 +50,7 @@ pub struct Proxy {
 impl Proxy {
     /// `secret` keys sequence numbers and SYN cookies, and must be random.
     pub fn new(settings: Settings, secret: [u8; 16]) -> Self {
-        let mut config = Config::new(secret);
+        let mut config = Config::for_proxy(secret);
         // Each connection is given the MTU of its own link.
         config.mtu = u16::MAX;
         config.max_packet_len = settings.max_packet_len;

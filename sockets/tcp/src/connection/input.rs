@@ -130,7 +130,8 @@ impl Connection {
             self.receiver.echoes_congestion = true;
             self.receiver.ack_at = DUE;
         }
-        (self.receiver).tune(now, self.sender.rtt.smoothed(), shared.allowance());
+        let period = self.sender.rtt.smoothed().max(shared.config.reader_delay);
+        self.receiver.tune(now, period, shared.allowance());
         let arrival = self.receiver.receive(now, &mut shared.pool, segment);
         self.news.readable |= self.receiver.rcv_nxt != before;
         if self.receiver.has_fin {

@@ -125,10 +125,11 @@ impl Receiver {
         self.announce_room();
     }
 
-    /// Fits the buffer's size to the reader, or to the `allowance` of a stack short of memory.
-    pub(crate) fn tune(&mut self, now: Micros, round_trip: Micros, allowance: Option<u32>) {
+    /// Fits the buffer's size to what the reader takes in a `period`, or to the `allowance` of a
+    /// stack short of memory.
+    pub(crate) fn tune(&mut self, now: Micros, period: Micros, allowance: Option<u32>) {
         match allowance {
-            None => self.buffer_size.tune(now, round_trip),
+            None => self.buffer_size.tune(now, period),
             Some(allowance) => self.buffer_size.restrict(now, allowance),
         }
     }

@@ -4,8 +4,6 @@ use crate::time::Micros;
 
 /// What a reader gets before it has shown that it keeps up.
 const INITIAL_SIZE: u32 = 128 << 10;
-/// On a path faster than this, the window must cover scheduling delays rather than the path.
-const MIN_TUNING_PERIOD: Micros = 250;
 /// Twice the rate of a 10G link. A window beyond that only pushes waiting data out of the cache.
 const AMPLE_BYTES_PER_MICRO: u64 = 2500;
 
@@ -36,10 +34,9 @@ impl BufferSize {
         self.read_since_tuning = self.read_since_tuning.saturating_add(len);
     }
 
-    /// Grows to three times what the reader takes in a round trip.
-    pub(super) fn tune(&mut self, now: Micros, round_trip: Micros) {
+    /// Grows to three times what the reader takes in a `period`, which is not 0.
+    pub(super) fn tune(&mut self, now: Micros, period: Micros) {
         let elapsed = now - self.tuned_at;
-        let period = round_trip.max(MIN_TUNING_PERIOD);
         if elapsed >= period {
             let wanted = 3 * u64::from(self.read_since_tuning) * period / elapsed;
             let wanted = wanted.min(AMPLE_BYTES_PER_MICRO * period);

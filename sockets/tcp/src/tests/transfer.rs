@@ -6,7 +6,7 @@ use super::peer::{Bench, MSS, Peer, controls};
 use super::{config, flow, ms, secs};
 use crate::segment::Control;
 use crate::seq::Span;
-use crate::{Blocked, Error, IcmpError};
+use crate::{Blocked, Config, Error, IcmpError};
 
 #[test]
 fn the_first_flight_is_ten_segments() {
@@ -343,4 +343,24 @@ fn a_retransmission_still_acknowledges() {
     bench.send(id, 10);
     bench.inject(peer.segment(Control::Psh, 0, 10, b"twice"));
     assert!(bench.tcp.is_flushed(id));
+}
+
+#[test]
+fn a_proxys_window_covers_a_millisecond_of_a_short_path() {
+    let window = |config| {
+        let (mut bench, mut peer) = (Bench::with(config), Peer::new(1));
+        let answer = bench.exchange(peer.syn());
+        peer.stack_start = answer[0].header.seq + 1;
+        bench.inject(peer.ack(0));
+        let id = bench.tcp.accept(bench.listener).unwrap().0;
+        // 8 Gbit/s.
+        for number in 0..100 {
+            bench.now += ms(1) / 20;
+            bench.exchange(peer.data(number * 50_000, &[0; 50_000]));
+            bench.read(id).unwrap();
+        }
+        bench.tcp.status(id).unwrap().receive_buffer
+    };
+    let configs = [Config::new, Config::for_proxy].map(|new| new([7; 16]));
+    assert_eq!(configs.map(window), [625_000, 2_500_000]);
 }
