@@ -86,6 +86,14 @@ impl StackBuilder {
         self
     }
 
+    /// Whether the Tokio runtimes that use the stack have I/O enabled, so that frames can wake them
+    /// directly. Untold, the stack tries: without I/O that makes Tokio panic once, harmlessly but
+    /// for the panic hook, and with `panic = "abort"` it assumes that they have none.
+    pub fn tokio_io(mut self, enabled: bool) -> Self {
+        self.0.tokio_io = Some(enabled);
+        self
+    }
+
     /// Pins the background thread to these CPUs, and any thread that calls [`Stack::pin_thread`].
     /// Shards take one each, in turn.
     pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {

@@ -39,6 +39,9 @@ pub(crate) struct Settings {
     pub(crate) shard: Option<Shard>,
     pub(crate) reuse_port: bool,
     pub(crate) memory_limit: Option<usize>,
+    /// Whether Tokio's runtimes have I/O enabled, if the user has said.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
+    pub(crate) tokio_io: Option<bool>,
 }
 
 impl Default for Settings {
@@ -58,6 +61,7 @@ impl Default for Settings {
             shard: None,
             reuse_port: false,
             memory_limit: None,
+            tokio_io: None,
         }
     }
 }
@@ -74,12 +78,19 @@ impl Settings {
             )?,
             kernel_fallback: variables.kernel("USNET_FALLBACK")?,
             other_interfaces: variables.kernel("USNET_OTHER_INTERFACES")?,
-            busy_poll: variables.switch("USNET_BUSY_POLL", default.busy_poll)?,
-            offloads: variables.switch("USNET_OFFLOADS", default.offloads)?,
+            busy_poll: variables
+                .switch("USNET_BUSY_POLL")?
+                .unwrap_or(default.busy_poll),
+            offloads: variables
+                .switch("USNET_OFFLOADS")?
+                .unwrap_or(default.offloads),
             cpus: variables.list("USNET_CPUS", "CPU numbers, such as 2,3")?,
             shard: variables.shard("USNET_SHARD")?,
-            reuse_port: variables.switch("USNET_REUSE_PORT", default.reuse_port)?,
+            reuse_port: variables
+                .switch("USNET_REUSE_PORT")?
+                .unwrap_or(default.reuse_port),
             memory_limit: variables.size("USNET_MEMORY_LIMIT")?,
+            tokio_io: variables.switch("USNET_TOKIO_IO")?,
             ..default
         })
     }
@@ -151,11 +162,11 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         })
     }
 
-    fn switch(&self, name: &'static str, default: bool) -> Result<bool, Error> {
+    fn switch(&self, name: &'static str) -> Result<Option<bool>, Error> {
         self.parse(name, "on or off", |value| match value {
-            "" => Some(default),
-            "on" | "1" | "true" | "yes" => Some(true),
-            "off" | "0" | "false" | "no" => Some(false),
+            "" => Some(None),
+            "on" | "1" | "true" | "yes" => Some(Some(true)),
+            "off" | "0" | "false" | "no" => Some(Some(false)),
             _ => None,
         })
     }

@@ -11,10 +11,9 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use driver::{Driver, Io, Pause};
+use driver::{Awaited, Driver, Io, Pause};
 use loom::sync::{Condvar, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
-use usnet_channel::Wait;
 
 /// With more preemptions the tests take minutes. `LOOM_MAX_PREEMPTIONS` overrides this.
 const PREEMPTIONS: usize = 2;
@@ -33,7 +32,7 @@ enum Event {
 #[derive(Default)]
 struct Outside {
     channel: Vec<Event>,
-    armed: Option<Wait>,
+    armed: Option<Awaited>,
     /// The leader's epoll has an edge: a ring or an interrupt.
     bell: bool,
     background_is_deaf: bool,
@@ -111,10 +110,10 @@ impl Io for Model<'_> {
         }
     }
 
-    fn awaited(&self) -> Wait {
+    fn awaited(&self) -> Awaited {
         match self.1.expected.contains(&Event::Room) {
-            true => Wait::FramesOrRoom,
-            false => Wait::Frames,
+            true => Awaited::FramesOrRoom,
+            false => Awaited::Frames,
         }
     }
 
@@ -147,8 +146,8 @@ impl Io for Model<'_> {
     }
 }
 
-fn rings(armed: Wait, event: Event) -> bool {
-    event != Event::Room || armed == Wait::FramesOrRoom
+fn rings(armed: Awaited, event: Event) -> bool {
+    event != Event::Room || armed == Awaited::FramesOrRoom
 }
 
 struct Waiter(Arc<Stack>, usize);
@@ -305,7 +304,8 @@ impl Stack {
             if guard.engine.happened.contains(&event) {
                 return;
             }
-            guard.driver.end_turns();
+            let State { engine, driver, .. } = &mut *guard;
+            driver.end_turns(Model(self, engine));
             guard = self.wait(guard, index, &waker);
             let State { engine, driver, .. } = &mut *guard;
             driver.stop_waiting(&mut engine.woken);
@@ -468,4 +468,40 @@ fn a_loop_that_breaks_its_promise_is_replaced() {
     }
     check(true, &[|stack| stall(stack, FIRST)], &[FIRST]);
     check(true, &[|stack| stall(stack, Event::Timer)], &[]);
+}
+
+#[test]
+fn a_task_without_a_loop_does_not_depend_on_anothers_promise() {
+    check(
+        false,
+        &[|stack| {
+            let mut guard = stack.state.lock().unwrap();
+            guard.driver = Driver::new(true);
+            let State { engine, driver, .. } = &mut *guard;
+            driver.add_deaf_task();
+            driver.begin_turn(Some(PROMISE), false, Model(stack, engine));
+            driver.ensure_attended(Model(stack, engine));
+            assert!(!stack.outside.lock().unwrap().background_is_deaf);
+        }],
+        &[],
+    );
+}
+
+#[test]
+fn a_loop_that_rests_asks_again_for_a_ring_that_it_has_ignored() {
+    check(
+        false,
+        &[|stack| {
+            stack.state.lock().unwrap().driver = Driver::new(true);
+            stack.turn(false);
+            // The switch rings late, for a frame that the turn has taken.
+            stack.change(|outside| outside.armed = None);
+            let mut guard = stack.state.lock().unwrap();
+            let State { engine, driver, .. } = &mut *guard;
+            driver.end_turns(Model(stack, engine));
+            stack.finish(guard);
+            assert!(stack.outside.lock().unwrap().armed.is_some());
+        }],
+        &[],
+    );
 }

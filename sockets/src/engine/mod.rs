@@ -17,7 +17,7 @@ use std::time::Duration;
 use slab::Slab;
 use usnet_channel::connections::Table;
 use usnet_channel::control::routing::Answers;
-use usnet_channel::{Buffer, Pool, ServiceEnd};
+use usnet_channel::{Buffer, Pool, ServiceEnd, Wait};
 use usnet_packet::{Offload, ParsedFrame, protocol};
 use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
 
@@ -67,6 +67,8 @@ pub(crate) struct Engine {
     waiting_for_room: Waiters,
     waiting_for_anything: Waiters,
     activity: u64,
+    /// Since when bare acknowledgements may have come without a ring of the doorbell.
+    acks_unheard_since: Option<Duration>,
 }
 
 impl usnet_tcp::Link<Connection> for Ip {
@@ -103,6 +105,7 @@ impl Engine {
             waiting_for_room: Waiters::default(),
             waiting_for_anything: Waiters::default(),
             activity: 0,
+            acks_unheard_since: None,
         })
     }
 
@@ -179,7 +182,10 @@ impl Engine {
                 self.adopt_device_network();
             }
         }
-        let (mut count, mut bytes) = (0, 0);
+        let (mut count, mut bytes, now) = (0, 0, self.ip.now);
+        let since = self.acks_unheard_since.as_mut();
+        let since = since.map_or(now, |since| std::mem::replace(since, now));
+        self.tcp.set_ack_lag(now - since);
         while count < RECEIVE_BUDGET
             && bytes < RECEIVE_BYTES
             && let Some(channel) = &mut self.ip.channel
@@ -242,6 +248,14 @@ impl Engine {
 
     /// Runs the timers and sends all that can be sent.
     pub(crate) fn transmit(&mut self) {
+        // A timer must not take an acknowledgement that has waited for it for lost.
+        if self
+            .acks_unheard_since
+            .is_some_and(|since| since < self.ip.now)
+            && self.tcp.deadline().is_some_and(|due| due <= self.ip.now)
+        {
+            self.receive();
+        }
         if self.ip.resume() {
             self.waiting_for_room.wake(&mut self.woken);
             self.note_activity();
@@ -337,9 +351,19 @@ impl Engine {
             .unwrap_or(Duration::MAX)
     }
 
+    /// Whether the doorbell need not ring for bare acknowledgements.
+    pub(crate) fn can_acks_wait(&self) -> bool {
+        self.ip.wait() == Wait::Frames && self.tcp.can_acks_wait()
+    }
+
     /// Asks for the doorbell. Returns false if there is work already.
     pub(crate) fn arm(&mut self) -> bool {
-        self.ip.arm() && !self.device.as_ref().is_some_and(Device::has_more)
+        let except_for_acks = self.can_acks_wait();
+        let is_armed = self.ip.arm(except_for_acks);
+        if is_armed {
+            self.acks_unheard_since = except_for_acks.then_some(self.ip.now);
+        }
+        is_armed && !self.device.as_ref().is_some_and(Device::has_more)
     }
 
     /// Whether peers have all that was written.

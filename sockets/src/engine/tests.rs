@@ -50,33 +50,42 @@ fn datagram(from: std::net::SocketAddr, to: std::net::SocketAddr) -> Outgoing {
 
 fn step(hosts: &mut [(Engine, SwitchEnd); 2], loss: Loss) {
     for _ in 0..2 {
-        let [(engine, near), (_, far)] = hosts;
-        engine.set_time(engine.now() + STEP);
-        engine.receive();
-        engine.transmit();
-        while let Some(sent) = near.inlet.peek().unwrap() {
-            let (mut frame, offload) = (vec![0; sent.len()], sent.offload());
-            sent.copy_to(0, &mut frame);
-            near.inlet.finish().unwrap();
-            let is_arp = ethernet::Header::parse(&frame).unwrap().ether_type == ethernet::ARP;
-            if loss == Loss::Nothing || (loss == Loss::Arp && !is_arp) {
-                far.outlet.deliver(&frame, offload).unwrap();
-            }
-        }
-        near.inlet.flush();
-        far.outlet.flush();
-        hosts.swap(0, 1);
+        take_turn(hosts, STEP, loss);
     }
+}
+
+/// After a `pause`, the first host receives and sends. Then it becomes the second.
+fn take_turn(hosts: &mut [(Engine, SwitchEnd); 2], pause: Duration, loss: Loss) {
+    let [(engine, near), (_, far)] = hosts;
+    engine.set_time(engine.now() + pause);
+    engine.receive();
+    engine.transmit();
+    while let Some(sent) = near.inlet.peek().unwrap() {
+        let (mut frame, offload) = (vec![0; sent.len()], sent.offload());
+        sent.copy_to(0, &mut frame);
+        near.inlet.finish().unwrap();
+        let is_arp = ethernet::Header::parse(&frame).unwrap().ether_type == ethernet::ARP;
+        if loss == Loss::Nothing || (loss == Loss::Arp && !is_arp) {
+            far.outlet.deliver(&frame, offload).unwrap();
+        }
+    }
+    near.inlet.flush();
+    far.outlet.flush();
+    hosts.swap(0, 1);
 }
 
 impl Pair {
     fn new() -> Self {
+        Self::with_delay(STEP)
+    }
+
+    fn with_delay(delay: Duration) -> Self {
         let mut hosts = [host(1), host(2)];
         let [local, remote] = ["192.0.2.1:7", "192.0.2.2:7"].map(|end| end.parse().unwrap());
         let listener = (hosts[1].0.tcp).listen(remote, false, 1, Options::default());
         let (flow, context) = (Flow { local, remote }, Connection::default());
         let near = (hosts[0].0.tcp).connect(Duration::ZERO, flow, Options::default(), context);
-        (0..10).for_each(|_| step(&mut hosts, Loss::Nothing));
+        (0..20).for_each(|_| take_turn(&mut hosts, delay, Loss::Nothing));
         let (far, _) = hosts[1].0.tcp.accept(listener.unwrap()).unwrap();
         let connection = [near.unwrap(), far];
         Self { hosts, connection }
@@ -218,4 +227,22 @@ fn a_datagram_gets_its_turn_on_a_channel_that_tcp_keeps_full() {
     assert!(!take_all().contains(&protocol::UDP));
     engine.transmit();
     assert_eq!(take_all()[..2], [protocol::UDP, protocol::TCP]);
+}
+
+#[test]
+fn an_acknowledgement_that_was_slept_through_is_neither_lost_nor_late() {
+    let mut pair = Pair::with_delay(Duration::from_micros(100));
+    pair.write(0);
+    take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
+    let sleeper = &mut pair.hosts[1].0;
+    assert!(sleeper.can_acks_wait() && sleeper.arm());
+    take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
+
+    let (sleeper, id) = (&mut pair.hosts[0].0, pair.connection[0]);
+    let before = sleeper.tcp.status(id).unwrap();
+    sleeper.set_time(sleeper.now() + Duration::from_millis(60));
+    sleeper.transmit();
+    let after = sleeper.tcp.status(id).unwrap();
+    assert_eq!((before.unacknowledged, after.unacknowledged), (1, 0));
+    assert_eq!((after.retransmissions, after.rtt), (0, before.rtt));
 }

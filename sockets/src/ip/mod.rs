@@ -255,9 +255,12 @@ impl Ip {
     }
 
     /// Asks for the doorbell. Returns false if there is work already.
-    pub(crate) fn arm(&mut self) -> bool {
+    pub(crate) fn arm(&mut self, except_for_acks: bool) -> bool {
         let wait = self.wait();
-        let armed = (self.channel.as_mut()).is_none_or(|channel| channel.arm(wait));
+        let armed = (self.channel.as_mut()).is_none_or(|channel| match except_for_acks {
+            true => channel.arm_except_for_acks(),
+            false => channel.arm(wait),
+        });
         armed && !(self.refused != 0 && self.has_room_again())
     }
 

@@ -28,12 +28,13 @@ struct Shared {
     stack: OnceLock<Stack>,
 }
 
-/// The queue for sockets of `stack`, if `registry` is that of a [`Poll`].
-pub(super) fn queue_of(registry: &Registry, stack: &Stack) -> Option<Arc<Queue>> {
+/// The queue for sockets of `stack`, if `registry` is that of a [`Poll`], and whether that drives
+/// this stack.
+pub(super) fn queue_of(registry: &Registry, stack: &Stack) -> Option<(Arc<Queue>, bool)> {
     let polls = POLLS.get().read().unwrap_or_else(PoisonError::into_inner);
     let poll = (polls.iter()).find(|poll| poll.epoll == registry.as_raw_fd())?;
-    poll.stack.get_or_init(|| stack.clone());
-    Some(poll.queue.clone())
+    let driven = poll.stack.get_or_init(|| stack.clone()).runtime();
+    Some((poll.queue.clone(), std::ptr::eq(driven, stack.runtime())))
 }
 
 /// Waits for events, with the methods of [`mio::Poll`].
@@ -98,7 +99,7 @@ impl Poll {
                 return Ok(());
             }
             match (turn, &self.event_loop) {
-                (Turn::Busy, _) => {}
+                (Turn::Busy | Turn::Sparse, _) => {}
                 (Turn::Idle, Some(event_loop)) => event_loop.yield_now(),
                 _ => self.sleep(left, now),
             }

@@ -35,11 +35,15 @@ impl Registration {
         if self.0.is_some() {
             return Err(Errno::EXIST.into());
         }
-        let observer: Arc<dyn Observer> = match queue_of(registry, stack) {
-            Some(queue) => Arc::new(queue.add(token, conditions(interests))),
-            None => Arc::new(StandIn::new(registry, subject, token, interests)?),
+        let (observer, has_loop): (Arc<dyn Observer>, _) = match queue_of(registry, stack) {
+            Some((queue, drives)) => (Arc::new(queue.add(token, conditions(interests))), drives),
+            None => (
+                Arc::new(StandIn::new(registry, subject, token, interests)?),
+                false,
+            ),
         };
-        (stack.runtime()).subscribe(|engine| engine.observe(subject, observer.clone()))?;
+        (stack.runtime())
+            .subscribe(has_loop, |engine| engine.observe(subject, observer.clone()))?;
         self.0 = Some(Observation {
             stack: stack.clone(),
             subject,

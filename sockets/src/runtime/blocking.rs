@@ -18,7 +18,6 @@ struct Waiting<'a> {
     sleeper: &'a Sleeper,
     waker: &'a Waker,
     deadline: Duration,
-    idle_since: Duration,
     streak: Streak,
 }
 
@@ -47,7 +46,6 @@ impl Runtime {
             sleeper: &sleeper,
             waker: &waker,
             deadline: now.saturating_add(timeout.unwrap_or(Duration::MAX)),
-            idle_since: now,
             streak: Streak::default(),
         };
         let _stand_in = WakeOnPanic(&self.events);
@@ -86,6 +84,9 @@ impl Runtime {
             };
         }
         if let Some(lead) = lead {
+            // A wait that has timed out is charged too.
+            let now = state.engine.now();
+            state.spin.end_wait(now);
             state.driver.resign(lead);
         }
         state
@@ -94,25 +95,24 @@ impl Runtime {
     /// The background thread must stand in until the busy thread waits again. That costs system
     /// calls around each sleep, so it pays only while waits are short enough to spin.
     fn should_resign(&self, state: &State, waiting: &mut Waiting<'_>) -> bool {
-        let now = state.engine.now();
         self.settings.background_thread
             && state.driver.has_followers()
-            && (self.settings.busy_poll || state.spin.goes_on(now, now))
+            && (self.settings.busy_poll || state.spin.is_in_credit())
             && waiting.streak.extend(&state.engine.woken)
     }
 
     /// Yields or sleeps, and then receives. What that calls for is sent after the caller's attempt.
-    fn lead<'a>(&'a self, state: Guard<'a>, lead: &Lead, waiting: &mut Waiting<'_>) -> Guard<'a> {
+    fn lead<'a>(&'a self, mut state: Guard<'a>, lead: &Lead, waiting: &Waiting<'_>) -> Guard<'a> {
         let now = state.engine.now();
-        let mut state = if self.settings.busy_poll || state.spin.goes_on(waiting.idle_since, now) {
+        state.spin.begin_wait(now);
+        let mut state = if self.settings.busy_poll || state.spin.goes_on(now) {
             self.yield_now(state)
         } else {
             self.sleep(state, lead, waiting)
         };
         if self.receive(&mut state) {
             let now = state.engine.now();
-            state.spin.waited(waiting.idle_since, now);
-            waiting.idle_since = now;
+            state.spin.end_wait(now);
         }
         state
     }

@@ -14,10 +14,16 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use usnet_channel::Wait;
-
 /// How many calls of an event loop share one transmission.
 const BATCH: u32 = 64;
+
+/// What the doorbell must ring for. Each takes in the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Awaited {
+    FramesButAcks,
+    Frames,
+    FramesOrRoom,
+}
 
 /// The engine, its doorbell and the threads that sleep, as the driver sees them.
 pub(super) trait Io {
@@ -27,8 +33,7 @@ pub(super) trait Io {
     fn transmit(&mut self);
     /// When the next timer is due.
     fn deadline(&self) -> Duration;
-    /// What the doorbell must ring for.
-    fn awaited(&self) -> Wait;
+    fn awaited(&self) -> Awaited;
     /// Asks for one ring. Returns false if there is work already.
     fn arm(&mut self) -> bool;
     /// Withdraws that request.
@@ -49,13 +54,13 @@ pub(super) struct Lead(());
 enum Leader {
     /// The doorbell may be `armed` for the background thread.
     Nobody {
-        armed: Option<Wait>,
+        armed: Option<Awaited>,
     },
     /// It looks at the channel again before it sleeps, so the doorbell is not armed.
     Awake,
     Asleep {
         until: Duration,
-        armed: Wait,
+        armed: Awaited,
     },
     /// It has been told to wake, and has yet to take the lock.
     Interrupted,
@@ -96,6 +101,8 @@ pub(super) struct Driver {
     followers: usize,
     /// Whether anything has ever waited outside a call. Such waiters do not say when they stop.
     has_tasks: bool,
+    /// Whether one of them has no loop that hears the doorbell for it.
+    has_deaf_tasks: bool,
     /// Those who must be woken to lead, because there is no background thread to stand in.
     successors: Vec<Waker>,
 }
@@ -114,6 +121,7 @@ impl Driver {
             promise: None,
             followers: 0,
             has_tasks: false,
+            has_deaf_tasks: false,
             successors: Vec::new(),
         }
     }
@@ -124,7 +132,7 @@ impl Driver {
     pub(super) fn ensure_attended(&mut self, mut io: impl Io) {
         match (self.leader, self.background) {
             (Leader::Asleep { until, armed }, _) => {
-                if armed != io.awaited() || io.deadline() < until {
+                if armed < io.awaited() || io.deadline() < until {
                     self.interrupt_leader(&mut io);
                 }
             }
@@ -146,6 +154,12 @@ impl Driver {
     /// Takes note of a waiter that is in no call, and so can never lead.
     pub(super) fn add_task(&mut self) {
         self.has_tasks = true;
+    }
+
+    /// The same, for a waiter whom another loop's promise does not help.
+    pub(super) fn add_deaf_task(&mut self) {
+        self.has_tasks = true;
+        self.has_deaf_tasks = true;
     }
 
     /// Takes note of a new channel, whose doorbell is not armed.
@@ -270,8 +284,10 @@ impl Driver {
         *calls == 0
     }
 
-    /// Withdraws the loop's promise of another turn.
-    pub(super) fn end_turns(&mut self) {
+    /// Withdraws the loop's promise of another turn. A ring that the loop has ignored as stale may
+    /// have used up the request for one, so that is made anew.
+    pub(super) fn end_turns(&mut self, mut io: impl Io) {
+        self.disarm_for_background(&mut io);
         self.has_tasks = true;
         if self.is_batching() {
             self.background = Background::Ticking;
@@ -354,7 +370,8 @@ impl Driver {
         let is_armed = self.leader == Leader::Nobody { armed: wanted } || io.arm();
         let armed = wanted.filter(|_| is_armed);
         self.leader = Leader::Nobody { armed };
-        self.set_background_listens(self.promise.is_none() || self.followers > 0, io);
+        let is_needed = self.promise.is_none() || self.followers > 0 || self.has_deaf_tasks;
+        self.set_background_listens(is_needed, io);
         is_armed
     }
 

@@ -35,6 +35,8 @@ pub(crate) trait HasRuntime {
 pub(crate) enum Turn {
     /// A socket may have become ready.
     Busy,
+    /// The same, but traffic is so sparse that the loop may sleep as soon as it has served them.
+    Sparse,
     /// Nothing, but it is worth looking again.
     Idle,
     /// Nothing, for so long that the loop should sleep.
@@ -46,7 +48,6 @@ pub(crate) struct EventLoop<S> {
     stack: S,
     /// The engine's activity at the last turn.
     seen: u64,
-    idle_since: Option<Duration>,
     /// Whether the doorbell can wake the loop itself.
     hears_doorbell: bool,
     pace: Pace,
@@ -77,7 +78,6 @@ impl<S: HasRuntime> EventLoop<S> {
         Self {
             stack,
             seen: 0,
-            idle_since: None,
             hears_doorbell: true,
             pace: Pace::default(),
         }
@@ -90,6 +90,9 @@ impl<S: HasRuntime> EventLoop<S> {
     ) -> Option<T> {
         let watched = watch(self.stack.runtime().bell.as_fd());
         self.hears_doorbell = watched.is_some();
+        if !self.hears_doorbell {
+            self.stack.runtime().lock().driver.add_deaf_task();
+        }
         watched
     }
 
@@ -107,17 +110,17 @@ impl<S: HasRuntime> EventLoop<S> {
         runtime.receive(&mut state);
 
         let activity = state.engine.activity();
-        let turn = if std::mem::replace(&mut self.seen, activity) != activity {
-            if let Some(since) = self.idle_since.take() {
-                state.spin.waited(since, now);
-            }
-            Turn::Busy
-        } else {
-            let since = *self.idle_since.get_or_insert(now);
-            match runtime.settings.busy_poll || state.spin.goes_on(since, now) {
-                true => Turn::Idle,
-                false => Turn::Sleep,
-            }
+        let has_news = std::mem::replace(&mut self.seen, activity) != activity;
+        match has_news {
+            true => state.spin.end_wait(now),
+            false => state.spin.begin_wait(now),
+        }
+        let spins = runtime.settings.busy_poll || state.spin.goes_on(now);
+        let turn = match has_news {
+            true if spins || batch => Turn::Busy,
+            true => Turn::Sparse,
+            false if spins => Turn::Idle,
+            false => Turn::Sleep,
         };
         let (driver, io) = runtime.driver(&mut state);
         driver.ensure_attended(io);
@@ -136,7 +139,10 @@ impl<S: HasRuntime> EventLoop<S> {
     pub(crate) fn rest(&self, waker: &Waker) {
         let runtime = self.stack.runtime();
         let mut state = runtime.lock_now();
-        state.driver.end_turns();
+        let now = state.engine.now();
+        state.spin.begin_wait(now);
+        let (driver, io) = runtime.driver(&mut state);
+        driver.end_turns(io);
         match state.engine.activity() == self.seen {
             true => state.engine.register(Interest::Anything, waker),
             false => state.engine.woken.push(waker.clone()),
@@ -156,7 +162,8 @@ impl<S: HasRuntime> EventLoop<S> {
     ) {
         let runtime = self.stack.runtime();
         let mut state = runtime.lock_now();
-        state.driver.end_turns();
+        let (driver, io) = runtime.driver(&mut state);
+        driver.end_turns(io);
         state.engine.transmit();
         let until = runtime.next_duty(&state);
         let timeout = until.saturating_sub(state.engine.now());
@@ -203,12 +210,20 @@ impl Runtime {
         });
     }
 
-    /// Runs `subscribe`, after which someone waits for the engine without being in a call.
-    pub(crate) fn subscribe(&self, subscribe: impl FnOnce(&mut Engine)) -> io::Result<()> {
+    /// Runs `subscribe`, after which someone waits for the engine without being in a call, and
+    /// perhaps with no [`EventLoop`] to hear the doorbell.
+    pub(crate) fn subscribe(
+        &self,
+        has_loop: bool,
+        subscribe: impl FnOnce(&mut Engine),
+    ) -> io::Result<()> {
         self.check_caller()?;
         let mut state = self.lock();
         let is_batched = self.begin(&mut state, Mode::Now);
-        state.driver.add_task();
+        match has_loop {
+            true => state.driver.add_task(),
+            false => state.driver.add_deaf_task(),
+        }
         subscribe(&mut state.engine);
         self.finish(state, is_batched);
         Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use usnet_channel::{ServiceEnd, Wait};
 
-use super::driver::{Driver, Io};
+use super::driver::{Awaited, Driver, Io};
 use super::poller::Token;
 use super::{Runtime, State};
 use crate::device::Device;
@@ -53,8 +53,12 @@ impl Io for Wiring<'_> {
         self.engine.deadline()
     }
 
-    fn awaited(&self) -> Wait {
-        self.engine.ip.wait()
+    fn awaited(&self) -> Awaited {
+        match self.engine.ip.wait() {
+            Wait::Frames if self.engine.can_acks_wait() => Awaited::FramesButAcks,
+            Wait::Frames => Awaited::Frames,
+            Wait::FramesOrRoom => Awaited::FramesOrRoom,
+        }
     }
 
     fn arm(&mut self) -> bool {

@@ -4,6 +4,8 @@ use std::future::poll_fn;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{self, RefUnwindSafe};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Poll;
 
@@ -53,10 +55,14 @@ impl Reactor {
         if let Some(known) = ours.find_map(|(_, reactor)| reactor.upgrade()) {
             return Ok(known);
         }
+        let task = drive(
+            EventLoop::new(stack.clone()),
+            stack.runtime().settings.tokio_io,
+        );
         let reactor = Arc::new(Self {
             runtime: runtime.id(),
             stack: stack.clone(),
-            task: (runtime.spawn(drive(EventLoop::new(stack.clone())))).abort_handle(),
+            task: runtime.spawn(task).abort_handle(),
             fetching: Arc::default(),
         });
         reactors.push((key, Arc::downgrade(&reactor)));
@@ -110,13 +116,13 @@ impl Drop for Reactor {
     }
 }
 
-async fn drive(mut event_loop: EventLoop<Stack>) {
-    let doorbell = event_loop.watch_doorbell(register);
+async fn drive(mut event_loop: EventLoop<Stack>, has_io: Option<bool>) {
+    let doorbell = event_loop.watch_doorbell(|doorbell| register(doorbell, has_io));
     while let Ok(turn) = event_loop.turn() {
         match turn {
             Turn::Busy => {}
             Turn::Idle => event_loop.yield_now(),
-            Turn::Sleep => {
+            Turn::Sparse | Turn::Sleep => {
                 rest(&event_loop, doorbell.as_ref()).await;
                 continue;
             }
@@ -131,14 +137,17 @@ async fn drive(mut event_loop: EventLoop<Stack>) {
     deprecated,
     reason = "it is unsound only for a descriptor that is not owned"
 )]
-fn register(doorbell: BorrowedFd<'_>) -> Option<AsyncFd<OwnedFd>> {
+fn register(doorbell: BorrowedFd<'_>, has_io: Option<bool>) -> Option<AsyncFd<OwnedFd>> {
+    // Tokio tells that a runtime has no I/O only by a panic, and one message of that is enough.
+    static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+    if !has_io.unwrap_or(cfg!(panic = "unwind") && !HAS_PANICKED.load(Relaxed)) {
+        return None;
+    }
     let doorbell = doorbell.try_clone_to_owned().ok()?;
     let register = || AsyncFd::with_interest(doorbell, Interest::READABLE).ok();
-    // Tokio tells that a runtime has no I/O only by a panic.
-    match cfg!(panic = "unwind") {
-        true => panic::catch_unwind(register).ok()?,
-        false => None,
-    }
+    let registered = panic::catch_unwind(register);
+    HAS_PANICKED.fetch_or(registered.is_err(), Relaxed);
+    registered.ok()?
 }
 
 async fn rest(event_loop: &EventLoop<Stack>, doorbell: Option<&AsyncFd<OwnedFd>>) {

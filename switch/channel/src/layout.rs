@@ -35,6 +35,8 @@ const HEADER_WORDS: usize = PAGE_SIZE / size_of::<u64>();
 pub(crate) const SERVICE_ASLEEP: Flag = Flag::at(9 * SPACING);
 pub(crate) const WAKE_FOR_FRAMES: u64 = 1;
 pub(crate) const WAKE_FOR_ROOM: u64 = 2;
+/// An exception to [`WAKE_FOR_FRAMES`]. A switch that does not know it only rings more often.
+pub(crate) const NOT_FOR_ACKS: u64 = 4;
 
 /// The four rings of a set, in the order of their place in memory.
 #[derive(Clone, Copy)]

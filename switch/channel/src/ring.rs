@@ -187,7 +187,14 @@ impl Flag {
     /// After publishing: whether the other end must be woken for one of `reasons`.
     #[inline]
     pub(crate) fn claim(self, words: &[AtomicU64], reasons: u64) -> bool {
+        self.claim_unless(words, reasons, 0)
+    }
+
+    /// The same, for news that an end which has raised `exception` can do without.
+    #[inline]
+    pub(crate) fn claim_unless(self, words: &[AtomicU64], reasons: u64, exception: u64) -> bool {
         fence(SeqCst);
-        words[self.0].load(Relaxed) & reasons != 0 && words[self.0].swap(0, Relaxed) != 0
+        let raised = words[self.0].load(Relaxed);
+        raised & reasons != 0 && raised & exception == 0 && words[self.0].swap(0, Relaxed) != 0
     }
 }

@@ -8,8 +8,8 @@ use usnet_packet::Offload;
 
 use crate::descriptor::{Descriptor, LINK_BITS, decode_link, encode_link};
 use crate::layout::{
-    Layout, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SERVICE_ASLEEP, Shape, WAKE_FOR_FRAMES,
-    WAKE_FOR_ROOM, staggered_start,
+    Layout, NOT_FOR_ACKS, PAGE_SIZE, PREFETCH_DISTANCE, RingName, SERVICE_ASLEEP, Shape,
+    WAKE_FOR_FRAMES, WAKE_FOR_ROOM, staggered_start,
 };
 use crate::pages::Pages;
 use crate::receivers::Receivers;
@@ -320,14 +320,24 @@ impl ServiceEnd {
     /// Asks for one signal on the descriptor. Returns false, and asks for none, if what the caller
     /// would wait for has happened already.
     pub fn arm(&mut self, wait: Wait) -> bool {
-        let reasons = match wait {
+        self.arm_for(match wait {
             Wait::Frames => WAKE_FOR_FRAMES,
             Wait::FramesOrRoom => WAKE_FOR_FRAMES | WAKE_FOR_ROOM,
-        };
+        })
+    }
+
+    /// Like [`arm`](Self::arm) for frames, but the switch need not signal TCP's
+    /// [bare acknowledgements](usnet_packet::tcp::is_bare_ack). A probe looks the same, so the
+    /// caller must soon wake by itself.
+    pub fn arm_except_for_acks(&mut self) -> bool {
+        self.arm_for(WAKE_FOR_FRAMES | NOT_FOR_ACKS)
+    }
+
+    fn arm_for(&mut self, reasons: u64) -> bool {
         SERVICE_ASLEEP.raise(self.pool.words(), reasons);
         let got_room = self.collect();
         self.refill();
-        let ready = self.has_frames() || (got_room && wait == Wait::FramesOrRoom);
+        let ready = self.has_frames() || (got_room && reasons & WAKE_FOR_ROOM != 0);
         if ready {
             self.disarm();
         }

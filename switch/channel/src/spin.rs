@@ -1,6 +1,8 @@
 //! Whether a thread with nothing to do looks for work a little longer, or sleeps.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 /// What a sleep and its wake-up cost the two threads, and so what a spin that finds work has saved.
 const SAVING: Duration = Duration::from_micros(20);
@@ -27,6 +29,8 @@ const CROWDED: Duration = Duration::from_millis(1);
 #[derive(Debug)]
 pub struct Spin {
     credit: Duration,
+    /// When the present wait began.
+    idle_since: Option<Duration>,
     /// How much of the present wait other threads have had the core.
     yielded: Duration,
     near_misses: u8,
@@ -39,13 +43,14 @@ pub struct Spin {
 impl Spin {
     /// An account with no credit, for a caller whose clock shows `now`.
     pub fn new(now: Duration) -> Self {
-        let system = UNIX_EPOCH.elapsed().unwrap_or_default();
+        let system = (ClockId::CLOCK_MONOTONIC.now()).map_or(Duration::ZERO, Duration::from);
         Self::with_origin(system.saturating_sub(now))
     }
 
     fn with_origin(origin: Duration) -> Self {
         Self {
             credit: Duration::ZERO,
+            idle_since: None,
             yielded: Duration::ZERO,
             near_misses: 0,
             pause: FIRST_PAUSE,
@@ -54,18 +59,41 @@ impl Spin {
         }
     }
 
-    /// Whether to go on looking, having found nothing since `idle_since`.
+    /// Whether a wait that began now would be spun.
     #[inline]
-    pub fn goes_on(&self, idle_since: Duration, now: Duration) -> bool {
-        !self.credit.is_zero() && now < idle_since + self.yielded.min(NEAR_MISS) + LONGEST
+    pub fn is_in_credit(&self) -> bool {
+        !self.credit.is_zero()
     }
 
-    /// Takes note of a wait that has ended, asleep or not.
-    pub fn waited(&mut self, idle_since: Duration, now: Duration) {
-        let (wait, was_in_time) = (
-            now.saturating_sub(idle_since),
-            self.goes_on(idle_since, now),
-        );
+    /// Whether to go on looking.
+    #[inline]
+    pub fn goes_on(&self, now: Duration) -> bool {
+        self.is_in_credit() && self.waited(now) < Some(self.yielded.min(NEAR_MISS) + LONGEST)
+    }
+
+    /// How long the present wait has lasted, if there is one.
+    #[inline]
+    pub fn waited(&self, now: Duration) -> Option<Duration> {
+        Some(now.saturating_sub(self.idle_since?))
+    }
+
+    /// Takes note of a look that found nothing. A wait that has begun already goes on.
+    #[inline]
+    pub fn begin_wait(&mut self, now: Duration) {
+        self.idle_since.get_or_insert(now);
+    }
+
+    /// Settles the present wait, if there is one, whether it was slept or spun.
+    #[inline]
+    pub fn end_wait(&mut self, now: Duration) {
+        if let Some(wait) = self.waited(now) {
+            self.settle(wait, now);
+            self.idle_since = None;
+        }
+    }
+
+    fn settle(&mut self, wait: Duration, now: Duration) {
+        let was_in_time = self.goes_on(now);
         let spun = wait.saturating_sub(std::mem::take(&mut self.yielded));
         if self.credit.is_zero() {
             return self.consider_trial(wait, now);
@@ -120,11 +148,12 @@ mod tests {
         let (mut now, mut spun) = (start, Duration::ZERO);
         while now < start + SECOND {
             let wait = wait();
-            if spin.goes_on(now, now) {
+            spin.begin_wait(now);
+            if spin.goes_on(now) {
                 spun += wait.min(LONGEST);
             }
-            spin.waited(now, now + wait);
             now += wait;
+            spin.end_wait(now);
         }
         spun.div_duration_f64(SECOND)
     }
@@ -145,11 +174,12 @@ mod tests {
     fn time_that_other_threads_have_used_costs_nothing() {
         let (mut spin, mut now) = (Spin::with_origin(Duration::ZERO), Duration::ZERO);
         for _ in 0..1000 {
+            spin.begin_wait(now);
             spin.yielded(now, now + LONGEST);
-            spin.waited(now, now + LONGEST);
             now += LONGEST;
+            spin.end_wait(now);
         }
-        assert!(spin.goes_on(now, now));
+        assert!(spin.goes_on(now));
     }
 
     #[test]
@@ -172,13 +202,14 @@ mod tests {
         let (mut spin, mut now, mut tries) = (Spin::with_origin(Duration::ZERO), SECOND, 0);
         while now < 3 * SECOND {
             let since = now;
-            if spin.goes_on(now, now) {
+            spin.begin_wait(now);
+            if spin.goes_on(now) {
                 tries += 1;
                 now += 3 * CROWDED;
                 spin.yielded(since, now);
             }
             now += SAVING;
-            spin.waited(since, now);
+            spin.end_wait(now);
         }
         assert!((2..20).contains(&tries), "{tries}");
     }

@@ -166,10 +166,10 @@ impl Shared {
         Ok(())
     }
 
-    /// After publishing: wakes the service if it sleeps waiting for `reason`.
+    /// After publishing: wakes the service if it sleeps waiting for `reason`, without `exception`.
     #[inline]
-    pub(crate) fn wake_service(&self, reason: u64) {
-        if SERVICE_ASLEEP.claim(self.region.words(), reason) {
+    pub(crate) fn wake_service(&self, reason: u64, exception: u64) {
+        if SERVICE_ASLEEP.claim_unless(self.region.words(), reason, exception) {
             doorbell::ring(&self.service_doorbell);
         }
     }

@@ -60,6 +60,18 @@ impl Flags {
     }
 }
 
+/// Whether a segment only acknowledges: it has no data, no other flag, and no option but a
+/// timestamp. So it tells of no loss and no congestion.
+#[inline]
+pub fn is_bare_ack(segment: &ParsedFrame<'_>) -> bool {
+    segment.tcp_flags().0 == ACK
+        && segment.payload_len() == 0
+        && matches!(
+            segment.transport().get(OPTIONS..),
+            Some([] | [NOP, NOP, 8, 10, _, _, _, _, _, _, _, _])
+        )
+}
+
 /// Why a segment cannot be made harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_channel::Sent;
 use usnet_ixgbe::ForeignMemory;
-use usnet_packet::{Checksum, Layout, Offload, ethernet};
+use usnet_packet::{Checksum, Layout, Offload, ParsedFrame, ethernet, tcp};
 
 /// An open card. Its queues are dropped before its control, which stops it.
 pub struct Nic {
@@ -185,6 +185,11 @@ impl<'a> Frame<'a> {
     pub(crate) fn layout(&self) -> Option<Layout> {
         self.layout
             .or_else(|| Layout::parse(self.head(), self.len()).ok())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_bare_ack(&self) -> bool {
+        (self.layout).is_some_and(|layout| tcp::is_bare_ack(&ParsedFrame::new(self.head(), layout)))
     }
 
     /// The length of the whole frame.

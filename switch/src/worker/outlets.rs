@@ -97,6 +97,9 @@ fn deliver(
         Bytes::Private(bytes) => channel.deliver(bytes, frame.offload()),
         Bytes::Shared(sent) => channel.deliver_sent(sent, frame.offload()),
     };
+    if delivered.is_ok() && frame.is_bare_ack() {
+        channel.note_bare_ack();
+    }
     delivered.map_err(|error| match error {
         DeliverError::Full => (Loss::ServiceFull, None),
         DeliverError::Broken(cause) => (Loss::ServiceGone, Some(cause)),

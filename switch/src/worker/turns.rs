@@ -36,19 +36,20 @@ pub(super) enum Turn {
 impl Worker {
     /// Forwards until [`stop`](Self::stop).
     pub(crate) fn run(mut self) {
-        let mut events = Events::with_capacity(256);
         let mut spin = Spin::new(self.now());
-        let (mut last_signals, mut idle_since, mut worked_before) = (Duration::ZERO, None, false);
+        let mut events = Events::with_capacity(256);
+        let (mut last_signals, mut worked_before) = (Duration::ZERO, false);
         while self.running {
             let now = self.now();
             // After two busy turns in a row more is likely to come, whatever spinning has earned.
-            self.is_drowsy = !worked_before && !spin.goes_on(idle_since.unwrap_or(now), now);
+            self.is_drowsy = !worked_before && !spin.goes_on(now);
             let turn = self.turn(now);
             let next_expiry = self.forwarder.matcher.expire(now);
-            worked_before = matches!(turn, Turn::Worked) && idle_since.is_none();
+            let waited = spin.waited(now);
+            worked_before = matches!(turn, Turn::Worked) && waited.is_none();
             let wait = if let Turn::Worked = turn {
-                if let Some(since) = idle_since.take() {
-                    spin.waited(since, now);
+                if waited.is_some() {
+                    spin.end_wait(now);
                     last_signals = now;
                 }
                 if now < last_signals + SIGNAL_INTERVAL {
@@ -56,11 +57,11 @@ impl Worker {
                 }
                 Some(Duration::ZERO)
             } else {
-                let since = *idle_since.get_or_insert(now);
+                spin.begin_wait(now);
                 match turn {
                     _ if self.busy_poll => Some(Duration::ZERO),
                     Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
-                    _ if now > since + NAP => Some(NAP),
+                    _ if waited > Some(NAP) => Some(NAP),
                     _ => {
                         std::thread::yield_now();
                         spin.yielded(now, self.now());

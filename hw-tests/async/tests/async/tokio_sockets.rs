@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
@@ -445,6 +445,30 @@ fn a_runtime_without_io_is_woken_by_the_background_thread() {
             tokio::io::copy(&mut reader, &mut writer).await.unwrap();
             client.join().unwrap();
         });
+    });
+}
+
+#[test]
+fn tokio_panics_at_most_once_for_want_of_io_and_never_if_the_stack_was_told() {
+    on_network(|_| {
+        static PANICS: AtomicUsize = AtomicUsize::new(0);
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICS.fetch_add(1, Relaxed);
+            usual(panic);
+        }));
+        let panics_after = |builder: usnet_sockets::StackBuilder| {
+            let socket = builder.build().unwrap().udp_bind((SERVER_V4, 0)).unwrap();
+            let runtime = Builder::new_current_thread().build().unwrap();
+            runtime.block_on(async {
+                let _socket = UdpSocket::from_std(socket).unwrap();
+                tokio::task::yield_now().await;
+            });
+            PANICS.load(Relaxed)
+        };
+        let untold = usnet_sockets::Stack::builder;
+        let builders = [untold().tokio_io(false), untold(), untold()];
+        assert_eq!(builders.map(panics_after), [0, 1, 1]);
     });
 }
 

@@ -94,17 +94,15 @@ impl Thread {
 
     fn work(&mut self) -> ! {
         let mut events = Events::with_capacity(8);
-        let (mut spin, mut idle_since, mut last_signals) = (Spin::new(clock()), None, clock());
+        let (mut spin, mut last_signals) = (Spin::new(clock()), clock());
         loop {
             let now = clock();
             let (has_worked, deadline) = self.take_turn(now);
-            if !has_worked {
-                idle_since.get_or_insert(now);
-            } else if let Some(since) = idle_since.take() {
-                spin.waited(since, now);
+            match has_worked {
+                true => spin.end_wait(now),
+                false => spin.begin_wait(now),
             }
-            let is_quiet = idle_since.is_some_and(|since| !spin.goes_on(since, now));
-            let timeout = if is_quiet && self.arm() {
+            let timeout = if !has_worked && !spin.goes_on(now) && self.arm() {
                 deadline.map(|deadline| deadline.saturating_sub(now))
             } else if now > last_signals + SIGNAL_INTERVAL {
                 Some(Duration::ZERO)

@@ -44,6 +44,8 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     /// The latest time that the stack was told.
     pub(crate) now: Micros,
+    /// How long a bare acknowledgement may have waited before the stack is given it.
+    pub(crate) ack_lag: Micros,
     pub(crate) pool: ChunkPool,
     pub(crate) counters: Counters,
     pub(crate) replies: VecDeque<Reply>,
@@ -54,6 +56,7 @@ impl Shared {
     pub(crate) fn new(config: Config) -> Self {
         Self {
             now: 0,
+            ack_lag: 0,
             pool: ChunkPool::new(config.memory_limit),
             counters: Counters::default(),
             replies: VecDeque::new(),

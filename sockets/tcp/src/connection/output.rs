@@ -42,6 +42,11 @@ impl Connection {
         turn
     }
 
+    /// Whether anything but the freeing of memory depends on the next bare acknowledgement.
+    pub(crate) fn waits_for_ack(&self) -> bool {
+        self.is_opening() || self.writer_waits || self.sender.waits_for_ack()
+    }
+
     fn take_turn(
         &mut self,
         shared: &mut Shared,

@@ -221,6 +221,17 @@ impl Sender {
         self.snd_una == self.end()
     }
 
+    /// Whether it has more to send, or must know at once how what it has sent has fared.
+    pub(crate) fn waits_for_ack(&self) -> bool {
+        let is_routine = self.snd_nxt == self.end()
+            && !self.is_closed()
+            && self.sack
+            && self.recovery.episode.is_none()
+            && self.timers.loss_probes == 0
+            && self.rtt.measured().is_some();
+        !self.is_flushed() && !is_routine
+    }
+
     fn data_end(&self) -> Seq {
         self.fin.unwrap_or(self.snd_una + self.queue.len())
     }

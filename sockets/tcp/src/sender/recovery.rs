@@ -76,7 +76,8 @@ impl Sender {
             {
                 self.undo(&mut shared.counters);
             }
-            self.on_delivery(now, &delivery);
+            let is_bare = segment.span().len() == 0;
+            self.on_delivery(now, &delivery, if is_bare { shared.ack_lag } else { 0 });
             if advances && delivery.rtt().is_none() {
                 self.sample_echo(
                     now,
@@ -183,9 +184,12 @@ impl Sender {
         }
     }
 
-    fn on_delivery(&mut self, now: Micros, delivery: &Delivery) {
+    /// The acknowledgement may have come up to `lag` before `now`.
+    fn on_delivery(&mut self, now: Micros, delivery: &Delivery, lag: Micros) {
         let mss = self.mss();
-        if let Some(sample) = delivery.rtt() {
+        if let Some(longest) = delivery.rtt() {
+            let usual = self.rtt.measured().unwrap_or(longest);
+            let sample = usual.clamp(longest.saturating_sub(lag), longest);
             self.rtt.sample(now, sample);
             self.timers.on_rtt_sample();
             self.congestion.on_rtt(now, sample, mss);

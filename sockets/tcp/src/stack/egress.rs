@@ -5,8 +5,11 @@ use std::time::Duration;
 use super::Tcp;
 use crate::connection::{Reply, Turn};
 use crate::segment::Outgoing;
-use crate::time::NEVER;
+use crate::time::{MILLISECOND, Micros, NEVER, micros};
 use crate::{Blocked, Link};
+
+/// The longest that a bare acknowledgement is left waiting. It may be a probe, or bring a cookie.
+const ACK_PATIENCE: Micros = 64 * MILLISECOND;
 
 impl<T: Default> Tcp<T> {
     /// Runs the timers that are due, and sends until there is nothing left or the link is full.
@@ -30,6 +33,9 @@ impl<T: Default> Tcp<T> {
             }
             let entry = &mut self.entries[id.index];
             self.timers.set_by(id.index, entry.connection.deadline());
+            self.waiting_for_acks -= usize::from(entry.waits_for_ack);
+            entry.waits_for_ack = entry.connection.waits_for_ack();
+            self.waiting_for_acks += usize::from(entry.waits_for_ack);
             match turn {
                 Some(Ok(Turn::More)) => self.mark_dirty(id.index),
                 // To the back, or it would take all the room that a slow link ever has.
@@ -53,6 +59,23 @@ impl<T: Default> Tcp<T> {
         let buffers = self.shared.pool.deadline();
         let deadline = (self.timers.deadline().min(self.time_wait.deadline())).min(buffers);
         (deadline != NEVER).then(|| Duration::from_micros(deadline))
+    }
+
+    /// Whether [bare acknowledgements](usnet_packet::tcp::is_bare_ack) can wait for the
+    /// [deadline](Self::deadline), which spares a sleeping owner a wake-up after each reply.
+    ///
+    /// An owner that lets them wait receives them before it transmits, and tells the stack with
+    /// [`Self::set_ack_lag`].
+    pub fn can_acks_wait(&self) -> bool {
+        self.waiting_for_acks == 0
+            && !self.wants_transmit()
+            && self.timers.deadline() <= self.shared.now + ACK_PATIENCE
+    }
+
+    /// Says how long the bare acknowledgements that follow may have waited, so that this does not
+    /// count as a part of the round trip.
+    pub fn set_ack_lag(&mut self, lag: Duration) {
+        self.shared.ack_lag = micros(lag);
     }
 
     /// Gives another turn to the connections that met [`Blocked::Unresolved`].

@@ -112,6 +112,8 @@ struct Entry<T> {
     is_dirty: bool,
     is_unresolved: bool,
     is_ready: bool,
+    /// Whether it counts towards [`Tcp::waiting_for_acks`].
+    waits_for_ack: bool,
 }
 
 /// The TCP of one network stack. `T` is a value of the owner's, kept with each connection.
@@ -140,6 +142,8 @@ pub struct Tcp<T> {
     ready: VecDeque<ConnectionId>,
     events: VecDeque<Event<T>>,
     changed: Changed,
+    /// How many connections were waiting for an acknowledgement at the end of their last turn.
+    pub(crate) waiting_for_acks: usize,
 }
 
 impl<T: Default> Tcp<T> {
@@ -162,6 +166,7 @@ impl<T: Default> Tcp<T> {
             ready: VecDeque::new(),
             events: VecDeque::new(),
             changed: Changed::default(),
+            waiting_for_acks: 0,
         }
     }
 
@@ -257,6 +262,7 @@ impl<T: Default> Tcp<T> {
             is_dirty: false,
             is_unresolved: false,
             is_ready: false,
+            waits_for_ack: false,
         });
         self.shared.connections = self.entries.len();
         self.flows.insert(flow, index);
@@ -340,6 +346,7 @@ impl<T: Default> Tcp<T> {
         let entry = &mut self.entries[id.index];
         let (flow, holder) = (entry.connection.flow, entry.holder);
         if std::mem::take(&mut entry.is_routed) {
+            self.waiting_for_acks -= usize::from(entry.waits_for_ack);
             self.flows.remove(&flow);
             self.timers.cancel(id.index);
             self.changed.insert(id.index);

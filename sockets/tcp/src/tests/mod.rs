@@ -11,6 +11,7 @@ mod outages;
 mod peer;
 mod simulation;
 mod transfer;
+mod waiting_acks;
 
 use std::net::IpAddr;
 use std::time::Duration;

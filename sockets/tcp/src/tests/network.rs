@@ -181,6 +181,7 @@ impl Network {
         let seed = self.scenario.seed;
         for side in &self.sides {
             assert_eq!(side.released, self.scenario.connections, "{seed}: hangs");
+            assert_eq!(side.tcp.waiting_for_acks, 0, "{seed}: miscounts");
             assert_eq!(side.tcp.counters().panics, 0, "{seed}: panics");
         }
         Outcome {

@@ -346,3 +346,35 @@ fn a_frame_carries_its_link_both_ways_if_the_service_has_asked_for_that() {
         switch.inlet.finish().unwrap();
     }
 }
+
+#[test]
+fn a_service_can_sleep_through_acknowledgements_while_it_has_pages_on_offer() {
+    let (mut switch, mut service) = channel();
+    let doorbell = Watcher::new(&service);
+    let mut rings_for = |are_acks: &[bool]| {
+        for &is_ack in are_acks {
+            switch.outlet.deliver(&[0; 60], Offload::NONE).unwrap();
+            if is_ack {
+                switch.outlet.note_bare_ack();
+            }
+        }
+        switch.outlet.flush();
+        doorbell.rang()
+    };
+    let mut fall_asleep = |arm: fn(&mut ServiceEnd) -> bool| {
+        while let Some((buffer, _)) = service.receive() {
+            service.recycle(buffer);
+        }
+        assert!(arm(&mut service));
+    };
+    fall_asleep(|service| service.arm(Wait::Frames));
+    assert!(rings_for(&[true]));
+    for batch in [&[false][..], &[false, true], &[true, false]] {
+        fall_asleep(ServiceEnd::arm_except_for_acks);
+        assert!(!rings_for(&[true, true]));
+        assert!(rings_for(batch));
+    }
+    fall_asleep(ServiceEnd::arm_except_for_acks);
+    let slept_through = (0..).take_while(|_| !rings_for(&[true])).count();
+    assert_eq!(slept_through, MIN_PAGES as usize / 2 - 64);
+}

@@ -270,3 +270,39 @@ fn what_a_departed_service_could_not_send_is_counted() {
     bench.worker.remove_inlet(StackId(1));
     assert_eq!((bench.sent_by(&service), bench.lost()), (3, 7));
 }
+
+#[test]
+fn only_a_bare_acknowledgement_leaves_a_service_asleep() {
+    const TIMESTAMP: &[u8] = &[1, 1, 8, 10, 0, 0, 0, 1, 0, 0, 0, 2];
+    const SACK: &[u8] = &[1, 1, 5, 10, 0, 0, 0, 1, 0, 0, 0, 2];
+    const ECE: u8 = 0x40;
+    let wakes = |flags, options: &[u8], data: &[u8]| {
+        let mut bench = Bench::new();
+        let mut service = bench.service(1, 1);
+        let rule = Rule::listener(protocol::TCP, Local::Shared, Some(1));
+        bench.registry.claim(StackId(1), rule).unwrap();
+        bench.worker.matcher().set_table(bench.registry.table());
+        let mut doorbell = Poll::new().unwrap();
+        watch(&doorbell, &service.end, Token(0)).unwrap();
+        assert!(service.end.arm_except_for_acks());
+
+        let mut header = [0; 20];
+        header[..4].copy_from_slice(&[0, 9, 0, 1]);
+        header[12..14].copy_from_slice(&[u8::try_from(20 + options.len()).unwrap() * 4, flags]);
+        let ip = ip::Header::new((*REMOTE.ip()).into(), SHARED.into(), protocol::TCP);
+        let mut frame = ip.frame([2; 6], MAC, &[&header, options, data]);
+        frame.resize(frame.len().max(60), 0);
+        (bench.worker.forwarder).forward_from_wire(LinkId::FIRST, &[(&frame, Offload::NONE)]);
+        bench.turn(0, Duration::ZERO);
+
+        let mut events = mio::Events::with_capacity(1);
+        doorbell.poll(&mut events, Some(Duration::ZERO)).unwrap();
+        assert!(service.end.has_frames());
+        !events.is_empty()
+    };
+    assert!(!wakes(tcp::ACK, &[], &[]) && !wakes(tcp::ACK, TIMESTAMP, &[]));
+    assert!(wakes(tcp::ACK, &[], b"x") && wakes(tcp::ACK, SACK, &[]));
+    for flag in [tcp::FIN, tcp::RST, ECE] {
+        assert!(wakes(tcp::ACK | flag, &[], &[]), "{flag}");
+    }
+}
