@@ -23,6 +23,7 @@ pub(super) fn generate((load, job): (Load, Job)) {
         to_daemon: meeting.offer_channel().outlet,
         from_daemon: meeting.offer_channel().inlet,
         frame: Vec::new(),
+        unshown: 0,
     };
     generator::run(load, job, cable);
 }
@@ -47,6 +48,8 @@ struct CardCable {
     to_daemon: Outlet,
     from_daemon: Inlet,
     frame: Vec<u8>,
+    /// The frames that were sent since the last flush.
+    unshown: usize,
 }
 
 impl Cable for CardCable {
@@ -60,9 +63,15 @@ impl Cable for CardCable {
         }
         // A full ring loses the frame, as a card's does.
         let _ = (self.to_daemon).deliver(&self.frame, Offload::unsegmented(Checksum::Verified));
+        // A card shows frames as they come, and does not wait for the end of a window.
+        self.unshown += 1;
+        if self.unshown == FRAMES_PER_TURN {
+            self.flush();
+        }
     }
 
     fn flush(&mut self) {
+        self.unshown = 0;
         self.to_daemon.flush();
         self.from_daemon.flush();
     }
