@@ -110,7 +110,7 @@ impl Runtime {
         } else {
             self.sleep(state, lead, waiting)
         };
-        if self.receive(&mut state) {
+        if self.receive_as_leader(&mut state) {
             let now = state.engine.now();
             state.spin.end_wait(now);
         }

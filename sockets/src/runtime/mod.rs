@@ -226,10 +226,15 @@ impl Runtime {
         self.unlock(state);
     }
 
-    /// Receives on a caller's behalf. Returns whether a frame came.
-    fn receive(&self, state: &mut State) -> bool {
+    /// Receives on a caller's behalf.
+    fn receive(&self, state: &mut State) {
+        (self.last_call).store(nanoseconds(state.engine.now()), Ordering::Relaxed);
+        self.receive_as_leader(state);
+    }
+
+    /// Returns whether a frame came. It is no new call, so the background thread stops ticking.
+    fn receive_as_leader(&self, state: &mut State) -> bool {
         let now = state.engine.now();
-        self.last_call.store(nanoseconds(now), Ordering::Relaxed);
         if !self.settings.background_thread
             && now >= state.events_due
             && !state.driver.is_leader_asleep()
