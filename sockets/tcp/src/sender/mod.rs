@@ -2,6 +2,7 @@
 
 mod cubic;
 mod hystart;
+mod pacing;
 mod path;
 mod proxying;
 mod recovery;
@@ -22,15 +23,11 @@ use crate::handshake::Agreement;
 use crate::queue::Queue;
 use crate::segment::Control;
 use crate::seq::{Seq, Span};
-use crate::time::{MILLISECOND, Micros, NEVER};
+use crate::time::{Micros, NEVER};
 use crate::{Error, Flow};
 
 /// How much may be written before the congestion window calls for more.
 const MIN_QUEUE: u32 = 256 << 10;
-/// Shorter paths are not paced: their bursts are over before a timer could act.
-const MIN_PACED_RTT: Micros = 2 * MILLISECOND;
-/// A paced burst holds this much time's worth of data.
-const BURST: Micros = MILLISECOND;
 
 /// The next burst of data.
 #[derive(Clone, Copy)]
@@ -314,29 +311,7 @@ impl Sender {
         let in_flight = self.board.in_flight();
         let in_flight = in_flight.saturating_sub(self.recovery.duplicate_acks * self.mss());
         let window = self.congestion.window().max(self.mss());
-        let free = window.saturating_sub(in_flight);
-        let Some(bytes_per_rtt) = self.paced_bytes_per_rtt() else {
-            return free;
-        };
-        if self.paced_until > now + BURST && free > 0 {
-            self.timers.resume_at = self.paced_until - BURST;
-            return 0;
-        }
-        let burst = u32::try_from(bytes_per_rtt * BURST / self.rtt.smoothed());
-        free.min(burst.unwrap_or(u32::MAX).max(2 * self.mss()))
-    }
-
-    /// Somewhat above the window, so that pacing spreads it out but never limits it.
-    fn paced_bytes_per_rtt(&self) -> Option<u64> {
-        if self.rtt.min < MIN_PACED_RTT {
-            return None;
-        }
-        let window = u64::from(self.congestion.window());
-        let is_paced = window > 10 * u64::from(self.mss());
-        is_paced.then(|| match self.congestion.in_slow_start() {
-            true => 2 * window,
-            false => window + window / 4,
-        })
+        self.pace(now, window.saturating_sub(in_flight))
     }
 
     fn plan_new(&self, allowed: u32, nodelay: bool) -> Option<Burst> {
@@ -427,10 +402,7 @@ impl Sender {
                 self.short_end = Some(self.snd_nxt);
             }
         }
-        if let Some(bytes_per_rtt) = self.paced_bytes_per_rtt() {
-            let duration = u64::from(len) * self.rtt.smoothed() / bytes_per_rtt;
-            self.paced_until = self.paced_until.max(now) + duration;
-        }
+        self.on_paced(now, len);
         self.board.on_sent(now, plan.span, plan.is_resend);
         self.used = self.board.in_flight();
         self.sent_at = now;

@@ -91,6 +91,8 @@ pub(super) struct Outcome {
     pub(super) duration: Duration,
     /// The clients' counters.
     pub(super) counters: Counters,
+    /// How often the clients had anything to send.
+    pub(super) bursts: u32,
 }
 
 #[derive(Default)]
@@ -108,6 +110,7 @@ struct Side {
     /// When the link will have sent all that it was given.
     busy_until: Duration,
     released: u16,
+    bursts: u32,
 }
 
 enum Happening {
@@ -139,6 +142,7 @@ impl Scenario {
                 applications: HashMap::new(),
                 busy_until: Duration::ZERO,
                 released: 0,
+                bursts: 0,
             }
         };
         let sides = [side(), side()];
@@ -187,6 +191,7 @@ impl Network {
         Outcome {
             duration: self.last_read_at,
             counters: *self.sides[0].tcp.counters(),
+            bursts: self.sides[0].bursts,
         }
     }
 
@@ -333,6 +338,7 @@ impl Network {
             ring.room = 0;
         }
         self.sides[side].tcp.transmit(self.now, &mut ring);
+        self.sides[side].bursts += u32::from(!ring.packets.is_empty());
         for mut packet in ring.packets {
             packet.header.offer.sack &= !self.scenario.strips_sack;
             if packet.segment_size == 0 || self.scenario.large_frames {

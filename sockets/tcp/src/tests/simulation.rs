@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::network::Scenario;
+use super::network::{Outcome, Scenario};
 use super::{config, ms, secs};
 use crate::Ecn;
 
@@ -91,6 +91,21 @@ fn loss_on_a_wan_costs_no_more_than_it_costs_reno() {
     let duration = scenario.run().duration;
     assert!(duration < reno.mul_f64(1.1), "{duration:?}");
     assert!(duration > reno / 3, "loss must slow it: {duration:?}");
+}
+
+#[test]
+fn a_slow_stream_goes_in_a_few_bursts_for_each_round_trip() {
+    let scenario = Scenario {
+        loss: 0.001,
+        delay: ms(10),
+        lengths: [40 << 20, 0],
+        ..Scenario::default()
+    };
+    let Outcome {
+        duration, bursts, ..
+    } = scenario.run();
+    let per_round_trip = f64::from(bursts) / duration.div_duration_f64(ms(20));
+    assert!((3.0..12.0).contains(&per_round_trip), "{per_round_trip}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::net::Shutdown;
 
 use super::peer::{Bench, MSS, Peer};
-use super::{ms, secs};
+use super::{config, ms, secs};
 use crate::Error;
 
 #[test]
@@ -44,18 +44,25 @@ fn none_waits_while_any_connection_depends_on_one() {
         ("a full buffer", |bench, peer| {
             let id = bench.accept(peer);
             bench.send(id, 9 * MSS);
-            bench.set(id, |options| options.send_buffer = Some(4096));
+            // Unread data makes memory scarce, and the buffer shrinks.
+            bench.exchange(peer.data(0, &[0; 60_000]));
             assert_eq!(bench.tcp.write(id, b"x"), Err(Error::WouldBlock));
         }),
     ];
     for (name, need) in needs {
-        let (mut bench, _, id) = Bench::connected();
+        let mut config = config();
+        config.memory_limit = 96 << 10;
+        let mut bench = Bench::with(config);
+        let id = bench.accept(&mut Peer::new(1));
         bench.send(id, 64);
         let mut other = Peer::new(2);
         need(&mut bench, &mut other);
         bench.output();
         assert!(!bench.tcp.can_acks_wait(), "{name}");
-        bench.exchange(other.reset(0));
+        bench
+            .tcp
+            .abort_where(Error::TimedOut, |flow| *flow == other.flow);
+        bench.output();
         assert!(bench.tcp.can_acks_wait(), "{name}");
     }
 }
