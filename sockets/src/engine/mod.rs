@@ -39,6 +39,8 @@ use waiters::{BothWays, Slot, Waiters};
 const RECEIVE_BUDGET: usize = 256;
 /// A turn also ends after this much, which is then still in the cache when the caller reads it.
 const RECEIVE_BYTES: usize = 64 << 10;
+/// Enough turns for the acknowledgements that can wait on all ring sets.
+const CATCH_UP_TURNS: usize = 8;
 
 /// What the library keeps beside each TCP connection.
 #[derive(Default)]
@@ -67,7 +69,9 @@ pub(crate) struct Engine {
     waiting_for_room: Waiters,
     waiting_for_anything: Waiters,
     activity: u64,
-    /// Since when bare acknowledgements may have come without a ring of the doorbell.
+    /// Whether the doorbell is armed for all but bare acknowledgements, and since when any that
+    /// have yet to be received may have waited.
+    sleeps_through_acks: bool,
     acks_unheard_since: Option<Duration>,
 }
 
@@ -105,6 +109,7 @@ impl Engine {
             waiting_for_room: Waiters::default(),
             waiting_for_anything: Waiters::default(),
             activity: 0,
+            sleeps_through_acks: false,
             acks_unheard_since: None,
         })
     }
@@ -183,9 +188,7 @@ impl Engine {
             }
         }
         let (mut count, mut bytes, now) = (0, 0, self.ip.now);
-        let since = self.acks_unheard_since.as_mut();
-        let since = since.map_or(now, |since| std::mem::replace(since, now));
-        self.tcp.set_ack_lag(now - since);
+        (self.tcp).set_ack_lag(now - self.acks_unheard_since.unwrap_or(now));
         while count < RECEIVE_BUDGET
             && bytes < RECEIVE_BYTES
             && let Some(channel) = &mut self.ip.channel
@@ -196,6 +199,9 @@ impl Engine {
             if let Some(page) = self.input(link, page, offload) {
                 self.ip.recycle(page);
             }
+        }
+        if count < RECEIVE_BUDGET && bytes < RECEIVE_BYTES {
+            self.acks_unheard_since = self.sleeps_through_acks.then_some(now);
         }
         if count > 0 {
             // An event loop's driver is woken first, so that the tasks after it form a batch.
@@ -248,14 +254,7 @@ impl Engine {
 
     /// Runs the timers and sends all that can be sent.
     pub(crate) fn transmit(&mut self) {
-        // A timer must not take an acknowledgement that has waited for it for lost.
-        if self
-            .acks_unheard_since
-            .is_some_and(|since| since < self.ip.now)
-            && self.tcp.deadline().is_some_and(|due| due <= self.ip.now)
-        {
-            self.receive();
-        }
+        self.receive_before_timers();
         if self.ip.resume() {
             self.waiting_for_room.wake(&mut self.woken);
             self.note_activity();
@@ -276,6 +275,19 @@ impl Engine {
         }
         if self.deliver_events() {
             self.note_activity();
+        }
+    }
+
+    /// A timer must not take an acknowledgement for lost that has only been slept through.
+    fn receive_before_timers(&mut self) {
+        let now = self.ip.now;
+        for _ in 0..CATCH_UP_TURNS {
+            if self.acks_unheard_since.is_none_or(|since| since == now)
+                || self.tcp.deadline().is_none_or(|due| due > now)
+            {
+                return;
+            }
+            self.receive();
         }
     }
 
@@ -358,12 +370,17 @@ impl Engine {
 
     /// Asks for the doorbell. Returns false if there is work already.
     pub(crate) fn arm(&mut self) -> bool {
-        let except_for_acks = self.can_acks_wait();
-        let is_armed = self.ip.arm(except_for_acks);
+        self.sleeps_through_acks = self.can_acks_wait();
+        let is_armed = self.ip.arm(self.sleeps_through_acks);
         if is_armed {
-            self.acks_unheard_since = except_for_acks.then_some(self.ip.now);
+            self.acks_unheard_since = self.sleeps_through_acks.then_some(self.ip.now);
         }
         is_armed && !self.device.as_ref().is_some_and(Device::has_more)
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        self.sleeps_through_acks = false;
+        self.ip.disarm();
     }
 
     /// Whether peers have all that was written.

@@ -236,6 +236,10 @@ fn an_acknowledgement_that_was_slept_through_is_neither_lost_nor_late() {
     take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
     let sleeper = &mut pair.hosts[1].0;
     assert!(sleeper.can_acks_wait() && sleeper.arm());
+    // More than one turn takes comes before it.
+    for _ in 0..=RECEIVE_BYTES / 4096 {
+        (pair.hosts[1].1.outlet.deliver(&[0; 4096], Offload::NONE)).unwrap();
+    }
     take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
 
     let (sleeper, id) = (&mut pair.hosts[0].0, pair.connection[0]);

@@ -66,7 +66,7 @@ impl Io for Wiring<'_> {
     }
 
     fn disarm(&mut self) {
-        self.engine.ip.disarm();
+        self.engine.disarm();
     }
 
     fn take_ring(&mut self) {

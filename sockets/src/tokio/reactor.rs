@@ -1,11 +1,10 @@
 //! The task that drives a stack for a runtime's sockets.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{self, RefUnwindSafe};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Poll;
 
@@ -138,16 +137,18 @@ async fn drive(mut event_loop: EventLoop<Stack>, has_io: Option<bool>) {
     reason = "it is unsound only for a descriptor that is not owned"
 )]
 fn register(doorbell: BorrowedFd<'_>, has_io: Option<bool>) -> Option<AsyncFd<OwnedFd>> {
-    // Tokio tells that a runtime has no I/O only by a panic, and one message of that is enough.
-    static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
-    if !has_io.unwrap_or(cfg!(panic = "unwind") && !HAS_PANICKED.load(Relaxed)) {
+    thread_local! {
+        /// Tokio tells that a runtime has no I/O only by a panic, and one message of that is enough.
+        static WITHOUT_IO: Cell<Option<runtime::Id>> = const { Cell::new(None) };
+    }
+    let runtime = Some(Handle::current().id());
+    if !has_io.unwrap_or(cfg!(panic = "unwind") && WITHOUT_IO.get() != runtime) {
         return None;
     }
     let doorbell = doorbell.try_clone_to_owned().ok()?;
     let register = || AsyncFd::with_interest(doorbell, Interest::READABLE).ok();
     let registered = panic::catch_unwind(register);
-    HAS_PANICKED.fetch_or(registered.is_err(), Relaxed);
-    registered.ok()?
+    registered.inspect_err(|_| WITHOUT_IO.set(runtime)).ok()?
 }
 
 async fn rest(event_loop: &EventLoop<Stack>, doorbell: Option<&AsyncFd<OwnedFd>>) {

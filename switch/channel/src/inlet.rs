@@ -116,7 +116,7 @@ impl Inlet {
         let words = self.shared.region.words();
         self.transmit.release(words);
         if self.completion.publish(words) {
-            self.shared.wake_service(WAKE_FOR_ROOM, 0);
+            self.shared.wake_service(WAKE_FOR_ROOM);
         }
     }
 

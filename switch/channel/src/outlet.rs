@@ -7,16 +7,16 @@ use usnet_packet::Offload;
 
 use crate::descriptor::{Descriptor, encode_link};
 use crate::layout::{
-    NOT_FOR_ACKS, PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, staggered_offset,
-    staggered_start,
+    PAGE_SIZE, PREFETCH_DISTANCE, RingName, WAKE_FOR_FRAMES, staggered_offset, staggered_start,
 };
 use crate::region::{Intent, Region};
 use crate::ring::{BadIndex, Consumer, Producer};
 use crate::sent::Sent;
 use crate::switch::{Broken, Shared};
 
-/// A service with fewer pages on offer is woken for any frame, so that it can offer more.
-const SCARCE_PAGES: usize = 64;
+/// The most bare acknowledgements that a service sleeps through, if it has as many pages on offer
+/// still. So they take no room that a burst of data would need.
+const WAITING_ACKS: u8 = 32;
 
 /// Why a frame did not reach a service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,9 +45,10 @@ pub struct Outlet {
     pub(crate) link_bits: u64,
     /// What they hold for the frames that are delivered now.
     link: u64,
-    /// How many entries the receive ring has had, if only bare acknowledgements have come since the
-    /// last flush.
-    pushed_if_only_acks: u64,
+    /// How many entries the receive ring had had when the service was last to be woken, and how
+    /// many since are bare acknowledgements.
+    announced: u64,
+    acks: u64,
 }
 
 impl Outlet {
@@ -59,7 +60,8 @@ impl Outlet {
             receive: Producer::new(layout.ring(set, RingName::Receive)),
             link_bits: 0,
             link: 0,
-            pushed_if_only_acks: 0,
+            announced: 0,
+            acks: 0,
         }
     }
 
@@ -140,7 +142,7 @@ impl Outlet {
     /// [sleep through](crate::ServiceEnd::arm_except_for_acks).
     #[inline]
     pub fn note_bare_ack(&mut self) {
-        self.pushed_if_only_acks += 1;
+        self.acks += 1;
     }
 
     /// Shows the service its new frames, and wakes it if it sleeps.
@@ -148,12 +150,16 @@ impl Outlet {
     pub fn flush(&mut self) {
         let words = self.shared.region.words();
         self.fill.release(words);
-        let pushed = self.receive.pushed();
-        let has_only_acks = std::mem::replace(&mut self.pushed_if_only_acks, pushed) == pushed;
-        if self.receive.publish(words) {
-            let may_wait = has_only_acks && self.fill.has(words, SCARCE_PAGES) == Ok(true);
-            let exception = if may_wait { NOT_FOR_ACKS } else { 0 };
-            self.shared.wake_service(WAKE_FOR_FRAMES, exception);
+        if !self.receive.publish(words) {
+            return;
         }
+        let may_wait = self.receive.pushed() - self.announced == self.acks
+            && self.acks <= WAITING_ACKS.into()
+            && self.fill.has(words, WAITING_ACKS.into()) == Ok(true);
+        if may_wait {
+            return self.shared.wake_service_for_acks();
+        }
+        (self.announced, self.acks) = (self.receive.pushed(), 0);
+        self.shared.wake_service(WAKE_FOR_FRAMES);
     }
 }

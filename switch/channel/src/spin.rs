@@ -68,7 +68,8 @@ impl Spin {
     /// Whether to go on looking.
     #[inline]
     pub fn goes_on(&self, now: Duration) -> bool {
-        self.is_in_credit() && self.waited(now) < Some(self.yielded.min(NEAR_MISS) + LONGEST)
+        let longest = self.yielded.min(NEAR_MISS) + LONGEST;
+        self.is_in_credit() && self.waited(now).is_none_or(|wait| wait < longest)
     }
 
     /// How long the present wait has lasted, if there is one.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::descriptor::LINK_BITS;
 use crate::inlet::Inlet;
-use crate::layout::{Layout, RingName, SERVICE_ASLEEP, Shape};
+use crate::layout::{Layout, NOT_FOR_ACKS, RingName, SERVICE_ASLEEP, Shape, WAKE_FOR_FRAMES};
 use crate::outlet::Outlet;
 use crate::region::Region;
 use crate::ring::BadIndex;
@@ -166,10 +166,17 @@ impl Shared {
         Ok(())
     }
 
-    /// After publishing: wakes the service if it sleeps waiting for `reason`, without `exception`.
+    /// After publishing: wakes the service if it sleeps waiting for `reason`.
     #[inline]
-    pub(crate) fn wake_service(&self, reason: u64, exception: u64) {
-        if SERVICE_ASLEEP.claim_unless(self.region.words(), reason, exception) {
+    pub(crate) fn wake_service(&self, reason: u64) {
+        if SERVICE_ASLEEP.claim(self.region.words(), reason) {
+            doorbell::ring(&self.service_doorbell);
+        }
+    }
+
+    /// The same after frames that are all bare acknowledgements.
+    pub(crate) fn wake_service_for_acks(&self) {
+        if SERVICE_ASLEEP.claim_unless(self.region.words(), WAKE_FOR_FRAMES, NOT_FOR_ACKS) {
             doorbell::ring(&self.service_doorbell);
         }
     }

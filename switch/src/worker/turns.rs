@@ -61,7 +61,7 @@ impl Worker {
                 match turn {
                     _ if self.busy_poll => Some(Duration::ZERO),
                     Turn::Idle => next_expiry.map(|due| due.saturating_sub(now)),
-                    _ if waited > Some(NAP) => Some(NAP),
+                    _ if waited.is_some_and(|wait| wait > NAP) => Some(NAP),
                     _ => {
                         std::thread::yield_now();
                         spin.yielded(now, self.now());

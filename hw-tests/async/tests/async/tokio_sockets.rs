@@ -457,9 +457,9 @@ fn tokio_panics_at_most_once_for_want_of_io_and_never_if_the_stack_was_told() {
             PANICS.fetch_add(1, Relaxed);
             usual(panic);
         }));
+        let runtime = Builder::new_current_thread().build().unwrap();
         let panics_after = |builder: usnet_sockets::StackBuilder| {
             let socket = builder.build().unwrap().udp_bind((SERVER_V4, 0)).unwrap();
-            let runtime = Builder::new_current_thread().build().unwrap();
             runtime.block_on(async {
                 let _socket = UdpSocket::from_std(socket).unwrap();
                 tokio::task::yield_now().await;

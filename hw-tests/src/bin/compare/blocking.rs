@@ -7,7 +7,7 @@ use std::time::Instant;
 use socket2::{Domain, Socket, Type};
 use usnet_hw_tests::{Pattern, ready, tell};
 
-use crate::meter::{self, Effort, Sample, Unit};
+use crate::meter::{self, Effort, Sample, Unit, Work};
 use crate::site::{Job, Site};
 
 /// The size of a request, and of its reply.
@@ -142,20 +142,19 @@ impl Sockets for Usnet {
 
 /// The rate of one stream from the listener to the connector.
 pub(crate) fn bulk<S: Sockets>(site: &Site, effort: Effort) -> Sample {
-    bulk_between::<S, S>(site, effort)
+    bulk_between::<S, S>(site, effort).rate(Unit::GIGABITS)
 }
 
-/// Like [`bulk`], with a stack for each end.
+/// The work of [`bulk`], with a stack for each end.
 pub(crate) fn bulk_between<Sender: Sockets, Receiver: Sockets>(
     site: &Site,
     effort: Effort,
-) -> Sample {
-    let work = site.run(
+) -> Work {
+    site.run(
         site.job(1, effort),
         send_bulk::<Sender>,
         receive_bulk::<Receiver>,
-    );
-    work.rate(Unit::GIGABITS)
+    )
 }
 
 fn send_bulk<S: Sockets>(job: Job) {

@@ -42,6 +42,7 @@ pub(crate) fn rate(len: usize, effort: Effort) -> Sample {
         count: rates.iter().sum(),
         elapsed,
         cpu: elapsed.mul_f64(cores_used),
+        own_cpu: Duration::ZERO,
     }
     .rate(Unit::PACKETS)
 }

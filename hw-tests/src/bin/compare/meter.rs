@@ -91,6 +91,8 @@ pub(crate) struct Work {
     pub(crate) count: f64,
     pub(crate) elapsed: Duration,
     pub(crate) cpu: Duration,
+    /// The part of `cpu` that was this process's own.
+    pub(crate) own_cpu: Duration,
 }
 
 impl Work {
@@ -103,14 +105,16 @@ impl Work {
     pub(crate) fn watch_by(worker: &Process, cpu_time: impl Fn() -> Duration) -> Self {
         worker.tell(&());
         worker.hear::<()>();
-        let before = cpu_time();
+        let (before, own_before) = (cpu_time(), own_cpu_time());
         let (count, elapsed): (u64, _) = worker.hear();
         let cpu = cpu_time().saturating_sub(before);
+        let own_cpu = own_cpu_time() - own_before;
         worker.tell(&());
         Self {
             count: count as f64,
             elapsed,
             cpu,
+            own_cpu,
         }
     }
 

@@ -68,9 +68,13 @@ pub(crate) struct Outcome {
     /// The lowest and the highest ratio of any round.
     pub(crate) spread: Option<[f64; 2]>,
     pub(crate) rounds: u32,
-    /// The [`distance`] of the cores in each round, from the lowest ratio to the highest.
+    /// The [`distance`] of the cores in each round, from the lowest ratio to the highest. It is
+    /// absent for a round that was kept although they moved.
     #[serde(default)]
-    pub(crate) distances_ns: Vec<u32>,
+    pub(crate) distances_ns: Vec<Option<u32>>,
+    /// How many further rounds were discarded because they moved.
+    #[serde(default)]
+    pub(crate) discarded: u32,
     /// Processor time of every process involved, for each `cpu_per`.
     pub(crate) ours_cpu_ns: Option<f64>,
     pub(crate) peer_cpu_ns: Option<f64>,
@@ -135,6 +139,7 @@ impl Row {
             spread: None,
             rounds: 0,
             distances_ns: Vec::new(),
+            discarded: 0,
             ours_cpu_ns: None,
             peer_cpu_ns: None,
             asides: Vec::new(),
@@ -149,11 +154,9 @@ impl Row {
             let skipped = Some(format!("needs the package {}", missing.package));
             return Outcome { skipped, ..blank };
         }
-        let all_rounds = || {
-            (0..rounds)
-                .map(|it| self.steady_round(it, effort))
-                .collect()
-        };
+        let mut discarded = 0;
+        let round = |number| self.steady_round(number, effort, &mut discarded);
+        let all_rounds = || (0..rounds).map(round).collect();
         let Ok::<Vec<_>, _>(mut all) = panic::catch_unwind(AssertUnwindSafe(all_rounds)) else {
             return Outcome {
                 failed: true,
@@ -171,7 +174,8 @@ impl Row {
             ratio: Some(*ratio),
             spread: Some([all[0].ratio, all[all.len() - 1].ratio]),
             rounds,
-            distances_ns: Vec::from_iter(all.iter().map(|round| round.distances[1].subsec_nanos())),
+            distances_ns: Vec::from_iter(all.iter().map(|it| Some(it.distance?.subsec_nanos()))),
+            discarded,
             ours_cpu_ns: ours.cpu_nanos,
             peer_cpu_ns: peer.cpu_nanos,
             asides: Vec::from_iter(asides.map(|(ours, peer)| (ours.0.into(), ours.1, peer.1))),
@@ -180,13 +184,14 @@ impl Row {
     }
 
     /// Repeats a round, whatever its result, if the cores were moved during it.
-    fn steady_round(&self, number: u32, effort: Effort) -> Round {
+    fn steady_round(&self, number: u32, effort: Effort, discarded: &mut u32) -> Round {
         let start = Instant::now();
         loop {
             let round = self.round(number, effort);
-            if distance::is_steady(round.distances) || effort.quick || start.elapsed() > PATIENCE {
+            if round.distance.is_some() || effort.quick || start.elapsed() > PATIENCE {
                 return round;
             }
+            *discarded += 1;
         }
     }
 
@@ -209,7 +214,7 @@ impl Row {
                 true => peer.value / ours.value,
                 false => ours.value / peer.value,
             },
-            distances: [before, after_ours, after_peer],
+            distance: distance::is_steady([before, after_ours, after_peer]).then_some(after_ours),
             ours,
             peer,
         }
@@ -221,6 +226,6 @@ struct Round {
     ours: Sample,
     peer: Sample,
     ratio: f64,
-    /// Between the cores: before the round, after our side, and after the peer's.
-    distances: [Duration; 3],
+    /// Between the cores, if it was the same before and after each side.
+    distance: Option<Duration>,
 }

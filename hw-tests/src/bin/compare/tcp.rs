@@ -10,7 +10,7 @@ use usnet_hw_tests::{Faults, Path, hear, ready, tell};
 use usnet_sockets::TcpStream;
 
 use crate::blocking::{Linux, MESSAGE_LEN, Sockets, Usnet, bulk_between};
-use crate::meter::{Effort, Sample};
+use crate::meter::{Effort, Sample, Unit};
 use crate::site::{Job, Site};
 
 /// The loss in each direction, and the round trip that the path adds.
@@ -41,7 +41,9 @@ pub(crate) fn lossy<Sender: Sockets>(
     }
     let path = Path::behind(&site.connector, faults);
     site.connector = path.far.clone();
-    bulk_between::<Sender, Linux>(&site, effort)
+    let work = bulk_between::<Sender, Linux>(&site, effort);
+    let in_path = work.own_cpu.as_secs_f64() * 1e6 / work.count;
+    (work.rate(Unit::GIGABITS)).with_aside("of them in the relay", in_path)
 }
 
 /// The resident bytes for each connection, after one request, at whichever end holds more.

@@ -80,6 +80,7 @@ pub(crate) fn load(
         count,
         elapsed: Duration::from_secs_f64(seconds),
         cpu,
+        own_cpu: Duration::ZERO,
     }
     .rate(Unit::REQUESTS)
 }

@@ -43,8 +43,8 @@ impl Connection {
     }
 
     /// Whether anything but the freeing of memory depends on the next bare acknowledgement.
-    pub(crate) fn waits_for_ack(&self) -> bool {
-        self.is_opening() || self.writer_waits || self.sender.waits_for_ack()
+    pub(crate) fn waits_for_ack(&self, now: Micros) -> bool {
+        self.is_opening() || self.writer_waits || self.sender.waits_for_ack(now)
     }
 
     fn take_turn(

@@ -219,13 +219,14 @@ impl Sender {
     }
 
     /// Whether it has more to send, or must know at once how what it has sent has fared.
-    pub(crate) fn waits_for_ack(&self) -> bool {
+    pub(crate) fn waits_for_ack(&self, now: Micros) -> bool {
         let is_routine = self.snd_nxt == self.end()
             && !self.is_closed()
             && self.sack
             && self.recovery.episode.is_none()
-            && self.timers.loss_probes == 0
-            && self.rtt.measured().is_some();
+            && !self.board.has_lost()
+            && !self.timers.is_unmeasured()
+            && self.rtt.is_fresh(now);
         !self.is_flushed() && !is_routine
     }
 

@@ -8,9 +8,10 @@ const MIN_PACED_RTT: Micros = 2 * MILLISECOND;
 /// A burst holds at least this much time's worth of data.
 const BURST: Micros = MILLISECOND;
 /// A burst wakes the owner, and its acknowledgements do again. So after slow start, one waits until
-/// it has as many segments as a first flight, or this share of the window or of the round trip.
+/// it has as many segments as a first flight.
 const GATHERED_SEGMENTS: u32 = 10;
-const GATHERED_SHARE: u32 = 4;
+/// A small window still goes in so many bursts. With fewer, CUBIC would take it for unused.
+const BURSTS_PER_RTT: u32 = 4;
 
 impl Sender {
     /// How much of the `free` part of the congestion window may go now.
@@ -19,10 +20,9 @@ impl Sender {
             return free;
         };
         let (rtt, gathered) = (self.rtt.smoothed(), self.gathered_len());
-        let period = BURST.max(u64::from(gathered) * rtt / bytes_per_rtt);
-        let mut due = self.paced_until.saturating_sub(period);
+        let mut due = self.paced_until.saturating_sub(BURST);
         if free < gathered.min(self.end().since(self.snd_nxt)) {
-            due = due.max(self.sent_at + rtt / u64::from(GATHERED_SHARE));
+            due = due.max(self.sent_at + rtt / u64::from(BURSTS_PER_RTT));
         }
         if due > now {
             self.timers.resume_at = due;
@@ -44,7 +44,7 @@ impl Sender {
     fn gathered_len(&self) -> u32 {
         match self.congestion.in_slow_start() || self.recovery.episode.is_some() {
             true => 0,
-            false => (GATHERED_SEGMENTS * self.mss()).min(self.cwnd() / GATHERED_SHARE),
+            false => (GATHERED_SEGMENTS * self.mss()).min(self.cwnd() / BURSTS_PER_RTT),
         }
     }
 

@@ -57,6 +57,11 @@ impl Sender {
             self.snd_wl1 = header.seq;
             self.max_snd_wnd = self.max_snd_wnd.max(self.snd_wnd);
         }
+        // Data or a SACK would have woken the owner.
+        let lag = match segment.span().len() == 0 && header.sacks[0].is_none() {
+            true => shared.ack_lag,
+            false => 0,
+        };
         let mut delivery = self.board.begin_delivery();
         if advances {
             self.board.on_ack(now, ack, &self.rtt, &mut delivery);
@@ -76,13 +81,10 @@ impl Sender {
             {
                 self.undo(&mut shared.counters);
             }
-            let is_bare = segment.span().len() == 0;
-            self.on_delivery(now, &delivery, if is_bare { shared.ack_lag } else { 0 });
+            self.on_delivery(now, &delivery, lag);
             if advances && delivery.rtt().is_none() {
-                self.sample_echo(
-                    now,
-                    timestamps.and_then(|stamps| stamps.echo_age(now, header)),
-                );
+                let age = timestamps.and_then(|stamps| stamps.echo_age(now, header));
+                self.sample_echo(now, age.map(|age| age.saturating_sub(lag)));
             }
         }
         if advances {
@@ -95,7 +97,7 @@ impl Sender {
         }
         if delivery.bytes > 0 {
             self.timers.loss_probes = 0;
-            self.arm_loss_probe(now);
+            self.arm_loss_probe(now.saturating_sub(lag).max(self.sent_at));
         }
         advances
     }
@@ -187,9 +189,7 @@ impl Sender {
     /// The acknowledgement may have come up to `lag` before `now`.
     fn on_delivery(&mut self, now: Micros, delivery: &Delivery, lag: Micros) {
         let mss = self.mss();
-        if let Some(longest) = delivery.rtt() {
-            let usual = self.rtt.measured().unwrap_or(longest);
-            let sample = usual.clamp(longest.saturating_sub(lag), longest);
+        if let Some(sample) = delivery.rtt().and_then(|it| self.rtt.without_lag(it, lag)) {
             self.rtt.sample(now, sample);
             self.timers.on_rtt_sample();
             self.congestion.on_rtt(now, sample, mss);

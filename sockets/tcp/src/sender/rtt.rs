@@ -6,7 +6,16 @@ use crate::time::{MILLISECOND, Micros, SECOND};
 pub(super) const MIN_TIMEOUT: Micros = 200 * MILLISECOND;
 const MAX_TIMEOUT: Micros = 120 * SECOND;
 /// How long a minimum stands, in case the path has become longer.
-const MIN_LIFETIME: Micros = 300 * SECOND;
+const MIN_LIFETIME: Seconds = 300;
+/// After this long, a sample is worth waking for.
+const SAMPLE_LIFETIME: Seconds = 10;
+
+/// Coarse times keep a connection small.
+type Seconds = u32;
+
+fn seconds(time: Micros) -> Seconds {
+    (time / SECOND).try_into().unwrap_or(Seconds::MAX)
+}
 
 #[derive(Default)]
 pub(crate) struct Rtt {
@@ -14,12 +23,14 @@ pub(crate) struct Rtt {
     smoothed: Micros,
     pub(crate) deviation: Micros,
     pub(super) min: Micros,
-    min_at: Micros,
+    min_at: Seconds,
+    sampled_at: Seconds,
 }
 
 impl Rtt {
     pub(crate) fn sample(&mut self, now: Micros, sample: Micros) {
         let sample = sample.clamp(1, MAX_TIMEOUT);
+        self.sampled_at = seconds(now);
         if self.smoothed == 0 {
             self.smoothed = sample;
             self.deviation = sample / 2;
@@ -28,10 +39,23 @@ impl Rtt {
             self.deviation = (3 * self.deviation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
-        if sample <= self.min || now > self.min_at + MIN_LIFETIME {
+        if sample <= self.min || self.sampled_at - self.min_at > MIN_LIFETIME {
             self.min = sample;
-            self.min_at = now;
+            self.min_at = self.sampled_at;
         }
+    }
+
+    /// What a round trip that took `longest`, or up to `lag` less, is good for as a sample. If the
+    /// lag matters, only a bound that contradicts the average says anything.
+    pub(super) fn without_lag(&self, longest: Micros, lag: Micros) -> Option<Micros> {
+        if lag <= longest / 8 || longest < self.smoothed {
+            return Some(longest);
+        }
+        Some(longest.saturating_sub(lag)).filter(|&shortest| shortest > self.smoothed)
+    }
+
+    pub(super) fn is_fresh(&self, now: Micros) -> bool {
+        self.smoothed != 0 && seconds(now) - self.sampled_at < SAMPLE_LIFETIME
     }
 
     pub(crate) fn measured(&self) -> Option<Micros> {

@@ -52,6 +52,10 @@ impl Timers {
         has_probed: false,
     };
 
+    pub(super) fn is_unmeasured(&self) -> bool {
+        self.has_probed || self.backoff > 0
+    }
+
     pub(super) fn on_rtt_sample(&mut self) {
         self.backoff = 0;
         self.has_probed = false;
@@ -99,10 +103,9 @@ impl Sender {
     pub(super) fn arm_loss_probe(&mut self, now: Micros) {
         let in_flight = self.board.in_flight();
         let is_useful = in_flight > 0 && self.sack && self.timers.timeouts == 0;
-        let is_unmeasured = self.timers.has_probed || self.timers.backoff > 0;
         let is_new_flight = self.timers.loss_probes == 0 && self.recovery.episode.is_none();
         if !is_useful
-            || is_unmeasured && is_new_flight
+            || self.timers.is_unmeasured() && is_new_flight
             || self.timers.loss_probes >= MAX_LOSS_PROBES
         {
             self.timers.loss_probe_at = NEVER;

@@ -242,12 +242,8 @@ impl<T: Default> Tcp<T> {
         f: impl FnOnce(&mut Connection, &mut Shared) -> Result<R, Error>,
     ) -> Result<R, Error> {
         let (connection, shared) = self.held(id)?;
-        let result = f(connection, shared);
-        // A refusal too can leave the connection waiting for an acknowledgement, which a turn notes.
-        let is_refused = matches!(result, Err(Error::WouldBlock));
-        if result.is_ok() || is_refused && !self.entries[id.index].waits_for_ack {
-            self.mark_dirty(id.index);
-        }
-        result
+        let result = f(connection, shared)?;
+        self.mark_dirty(id.index);
+        Ok(result)
     }
 }

@@ -34,7 +34,7 @@ impl<T: Default> Tcp<T> {
             let entry = &mut self.entries[id.index];
             self.timers.set_by(id.index, entry.connection.deadline());
             self.waiting_for_acks -= usize::from(entry.waits_for_ack);
-            entry.waits_for_ack = entry.connection.waits_for_ack();
+            entry.waits_for_ack = entry.connection.waits_for_ack(self.shared.now);
             self.waiting_for_acks += usize::from(entry.waits_for_ack);
             match turn {
                 Some(Ok(Turn::More)) => self.mark_dirty(id.index),
@@ -69,6 +69,7 @@ impl<T: Default> Tcp<T> {
     pub fn can_acks_wait(&self) -> bool {
         self.waiting_for_acks == 0
             && !self.wants_transmit()
+            && !self.shared.pool.is_under_pressure()
             && self.timers.deadline() <= self.shared.now + ACK_PATIENCE
     }
 

@@ -4,7 +4,7 @@ use std::net::Shutdown;
 
 use super::peer::{Bench, MSS, Peer};
 use super::{config, ms, secs};
-use crate::Error;
+use crate::{Error, IcmpError};
 
 #[test]
 fn the_acknowledgement_of_a_reply_can_wait_but_only_for_a_timer_that_is_near() {
@@ -19,7 +19,7 @@ fn the_acknowledgement_of_a_reply_can_wait_but_only_for_a_timer_that_is_near() {
 #[test]
 fn none_waits_while_any_connection_depends_on_one() {
     type Need = fn(&mut Bench, &mut Peer);
-    let needs: [(&str, Need); 6] = [
+    let needs: [(&str, Need); 7] = [
         ("a handshake", |bench, peer| {
             drop(bench.exchange(peer.syn()))
         }),
@@ -41,19 +41,22 @@ fn none_waits_while_any_connection_depends_on_one() {
             bench.send(id, 2 * MSS);
             assert_eq!(bench.wait(ms(5)).len(), 1);
         }),
+        ("a path that has narrowed", |bench, peer| {
+            let id = bench.accept(peer);
+            let packets = bench.send(id, 10 * MSS);
+            peer.window = 16;
+            bench.exchange(peer.ack(0));
+            bench.complain(&packets[0], IcmpError::PacketTooBig { mtu: 700 });
+        }),
         ("a full buffer", |bench, peer| {
             let id = bench.accept(peer);
-            bench.send(id, 9 * MSS);
-            // Unread data makes memory scarce, and the buffer shrinks.
-            bench.exchange(peer.data(0, &[0; 60_000]));
+            bench.set(id, |options| options.send_buffer = Some(4096));
+            bench.send(id, 4096);
             assert_eq!(bench.tcp.write(id, b"x"), Err(Error::WouldBlock));
         }),
     ];
     for (name, need) in needs {
-        let mut config = config();
-        config.memory_limit = 96 << 10;
-        let mut bench = Bench::with(config);
-        let id = bench.accept(&mut Peer::new(1));
+        let (mut bench, _, id) = Bench::connected();
         bench.send(id, 64);
         let mut other = Peer::new(2);
         need(&mut bench, &mut other);
@@ -68,6 +71,35 @@ fn none_waits_while_any_connection_depends_on_one() {
 }
 
 #[test]
+fn none_waits_while_memory_is_scarce_or_the_round_trip_is_stale() {
+    let mut config = config();
+    config.memory_limit = 64 << 10;
+    let (mut bench, mut peer) = (Bench::with(config), Peer::new(1));
+    let id = bench.accept(&mut peer);
+    bench.exchange(peer.data(0, &[0; 60_000]));
+    bench.send(id, 64);
+    assert!(!bench.tcp.can_acks_wait());
+
+    let (mut bench, peer, id) = Bench::connected();
+    bench.wait(secs(11));
+    bench.send(id, 64);
+    assert!(!bench.tcp.can_acks_wait());
+    bench.exchange(peer.ack(64));
+    bench.send(id, 64);
+    assert!(bench.tcp.can_acks_wait());
+}
+
+#[test]
+fn the_wait_does_not_put_off_a_loss_probe() {
+    let (mut bench, peer, id) = Bench::connected();
+    bench.send(id, 4 * MSS);
+    bench.now += ms(4);
+    bench.tcp.set_ack_lag(ms(4));
+    let probe = bench.exchange(peer.ack(2 * MSS));
+    assert_eq!(peer.ranges(&probe), [(3 * MSS, 4 * MSS)]);
+}
+
+#[test]
 fn the_wait_is_no_part_of_the_round_trip() {
     let rtt_after = |lag| {
         let (mut bench, peer, id) = Bench::connected();
@@ -75,8 +107,10 @@ fn the_wait_is_no_part_of_the_round_trip() {
         bench.now += ms(41);
         bench.tcp.set_ack_lag(lag);
         bench.exchange(peer.ack(64));
-        bench.tcp.status(id).unwrap().rtt.unwrap()
+        let status = bench.tcp.status(id).unwrap();
+        (status.rtt.unwrap(), status.rtt_variance)
     };
     // The handshake took 1 ms, and each sample counts for an eighth.
-    assert_eq!([41, 32, 0].map(ms).map(rtt_after), [1, 2, 6].map(ms));
+    assert_eq!(rtt_after(ms(41)), (ms(1), ms(1) / 2));
+    assert_eq!([32, 0].map(|lag| rtt_after(ms(lag)).0), [2, 6].map(ms));
 }

@@ -348,7 +348,7 @@ fn a_frame_carries_its_link_both_ways_if_the_service_has_asked_for_that() {
 }
 
 #[test]
-fn a_service_can_sleep_through_acknowledgements_while_it_has_pages_on_offer() {
+fn a_service_can_sleep_through_a_few_acknowledgements_while_it_has_pages_on_offer() {
     let (mut switch, mut service) = channel();
     let doorbell = Watcher::new(&service);
     let mut rings_for = |are_acks: &[bool]| {
@@ -375,6 +375,11 @@ fn a_service_can_sleep_through_acknowledgements_while_it_has_pages_on_offer() {
         assert!(rings_for(batch));
     }
     fall_asleep(ServiceEnd::arm_except_for_acks);
-    let slept_through = (0..).take_while(|_| !rings_for(&[true])).count();
-    assert_eq!(slept_through, MIN_PAGES as usize / 2 - 64);
+    assert_eq!((0..).take_while(|_| !rings_for(&[true])).count(), 32);
+
+    // It keeps all but 40 of its pages.
+    rings_for(&[false; MIN_PAGES as usize / 2 - 40 - 33]);
+    let _kept = Vec::from_iter(std::iter::from_fn(|| service.receive()));
+    assert!(service.arm_except_for_acks());
+    assert_eq!((0..).take_while(|_| !rings_for(&[true])).count(), 8);
 }
