@@ -18,7 +18,7 @@ use slab::Slab;
 use usnet_channel::connections::Table;
 use usnet_channel::control::routing::Answers;
 use usnet_channel::{Buffer, Pool, ServiceEnd, Wait};
-use usnet_packet::{Offload, ParsedFrame, protocol};
+use usnet_packet::{Offload, ParsedFrame, protocol, tcp};
 use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
 
 pub(crate) use crate::ip::lease::{Claim, Lease, LeaseIssuer};
@@ -73,6 +73,8 @@ pub(crate) struct Engine {
     /// have yet to be received may have waited.
     sleeps_through_acks: bool,
     acks_unheard_since: Option<Duration>,
+    /// How many frames of this turn were such acknowledgements, which need not wake a loop either.
+    bare_acks: usize,
 }
 
 impl usnet_tcp::Link<Connection> for Ip {
@@ -111,6 +113,7 @@ impl Engine {
             activity: 0,
             sleeps_through_acks: false,
             acks_unheard_since: None,
+            bare_acks: 0,
         })
     }
 
@@ -203,10 +206,13 @@ impl Engine {
         if count < RECEIVE_BUDGET && bytes < RECEIVE_BYTES {
             self.acks_unheard_since = self.sleeps_through_acks.then_some(now);
         }
+        let bare_acks = std::mem::take(&mut self.bare_acks);
         if count > 0 {
             // An event loop's driver is woken first, so that the tasks after it form a batch.
-            self.note_activity();
-            self.activity += count as u64;
+            if count > bare_acks || !self.sleeps_through_acks {
+                self.note_activity();
+                self.activity += count as u64;
+            }
             self.deliver_events();
         }
         count > 0
@@ -222,6 +228,7 @@ impl Engine {
                 let frame = ParsedFrame::new(frame, layout);
                 let (from, to, class) =
                     (frame.source(), frame.destination(), frame.traffic_class());
+                self.bare_acks += usize::from(tcp::is_bare_ack(&frame));
                 let strays = self.tcp.counters().no_connection;
                 (self.tcp).receive_with_tos(self.ip.now, from, to, class, frame.transport());
                 if self.tcp.counters().no_connection != strays {

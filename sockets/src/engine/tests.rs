@@ -250,3 +250,18 @@ fn an_acknowledgement_that_was_slept_through_is_neither_lost_nor_late() {
     assert_eq!((before.unacknowledged, after.unacknowledged), (1, 0));
     assert_eq!((after.retransmissions, after.rtt), (0, before.rtt));
 }
+
+#[test]
+fn an_acknowledgement_that_was_slept_through_wakes_no_loop() {
+    for sleeps in [false, true] {
+        let mut pair = Pair::with_delay(Duration::from_micros(100));
+        pair.write(0);
+        take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
+        assert!(!sleeps || pair.hosts[1].0.arm());
+        take_turn(&mut pair.hosts, Duration::ZERO, Loss::Nothing);
+        let engine = &mut pair.hosts[0].0;
+        let before = engine.activity();
+        assert!(engine.receive());
+        assert_eq!(engine.activity() == before, sleeps);
+    }
+}

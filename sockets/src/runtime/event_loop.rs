@@ -21,9 +21,10 @@ use super::{Mode, Runtime, State};
 use crate::engine::{Engine, Interest};
 
 /// The longest that frames go unattended if a loop stalls while traffic is sparse.
-const PROMISE: Duration = Duration::from_millis(16);
-/// With this much activity within a [`PROMISE`], traffic is dense: some dozen frames to a tick.
+const PROMISE: Duration = Duration::from_millis(64);
+/// With this much activity within a [`PERIOD`], traffic is dense: some dozen frames to a tick.
 const DENSE: u64 = 256;
+const PERIOD: Duration = Duration::from_millis(16);
 
 /// Whatever keeps a stack running.
 pub(crate) trait HasRuntime {
@@ -65,8 +66,8 @@ impl Pace {
     fn is_dense(&mut self, now: Duration, activity: u64) -> bool {
         let is_dense = activity - self.activity_at_start >= DENSE;
         if now >= self.period_ends {
-            self.was_dense = is_dense && now < self.period_ends + PROMISE;
-            self.period_ends = now + PROMISE;
+            self.was_dense = is_dense && now < self.period_ends + PERIOD;
+            self.period_ends = now + PERIOD;
             self.activity_at_start = activity;
         }
         is_dense || self.was_dense

@@ -7,7 +7,7 @@ pub(super) const MIN_TIMEOUT: Micros = 200 * MILLISECOND;
 const MAX_TIMEOUT: Micros = 120 * SECOND;
 /// How long a minimum stands, in case the path has become longer.
 const MIN_LIFETIME: Seconds = 300;
-/// After this long, a sample is worth waking for.
+/// For so long after a sample that bore out the average, no other is worth waking for.
 const SAMPLE_LIFETIME: Seconds = 10;
 
 /// Coarse times keep a connection small.
@@ -24,13 +24,12 @@ pub(crate) struct Rtt {
     pub(crate) deviation: Micros,
     pub(super) min: Micros,
     min_at: Seconds,
-    sampled_at: Seconds,
+    fresh_until: Seconds,
 }
 
 impl Rtt {
     pub(crate) fn sample(&mut self, now: Micros, sample: Micros) {
         let sample = sample.clamp(1, MAX_TIMEOUT);
-        self.sampled_at = seconds(now);
         if self.smoothed == 0 {
             self.smoothed = sample;
             self.deviation = sample / 2;
@@ -39,9 +38,14 @@ impl Rtt {
             self.deviation = (3 * self.deviation + self.smoothed.abs_diff(sample)) / 4;
             self.smoothed = (7 * self.smoothed + sample) / 8;
         }
-        if sample <= self.min || self.sampled_at - self.min_at > MIN_LIFETIME {
+        let now = seconds(now);
+        self.fresh_until = match self.smoothed.abs_diff(sample) <= MILLISECOND.max(sample / 4) {
+            true => now.saturating_add(SAMPLE_LIFETIME),
+            false => 0,
+        };
+        if sample <= self.min || now - self.min_at > MIN_LIFETIME {
             self.min = sample;
-            self.min_at = self.sampled_at;
+            self.min_at = now;
         }
     }
 
@@ -55,7 +59,7 @@ impl Rtt {
     }
 
     pub(super) fn is_fresh(&self, now: Micros) -> bool {
-        self.smoothed != 0 && seconds(now) - self.sampled_at < SAMPLE_LIFETIME
+        seconds(now) < self.fresh_until
     }
 
     pub(crate) fn measured(&self) -> Option<Micros> {

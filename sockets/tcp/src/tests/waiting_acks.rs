@@ -82,11 +82,17 @@ fn none_waits_while_memory_is_scarce_or_the_round_trip_is_stale() {
 
     let (mut bench, peer, id) = Bench::connected();
     bench.wait(secs(11));
-    bench.send(id, 64);
-    assert!(!bench.tcp.can_acks_wait());
-    bench.exchange(peer.ack(64));
-    bench.send(id, 64);
+    // The path has become longer meanwhile.
+    for count in 1..100 {
+        bench.send(id, 64);
+        if bench.tcp.can_acks_wait() {
+            break;
+        }
+        bench.now += ms(4);
+        bench.exchange(peer.ack(64 * count));
+    }
     assert!(bench.tcp.can_acks_wait());
+    assert!(bench.tcp.status(id).unwrap().rtt >= Some(ms(3)));
 }
 
 #[test]
