@@ -129,7 +129,7 @@ pub(crate) fn serve<M: Mio, const KEEP_ALIVE: bool>(job: Job) {
     }
 }
 
-fn ask<M: Mio, const KEEP_ALIVE: bool>(job: Job) {
+pub(crate) fn ask<M: Mio, const KEEP_ALIVE: bool>(job: Job) {
     let mut client = Client::<M> {
         poll: M::new_poll(),
         address: job.address,

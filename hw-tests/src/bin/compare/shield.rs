@@ -7,9 +7,9 @@ use std::{fs, thread};
 use usnet_hw_tests::{CABLE, Host, Pattern, command, ready};
 
 use crate::blocking::{self, BULK_CHUNK, Linux, Sockets};
-use crate::event_loop::connects;
+use crate::event_loop::{ask, serve};
 use crate::flood::{self, Flood};
-use crate::meter::{self, Effort, Sample, Unit};
+use crate::meter::{self, Effort, Sample, Unit, Work};
 use crate::method::Program;
 use crate::server::programs;
 use crate::site::{Job, PORT, Site};
@@ -64,9 +64,12 @@ pub(crate) fn connects_in_flood(site: &Site, effort: Effort) -> Sample {
         Some(network) => (CABLE, network.server_mac()),
         None => ("client", site.listener.link("server").mac.unwrap()),
     };
-    let target = (site.job(0, effort), interface.to_owned(), mac);
-    let _flood = site.connector.spawn_with(target, forge);
-    connects::<Linux>(site, 32, effort)
+    let job = site.job(32, effort);
+    // The shield would go on refusing for a second if the flood found the port closed.
+    let _server = site.listener.spawn_with(job, serve::<Linux, false>);
+    let _flood = (site.connector).spawn_with((job, interface.to_owned(), mac), forge);
+    let client = site.connector.spawn_with(job, ask::<Linux, false>);
+    Work::watch(&client).rate(Unit::REQUESTS)
 }
 
 fn forge((job, interface, mac): (Job, String, [u8; 6])) {
