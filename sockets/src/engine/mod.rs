@@ -8,6 +8,7 @@ pub(crate) mod source_ports;
 #[cfg(test)]
 mod tests;
 mod waiters;
+mod waiting_acks;
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use slab::Slab;
 use usnet_channel::connections::Table;
 use usnet_channel::control::routing::Answers;
-use usnet_channel::{Buffer, Pool, ServiceEnd, Wait};
+use usnet_channel::{Buffer, Pool, ServiceEnd};
 use usnet_packet::{Offload, ParsedFrame, protocol, tcp};
 use usnet_tcp::{Blocked, Event, IcmpError, Packet, Tcp};
 
@@ -34,13 +35,12 @@ use listeners::Listeners;
 use observers::Ready;
 use source_ports::SourcePorts;
 use waiters::{BothWays, Slot, Waiters};
+use waiting_acks::WaitingAcks;
 
 /// The most frames of one turn, so that a flood cannot keep a caller from its socket.
 const RECEIVE_BUDGET: usize = 256;
 /// A turn also ends after this much, which is then still in the cache when the caller reads it.
 const RECEIVE_BYTES: usize = 64 << 10;
-/// Enough turns for the acknowledgements that can wait on all ring sets.
-const CATCH_UP_TURNS: usize = 8;
 
 /// What the library keeps beside each TCP connection.
 #[derive(Default)]
@@ -69,12 +69,7 @@ pub(crate) struct Engine {
     waiting_for_room: Waiters,
     waiting_for_anything: Waiters,
     activity: u64,
-    /// Whether the doorbell is armed for all but bare acknowledgements, and since when any that
-    /// have yet to be received may have waited.
-    sleeps_through_acks: bool,
-    acks_unheard_since: Option<Duration>,
-    /// How many frames of this turn were such acknowledgements, which need not wake a loop either.
-    bare_acks: usize,
+    waiting_acks: WaitingAcks,
 }
 
 impl usnet_tcp::Link<Connection> for Ip {
@@ -111,9 +106,7 @@ impl Engine {
             waiting_for_room: Waiters::default(),
             waiting_for_anything: Waiters::default(),
             activity: 0,
-            sleeps_through_acks: false,
-            acks_unheard_since: None,
-            bare_acks: 0,
+            waiting_acks: WaitingAcks::default(),
         })
     }
 
@@ -191,7 +184,7 @@ impl Engine {
             }
         }
         let (mut count, mut bytes, now) = (0, 0, self.ip.now);
-        (self.tcp).set_ack_lag(now - self.acks_unheard_since.unwrap_or(now));
+        self.tcp.set_ack_lag(self.waiting_acks.lag(now));
         while count < RECEIVE_BUDGET
             && bytes < RECEIVE_BYTES
             && let Some(channel) = &mut self.ip.channel
@@ -204,15 +197,14 @@ impl Engine {
             }
         }
         if count < RECEIVE_BUDGET && bytes < RECEIVE_BYTES {
-            self.acks_unheard_since = self.sleeps_through_acks.then_some(now);
+            self.waiting_acks.note_empty_channel(now);
         }
-        let bare_acks = std::mem::take(&mut self.bare_acks);
-        if count > 0 {
+        if self.waiting_acks.end_turn(count) {
             // An event loop's driver is woken first, so that the tasks after it form a batch.
-            if count > bare_acks || !self.sleeps_through_acks {
-                self.note_activity();
-                self.activity += count as u64;
-            }
+            self.note_activity();
+            self.activity += count as u64;
+        }
+        if count > 0 {
             self.deliver_events();
         }
         count > 0
@@ -228,7 +220,7 @@ impl Engine {
                 let frame = ParsedFrame::new(frame, layout);
                 let (from, to, class) =
                     (frame.source(), frame.destination(), frame.traffic_class());
-                self.bare_acks += usize::from(tcp::is_bare_ack(&frame));
+                self.waiting_acks.received += usize::from(tcp::is_bare_ack(&frame));
                 let strays = self.tcp.counters().no_connection;
                 (self.tcp).receive_with_tos(self.ip.now, from, to, class, frame.transport());
                 if self.tcp.counters().no_connection != strays {
@@ -259,7 +251,7 @@ impl Engine {
         Some(page)
     }
 
-    /// Runs the timers and sends all that can be sent.
+    /// Runs the timers, after receiving what has waited for them, and sends all that can be sent.
     pub(crate) fn transmit(&mut self) {
         self.receive_before_timers();
         if self.ip.resume() {
@@ -282,19 +274,6 @@ impl Engine {
         }
         if self.deliver_events() {
             self.note_activity();
-        }
-    }
-
-    /// A timer must not take an acknowledgement for lost that has only been slept through.
-    fn receive_before_timers(&mut self) {
-        let now = self.ip.now;
-        for _ in 0..CATCH_UP_TURNS {
-            if self.acks_unheard_since.is_none_or(|since| since == now)
-                || self.tcp.deadline().is_none_or(|due| due > now)
-            {
-                return;
-            }
-            self.receive();
         }
     }
 
@@ -370,23 +349,18 @@ impl Engine {
             .unwrap_or(Duration::MAX)
     }
 
-    /// Whether the doorbell need not ring for bare acknowledgements.
-    pub(crate) fn can_acks_wait(&self) -> bool {
-        self.ip.wait() == Wait::Frames && self.tcp.can_acks_wait()
-    }
-
     /// Asks for the doorbell. Returns false if there is work already.
     pub(crate) fn arm(&mut self) -> bool {
-        self.sleeps_through_acks = self.can_acks_wait();
-        let is_armed = self.ip.arm(self.sleeps_through_acks);
+        self.waiting_acks.are_unheard = self.can_acks_wait();
+        let is_armed = self.ip.arm(self.waiting_acks.are_unheard);
         if is_armed {
-            self.acks_unheard_since = self.sleeps_through_acks.then_some(self.ip.now);
+            self.waiting_acks.note_empty_channel(self.ip.now);
         }
         is_armed && !self.device.as_ref().is_some_and(Device::has_more)
     }
 
     pub(crate) fn disarm(&mut self) {
-        self.sleeps_through_acks = false;
+        self.waiting_acks.are_unheard = false;
         self.ip.disarm();
     }
 

@@ -43,7 +43,7 @@ pub(crate) fn lossy<Sender: Sockets>(
     site.connector = path.far.clone();
     let work = bulk_between::<Sender, Linux>(&site, effort);
     let in_path = work.own_cpu.as_secs_f64() * 1e6 / work.count;
-    (work.rate(Unit::GIGABITS)).with_aside("of them in the relay", in_path)
+    (work.rate(Unit::GIGABITS)).with_aside("of them in the path", in_path)
 }
 
 /// The resident bytes for each connection, after one request, at whichever end holds more.
