@@ -78,32 +78,30 @@ fn loss_on_a_lan_rarely_needs_a_timeout() {
     assert!(outcome.duration < ms(250), "{:?}", outcome.duration);
 }
 
-#[test]
-fn loss_on_a_wan_costs_no_more_than_it_costs_reno() {
-    let scenario = Scenario {
+/// 40 MiB over a round trip of 20 ms that loses one packet in 1,000.
+fn lossy_wan() -> Scenario {
+    Scenario {
         loss: 0.001,
         delay: ms(10),
         lengths: [40 << 20, 0],
         ..Scenario::default()
-    };
+    }
+}
+
+#[test]
+fn loss_on_a_wan_costs_no_more_than_it_costs_reno() {
     // Mathis: a window of sqrt(1.5 / loss) segments in each round trip.
     let reno = ms(20).mul_f64(f64::from(40 << 20) / 1460.0 / (1.5 / 0.001_f64).sqrt());
-    let duration = scenario.run().duration;
+    let duration = lossy_wan().run().duration;
     assert!(duration < reno.mul_f64(1.1), "{duration:?}");
     assert!(duration > reno / 3, "loss must slow it: {duration:?}");
 }
 
 #[test]
 fn a_slow_stream_goes_in_a_few_bursts_for_each_round_trip() {
-    let scenario = Scenario {
-        loss: 0.001,
-        delay: ms(10),
-        lengths: [40 << 20, 0],
-        ..Scenario::default()
-    };
     let Outcome {
         duration, bursts, ..
-    } = scenario.run();
+    } = lossy_wan().run();
     let per_round_trip = f64::from(bursts) / duration.div_duration_f64(ms(20));
     assert!((3.0..12.0).contains(&per_round_trip), "{per_round_trip}");
 }
